@@ -1,0 +1,1 @@
+"""Model families, LoRA and weight files."""

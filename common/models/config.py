@@ -1,0 +1,28 @@
+"""The flags that choose a model and what of it trains."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from reeltune.common.attention import Backend
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: str | None = None
+    """A diffusers folder, a Hub id or a single transformer file. Default: the bundled toy."""
+    base_model: str | None = None
+    """With a single file as --model: the diffusers folder or Hub id that has its VAE and text encoder."""
+    full: bool = False
+    """Train all weights, not a LoRA."""
+    rank: int = 32
+    """The LoRA's rank."""
+    alpha: float | None = None
+    """The LoRA's update is scaled by alpha / rank. Default: the rank."""
+    lora_targets: tuple[str, ...] | None = None
+    """Endings of the names of the linear layers to adapt, such as `to_q ffn.net.2`. Default: the family's."""
+    init_lora: Path | None = None
+    """Start from this LoRA file, in any format that convert_lora.py reads."""
+    attention: Backend = "auto"
+    """The dense attention kernel; auto takes the fastest present."""
+    memory_gb: float | None = None
+    """GiB of GPU memory to stay within; more memory means less recomputation. Default: what is free."""

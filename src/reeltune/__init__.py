@@ -1,0 +1,8 @@
+"""Fine-tune and distil video diffusion transformers."""
+
+from pathlib import Path
+
+__version__ = "0.1.0"
+
+ASSETS = Path(__file__).resolve().parent / "assets"
+"""The bundled toy models and demo clips."""
