@@ -1,0 +1,112 @@
+"""Safetensors files and pickles of tensors: opened lazily, and stamped with a version when we write them."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from reeltune.common.errors import UserError
+
+VERSION = 1
+PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+_STAMP = "reeltune"
+_WRAPPERS = ("module", "state_dict", "generator_ema", "generator", "generator_lora", "model")  # by preference
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is still on disk."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors spells it: `F32`, `BF16`, `F8_E4M3`, `U8`."""
+    load: Callable[[], Tensor]
+
+
+def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """A file's tensors and its header."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Check the path, or download the file again.")
+    if path.suffix.lower() in PICKLES:
+        return _open_pickle(path), {}
+    try:
+        file = safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is not a readable safetensors file ({error}). {_advice(path)}") from None
+    views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    tensors = {
+        name: Stored(tuple(view.get_shape()), view.get_dtype(), partial(file.get_tensor, name))
+        for name, view in views.items()
+    }
+    return tensors, file.metadata() or {}
+
+
+def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    stamp = json.dumps({"version": VERSION, "metadata": dict(metadata)})
+    seen, separate = set(), {}
+    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
+        address = tensor.untyped_storage().data_ptr()
+        separate[name] = (tensor.clone() if address in seen else tensor).detach().contiguous()
+        seen.add(address)
+    save_file(separate, path, {"format": "pt", _STAMP: stamp})
+
+
+def stamped_metadata(path: Path, header: Mapping[str, str]) -> dict[str, Any]:
+    """What `save` was given; nothing for another program's file."""
+    if _STAMP not in header:
+        return {}
+    stamp = json_object(header[_STAMP], path)
+    if stamp.get("version") not in range(1, VERSION + 1):
+        raise UserError(f"{path} has format version {stamp.get('version')}; this reeltune reads {VERSION}. Upgrade it.")
+    return dict(stamp.get("metadata", {}))
+
+
+def json_object(text: str | bytes, source: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise UserError(f"{source} holds damaged JSON. Copy or download it again.")
+    return value
+
+
+def _open_pickle(path: Path) -> dict[str, Stored]:
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError):
+        raise UserError(
+            f"{path} is damaged, or holds objects other than tensors, which could run code when loaded. "
+            f"Use a safetensors copy of it. {_advice(path)}"
+        ) from None
+    while isinstance(state, dict) and (inner := [key for key in _WRAPPERS if isinstance(state.get(key), dict)]):
+        state = state[inner[0]]
+    if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
+        raise UserError(f"{path} is not a table of named tensors. Pass the model's or the LoRA's own weights file.")
+    return {name: Stored(tuple(t.shape), _dtype_name(t), t.detach) for name, t in state.items()}
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.element_size()}"
+
+
+def _advice(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError:
+        return "Check that you may read it."
+    if start.startswith(b"version https://git-lfs"):
+        return "It is a Git LFS pointer: run `git lfs pull`."
+    if start.startswith(b"GGUF"):
+        return "GGUF is not supported: use the bf16, fp16 or fp8 file."
+    return "If a download was cut short, fetch it again."

@@ -1,0 +1,73 @@
+"""Wan's original layer names, and its architecture as read from a checkpoint's shapes."""
+
+from typing import Any
+
+from reeltune.common.errors import UserError
+from reeltune.common.models.names import Naming, Shapes
+
+_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
+
+# patch_embedding, Fun-Control's ref_conv and FastWan's blocks.#.to_gate_compress are named alike on both sides.
+NAMING = Naming(
+    {
+        **{f"blocks.#.self_attn.{old}": f"blocks.#.attn1.{new}" for old, new in _ATTENTION.items()},
+        **{f"blocks.#.cross_attn.{old}": f"blocks.#.attn2.{new}" for old, new in _ATTENTION.items()},
+        "blocks.#.cross_attn.k_img": "blocks.#.attn2.add_k_proj",
+        "blocks.#.cross_attn.v_img": "blocks.#.attn2.add_v_proj",
+        "blocks.#.cross_attn.norm_k_img": "blocks.#.attn2.norm_added_k",
+        "blocks.#.ffn.0": "blocks.#.ffn.net.0.proj",
+        "blocks.#.ffn.2": "blocks.#.ffn.net.2",
+        "blocks.#.norm3": "blocks.#.norm2",
+        "blocks.#.modulation": "blocks.#.scale_shift_table",
+        "text_embedding.0": "condition_embedder.text_embedder.linear_1",
+        "text_embedding.2": "condition_embedder.text_embedder.linear_2",
+        "time_embedding.0": "condition_embedder.time_embedder.linear_1",
+        "time_embedding.2": "condition_embedder.time_embedder.linear_2",
+        "time_projection.1": "condition_embedder.time_proj",
+        "img_emb.proj.0": "condition_embedder.image_embedder.norm1",
+        "img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
+        "img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
+        "img_emb.proj.4": "condition_embedder.image_embedder.norm2",
+        "img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed",
+        "head.head": "proj_out",
+        "head.modulation": "scale_shift_table",
+    },
+    unused=["blocks.#.attn2.norm_added_q"],
+)
+
+
+def infer_config(shapes: Shapes, head_dim: int = 128) -> dict[str, Any]:
+    """The diffusers config of the transformer with these parameters.
+
+    No shape tells the size of a head. It is 128 in every released model; for others, pass the base model's.
+    """
+    try:
+        width, in_channels, *patch = shapes["patch_embedding.weight"]
+        image = shapes.get("condition_embedder.image_embedder.norm1.weight")
+        positions = shapes.get("condition_embedder.image_embedder.pos_embed")
+        config = {
+            "patch_size": patch,
+            "num_attention_heads": width // head_dim,
+            "attention_head_dim": head_dim,
+            "in_channels": in_channels,
+            "out_channels": shapes["proj_out.weight"][0] // (patch[0] * patch[1] * patch[2]),
+            "text_dim": shapes["condition_embedder.text_embedder.linear_1.weight"][1],
+            "freq_dim": shapes["condition_embedder.time_embedder.linear_1.weight"][1],
+            "ffn_dim": shapes["blocks.0.ffn.net.0.proj.weight"][0],
+            "num_layers": len({name.split(".")[1] for name in shapes if name.startswith("blocks.")}),
+            "cross_attn_norm": "blocks.0.norm2.weight" in shapes,
+            "qk_norm": "rms_norm_across_heads",
+            "eps": 1e-6,
+            "image_dim": image[0] if image else None,
+            "added_kv_proj_dim": width if "blocks.0.attn2.add_k_proj.weight" in shapes else None,
+            "rope_max_seq_len": 1024,
+            "pos_embed_seq_len": positions[1] if positions else None,
+        }
+    except KeyError as missing:
+        raise UserError(
+            f"--model is not a whole Wan transformer: it has no {missing}. A LoRA goes in --init-lora or --lora, "
+            "and HunyuanVideo has its own recipe."
+        ) from None
+    if width % head_dim:
+        raise UserError(f"--model is {width} wide, which heads of {head_dim} do not divide. Pass its own --base-model.")
+    return config
