@@ -18,9 +18,7 @@ def shift(u: Level, amount: float) -> Level:
     return amount * u / (1 + (amount - 1) * u)
 
 
-def draw_sigma(
-    uniform: Tensor, density: Density, amount: float, low: float = 0.0, high: float = 1.0
-) -> Tensor:
+def draw_sigma(uniform: Tensor, density: Density, amount: float, low: float = 0.0, high: float = 1.0) -> Tensor:
     """Turn uniform draws into shifted noise levels in [low, high), keeping the density's shape on that range."""
     ends = shift(torch.tensor([low, high], dtype=torch.float64), 1 / amount)
     if density == "logit-normal":

@@ -1,7 +1,7 @@
 """Fine-tune Wan 2.1 (text- or image-to-video) or Wan 2.2 TI2V-5B, as a LoRA or with --full.
 
-    accelerate launch recipes/wan_lora.py    # the bundled toy and its demo clips; runs on a CPU
-    accelerate launch recipes/wan_lora.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data clips/
+accelerate launch recipes/wan_lora.py    # the bundled toy and its demo clips; runs on a CPU
+accelerate launch recipes/wan_lora.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data clips/
 """
 
 from dataclasses import dataclass
@@ -22,18 +22,22 @@ class Config(TrainConfig):
     """How noise levels are drawn, before the shift."""
     shift: float | None = None
     """Above 1, training favours noisier inputs. Default: the model's sampling shift."""
+    start_image: bool = False
+    """Train TI2V-5B, which does both tasks, as image-to-video: each clip's first frame is given."""
 
 
 def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor) -> Loss:
     """Regress the velocity along the line from a clip (sigma 0) to noise (sigma 1)."""
     noise = batch.normal("noise")
     velocity = dit(schedulers.add_noise(batch.latents, noise, sigma), sigma, batch.conditioning)
-    return Loss(F.mse_loss(velocity, noise - batch.latents), batch.names, sigma)
+    given = int("first_frame" in batch.conditioning)  # a frame that the model is handed is not predicted
+    return Loss(F.mse_loss(velocity[:, :, given:], (noise - batch.latents)[:, :, given:]), batch.names, sigma)
 
 
 def main(cfg: Config) -> None:
-    spec = wan.read_spec(cfg.model, cfg.base_model)
+    spec = wan.read_spec(cfg.model, cfg.base_model, cfg.start_image)
     cfg = cfg.for_model(spec)
+    shift = cfg.shift or spec.shift_at(cfg.height, cfg.width)
     model = wan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
 
     with Run(cfg, spec, recipe="wan_lora") as run:
@@ -44,7 +48,7 @@ def main(cfg: Config) -> None:
         sampler = wan.Sampler(spec, role.model)
 
         def draw_sigma(batch: data.Batch) -> Tensor:
-            return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, cfg.shift or spec.shift)
+            return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
 
         for step in run.steps():  # from the newest checkpoint; step 0 only evaluates the starting point
             if step > 0:

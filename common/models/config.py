@@ -22,6 +22,8 @@ class ModelConfig:
     """Endings of the names of the linear layers to adapt, such as `to_q ffn.net.2`. Default: the family's."""
     init_lora: Path | None = None
     """Start from this LoRA file, in any format that convert_lora.py reads."""
+    seed: int = 0
+    """Every random number of a run follows from this."""
     attention: Backend = "auto"
     """The dense attention kernel; auto takes the fastest present."""
     memory_gb: float | None = None

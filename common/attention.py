@@ -1,0 +1,75 @@
+"""Dense attention, and the choice of its kernel. Tensors are [batch, tokens, heads, head size] throughout."""
+
+import importlib
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from reeltune.common.errors import UserError
+
+Backend = Literal["auto", "cudnn", "flash", "sdpa"]
+Grid = tuple[int, int, int]
+
+
+class Attention(Protocol):
+    """Self-attention over a whole clip, whose tokens lie in raster order on a (frames, height, width) grid."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, grid: Grid) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Dense:
+    backend: Backend = "sdpa"
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, *, grid: Grid | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """`bias` [keys] is added to every query's logits."""
+        special = bias is not None or k.shape[1] == 1  # flash-attn takes no bias, and cuDNN no lone key
+        if self.backend == "flash" and not special:
+            return importlib.import_module("flash_attn").flash_attn_func(q, k, v)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if self.backend == "cudnn" and not special:
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, None if bias is None else bias[None]).transpose(1, 2)
+
+    def __str__(self) -> str:
+        return self.backend
+
+
+@cache
+def choose(backend: Backend, head_size: int, dtype: torch.dtype, device: torch.device) -> Dense:
+    """The kernel that `--attention` names, tried once so that one that cannot run here is an error at the start.
+
+    From Hopper on, cuDNN is about 1.7 times as fast as FlashAttention-2; on older cards flash-attn goes first.
+    """
+    if backend == "auto":
+        hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+        order: tuple[Backend, ...] = ("cudnn", "flash") if hopper else ("flash",)
+        return Dense(next((name for name in order if not _obstacle(name, head_size, dtype, device)), "sdpa"))
+    if obstacle := _obstacle(backend, head_size, dtype, device):
+        raise UserError(f"--attention {backend} cannot run here: {obstacle}. Use --attention auto.")
+    return Dense(backend)
+
+
+def _obstacle(backend: Backend, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    if backend == "sdpa":
+        return None
+    if device.type != "cuda":
+        return "it needs a CUDA GPU"
+    probe = torch.ones(1, 128, 1, head_size, dtype=dtype, device=device)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            Dense(backend)(probe, probe, probe)
+    except ImportError as error:
+        return f"{error} (install it with `pip install flash-attn --no-build-isolation`)"
+    except RuntimeError as error:
+        return f"with heads of {head_size} in {dtype}: {error}"
+    return None

@@ -1,0 +1,95 @@
+"""Linear layers with their LoRA updates, computed straight from diffusers' and peft's weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Adapters = tuple[str, ...]
+"""The adapters that act in one forward pass. It is an argument, not model state, so recomputation sees the same."""
+
+
+def linear(x: Tensor, layer: nn.Module, adapters: Adapters) -> Tensor:
+    """`layer(x)` in x's dtype, whatever the dtype of the weights."""
+    return linears(x, (layer,), adapters)[0]
+
+
+def linears(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple[Tensor, ...]:
+    """Several layers of one input. Their LoRA down-projections share a single read of it, forward and backward."""
+    weights: list[Tensor | None] = []
+    downs: list[Tensor] = []
+    for layer in layers:
+        base = getattr(layer, "base_layer", layer)
+        down, up = _update(layer, adapters) if base is not layer else ([], [])
+        downs += down
+        weights += [base.weight, base.bias, _join(up, 1)]
+    if not downs:
+        return tuple(F.linear(x, _cast(w, x), _cast(b, x)) for w, b in zip(weights[::3], weights[1::3], strict=True))
+    return _LoraLinears.apply(x, _join(downs, 0), *weights)
+
+
+def _update(layer: Any, adapters: Adapters) -> tuple[list[Tensor], list[Tensor]]:
+    """Each acting adapter's down matrix, and its up matrix times alpha / rank."""
+    names = [name for name in adapters if name in layer.lora_A]
+    ups = [(layer.lora_B[name].weight, layer.scaling[name]) for name in names]
+    return [layer.lora_A[name].weight for name in names], [up if scale == 1 else up * scale for up, scale in ups]
+
+
+def _join(parts: list[Tensor], dim: int) -> Tensor | None:
+    return None if not parts else parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _cast(weight: Any, like: Tensor) -> Any:
+    return weight if weight is None or weight.dtype == like.dtype else weight.to(like.dtype)
+
+
+class _LoraLinears(torch.autograd.Function):
+    """y = x W' + b + (x A') B' for each (W, b, B), with all the A stacked in `down`.
+
+    The small product is written first and the large one adds to it as it goes, which saves the separate sum's two
+    passes over the activations. B A is never added to a bf16 W, where rounding would lose a small update.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, down: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        rows = x.reshape(-1, x.shape[-1])
+        low = rows @ _cast(down, x).T
+        outputs, start = [], 0
+        for weight, bias, up in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+            if up is None:
+                y = F.linear(rows, _cast(weight, x), _cast(bias, x))
+            else:
+                y = F.linear(low[:, start : start + up.shape[1]], _cast(up, x), _cast(bias, x))
+                y.addmm_(rows, _cast(weight, x).T)
+                start += up.shape[1]
+            outputs.append(y.view(*x.shape[:-1], -1))
+        ctx.save_for_backward(x, low, down, *weights)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        x, low, down, *weights = ctx.saved_tensors
+        rows = x.reshape(-1, x.shape[-1])
+        dys = [dy.reshape(-1, dy.shape[-1]) for dy in d_outputs]
+        d_weights: list[Tensor | None] = []
+        d_lows, start = [], 0
+        for i, (dy, up) in enumerate(zip(dys, weights[2::3], strict=True)):
+            wants_weight, wants_bias, wants_up = ctx.needs_input_grad[2 + 3 * i : 5 + 3 * i]
+            rank = 0 if up is None else up.shape[1]
+            d_weights += [
+                dy.T @ rows if wants_weight else None,
+                dy.sum(0) if wants_bias else None,
+                dy.T @ low[:, start : start + rank] if wants_up else None,
+            ]
+            d_lows += [dy @ _cast(up, x)] if rank else []
+            start += rank
+        d_low: Any = _join(d_lows, 1)
+        dx = None
+        if ctx.needs_input_grad[0]:
+            dx = d_low @ _cast(down, x)
+            for dy, weight in zip(dys, weights[::3], strict=True):
+                dx.addmm_(dy, _cast(weight, x))
+            dx = dx.view(x.shape)
+        return dx, d_low.T @ rows if ctx.needs_input_grad[1] else None, *d_weights

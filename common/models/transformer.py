@@ -1,0 +1,127 @@
+"""What every family's transformer offers to the rest of the project, on top of its diffusers class."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from reeltune.common import attention, memory
+from reeltune.common.errors import UserError
+from reeltune.common.models import sources, weight_files
+from reeltune.common.models.layers import Adapters
+from reeltune.common.models.names import Naming
+from reeltune.common.models.spec import Spec, Tensors
+from reeltune.common.parallel import SequenceGroup
+
+if TYPE_CHECKING:
+    _Module = nn.Module
+else:
+    _Module = object  # diffusers' class brings nn.Module, and its __init__ must stay the one that runs
+
+
+class Transformer(_Module):
+    """Built without weights, so that mistakes surface early and each block can load straight into its shard."""
+
+    naming: ClassVar[Naming]
+    lora_targets: ClassVar[tuple[str, ...]]
+    """The layers that a LoRA adapts by default."""
+    fp32_weights: ClassVar[tuple[str, ...]] = ()
+    """Frozen weights with one of these as a part of their name stay in fp32."""
+
+    config: Any
+    spec: Spec
+    component: str
+    """Which of the pipeline's transformers this is."""
+    backend: attention.Backend
+    compute_dtype: torch.dtype
+    sequence: SequenceGroup
+    activation_budget: int | None
+    """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
+    adapters: Adapters
+    """The adapters that act when a call names none."""
+    fresh: dict[str, Callable[[], Tensor]]
+    """First values that do not come straight from the model's files, such as adapters', by name in a file."""
+
+    @classmethod
+    def skeleton(cls, spec: Spec, component: str = "transformer", backend: attention.Backend = "auto") -> Self:
+        """The frozen architecture on the meta device."""
+        with torch.device("meta"):
+            model = cls.from_config(dict(spec.config))  # type: ignore[attr-defined]
+        model.spec, model.component, model.backend = spec, component, backend
+        model.compute_dtype, model.sequence, model.activation_budget = torch.float32, SequenceGroup(), 0
+        model.adapters, model.fresh = (), {}
+        model.adopt()
+        for module in model.modules():
+            for name, _ in list(module.named_buffers(recurse=False)):
+                delattr(module, name)  # position tables, which a backend would cast; our forwards compute their own
+        return model.requires_grad_(False)
+
+    def adopt(self) -> None:
+        """Turn the diffusers blocks into ours."""
+        raise NotImplementedError
+
+    def units(self) -> list[Any]:
+        """The blocks in running order. Each has a `footprint`, and reads its weights only inside its own forward."""
+        raise NotImplementedError
+
+    def forward(
+        self, latents: Tensor, sigma: Tensor, conditioning: Tensors, adapters: Adapters | None = None
+    ) -> Tensor:
+        """The fp32 velocity of whole clips [batch, channels, frames, height, width] at noise level `sigma`."""
+        raise NotImplementedError
+
+    def dense(self, device: torch.device) -> attention.Dense:
+        """The dense attention kernel that runs on `device`."""
+        return attention.choose(self.backend, self.config.attention_head_dim, self.compute_dtype, device)
+
+    def keeps(self, tokens: int) -> list[memory.Keep]:
+        """What each block keeps for its backward pass, with this many tokens in this rank's batch."""
+        footprints = [block.footprint for block in self.units()]
+        return memory.plan(footprints, tokens * self.compute_dtype.itemsize, self.activation_budget)
+
+    def stored_dtype(self, name: str, parameter: nn.Parameter) -> torch.dtype:
+        exact = parameter.requires_grad or not set(name.split(".")).isdisjoint(self.fp32_weights)
+        return torch.promote_types(self.compute_dtype, torch.float32) if exact else self.compute_dtype
+
+    def load_weights(self, device: torch.device | str, part: nn.Module | None = None) -> Self:
+        """Fill the parameters of `part`, or of the whole model, that are still on the meta device."""
+        prefix = next(name for name, module in self.named_modules() if module is (part or self))
+        for owner, module in (part or self).named_modules(prefix=prefix):
+            for leaf, parameter in list(module.named_parameters(recurse=False)):
+                if parameter.is_meta:
+                    name = f"{owner}.{leaf}".lstrip(".")
+                    value = self.first_value(name)().to(device, copy=True).to(self.stored_dtype(name, parameter))
+                    setattr(module, leaf, nn.Parameter(value, parameter.requires_grad))
+        return self
+
+    def first_value(self, name: str) -> Callable[[], Tensor]:
+        """What a parameter will be loaded with."""
+        name = _file_name(name)
+        return self.fresh.get(name, lambda: self.checked_weights()[name])
+
+    def checked_weights(self) -> weight_files.Weights:
+        """The model's files, opened once and checked by their headers: nothing missing, extra or misshapen."""
+        if "_weights" not in self.__dict__:
+            path = self.spec.transformers[self.component]
+            if path.parent == self.spec.folder and not path.is_file():
+                sources.fetch(self.spec, path.name)
+            weights = weight_files.open_weights(path, self.naming)
+            found = weights.shapes
+            wanted = {_file_name(n): tuple(p.shape) for n, p in self.named_parameters()}
+            faults = [f"{name} is missing" for name in wanted if name not in found and name not in self.fresh]
+            faults += [f"{name} has no place in the model" for name in found if name not in wanted]
+            faults += [f"{n} is {found[n]}, not {s}" for n, s in wanted.items() if found.get(n, s) != s]
+            if faults:
+                more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
+                raise UserError(
+                    f"The weights in {path} do not fit the model's config: {'; '.join(faults[:3])}{more}. "
+                    "Check --model, or download it again."
+                )
+            self.__dict__["_weights"] = weights
+        return self.__dict__["_weights"]
+
+
+def _file_name(name: str) -> str:
+    """A parameter's name without peft's wrapper."""
+    return name.replace(".base_layer.", ".")

@@ -1,0 +1,106 @@
+"""One Wan block on diffusers' weights and the fused kernels."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
+from torch import Tensor, nn
+
+from reeltune.common import memory
+from reeltune.common.attention import Attention, Dense, Grid
+from reeltune.common.models.layers import Adapters, linear, linears
+from reeltune.common.parallel import SequenceGroup
+from reeltune.kernels.gate_residual import gate_residual
+from reeltune.kernels.norm_modulate import norm_modulate
+from reeltune.kernels.qk_norm_rope import qk_norm_rope
+
+
+class Pass(SimpleNamespace):
+    """What all blocks share in one forward pass, besides the tensors that take gradients.
+
+    It is no dataclass or tuple because FSDP casts the tensors in those, and `rope` must stay fp32.
+    """
+
+    grid: Grid
+    rope: Tensor
+    """For this rank's tokens."""
+    text_bias: Tensor | None
+    attention: Attention
+    dense: Dense
+    sequence: SequenceGroup
+    adapters: Adapters
+
+
+class WanBlock(WanTransformerBlock):
+    def forward(
+        self, x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, shared: Pass, keep: memory.Keep
+    ) -> Tensor:
+        """x is [batch, tokens, width]; each row of `time` [batch, rows, 6, width] serves an equal run of them."""
+        return memory.checkpointed(self._run, keep, x, time, text, image, shared)
+
+    @property
+    def footprint(self) -> memory.Footprint:
+        width, hidden = self.attn1.to_q.in_features, self.ffn.net[2].in_features
+        cross = width if self.attn2.add_k_proj is None else 2 * width
+        branch = width if self.scale_shift_table.requires_grad else 0  # a trained gate's gradient needs its branch
+        return memory.Footprint(
+            required={"attention": width, "ffn_out": width + branch},
+            optional={"cross_attention": cross, "attention_out": width + branch, "cross_out": width}
+            | {"ffn_in": hidden, "qkv": 3 * width, "cross_q": width},
+            whole=13 * width + 2 * cross + 2 * branch + 2 * hidden,
+            scratch=3 * width + hidden,
+        )
+
+    def _run(
+        self, once: memory.Once, x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, shared: Pass
+    ) -> Tensor:
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table.float() + time.float()).unbind(2)
+
+        def add(name: str, layer: nn.Module, x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
+            return once(name, lambda x, y, g: gate_residual(x, linear(y, layer, shared.adapters), g), x, branch, gate)
+
+        attended = self._self_attention(once, norm_modulate(x, 1 + scale, shift, self.norm1.eps), shared)
+        x = add("attention_out", self.attn1.to_out[0], x, attended, gate)
+
+        norm = self.norm2
+        normed = x if isinstance(norm, nn.Identity) else norm_modulate(x, norm.weight, norm.bias, norm.eps)
+        attended = self._cross_attention(once, normed, text, image, shared)
+        x = once("cross_out", lambda x, y: x + linear(y, self.attn2.to_out[0], shared.adapters), x, attended)
+
+        normed = norm_modulate(x, 1 + ffn_scale, ffn_shift, self.norm3.eps)
+        hidden = once("ffn_in", lambda y: linear(y, self.ffn.net[0].proj, shared.adapters), normed)
+        return add("ffn_out", self.ffn.net[2], x, F.gelu(hidden, approximate="tanh"), ffn_gate)
+
+    def _self_attention(self, once: memory.Once, x: Tensor, shared: Pass) -> Tensor:
+        attn = self.attn1
+        q, k, v = once("qkv", lambda x: linears(x, (attn.to_q, attn.to_k, attn.to_v), shared.adapters), x)
+        q, k = self._normed(q, attn.norm_q, shared.rope), self._normed(k, attn.norm_k, shared.rope)
+
+        def attend(*whole: Tensor) -> Tensor:
+            return once("attention", lambda *qkv: shared.attention(*qkv, grid=shared.grid), *whole)
+
+        frames, height, width = shared.grid
+        return shared.sequence.attend(attend, q, k, self._heads(v), length=frames * height * width).flatten(2)
+
+    def _cross_attention(
+        self, once: memory.Once, x: Tensor, text: Tensor, image: Tensor | None, shared: Pass
+    ) -> Tensor:
+        attn = self.attn2
+        q = self._normed(once("cross_q", lambda x: linear(x, attn.to_q, shared.adapters), x), attn.norm_q)
+
+        def attend(context: Tensor, layers: tuple[nn.Module, ...], norm: nn.Module, bias: Tensor | None) -> Tensor:
+            k, v = linears(context, layers, shared.adapters)
+            qkv = q, self._normed(k, norm), self._heads(v)
+            return once("cross_attention", lambda *qkv: shared.dense(*qkv, bias=bias), *qkv).flatten(2)
+
+        attended = attend(text, (attn.to_k, attn.to_v), attn.norm_k, shared.text_bias)
+        if image is not None:
+            attended = attended + attend(image, (attn.add_k_proj, attn.add_v_proj), attn.norm_added_k, None)
+        return attended
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self.attn1.heads, -1))
+
+    def _normed(self, x: Tensor, norm: Any, rope: Tensor | None = None) -> Tensor:
+        return qk_norm_rope(self._heads(x), norm.weight, rope, norm.eps)

@@ -1,0 +1,113 @@
+"""Captions and clips as Wan's transformer takes them, made the way that diffusers' pipelines make them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from reeltune.common import memory
+from reeltune.common.errors import UserError
+from reeltune.common.models import sources
+from reeltune.common.models.spec import Tensors
+from reeltune.common.models.wan.spec import WanSpec
+from reeltune.common.models.wan.transformer import TEXT_TOKENS
+from reeltune.common.models.wan.vae import Vae, statistics
+
+
+class Encoder:
+    """See `spec.Encoder` for the contract."""
+
+    required_media: tuple[str, ...] = ()
+    optional_media: tuple[str, ...] = ()
+
+    def __init__(self, spec: WanSpec) -> None:
+        self.spec = spec
+        self._uses_clip = bool(spec.config.get("image_dim"))
+        clip = ("image_encoder", "image_processor") if self._uses_clip else ()
+        task = "i2v" if spec.image_channels else "first-frame" if spec.needs_image else "t2v"
+        self.text_identity = f"wan-1 {sources.component_identity(spec, 'text_encoder', 'tokenizer')}"
+        self.video_identity = f"wan-1 {task} {sources.component_identity(spec, 'vae', *clip)}"
+
+    @contextmanager
+    def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
+        from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+        from transformers import AutoTokenizer, UMT5EncoderModel
+
+        tokenizer = AutoTokenizer.from_pretrained(sources.fetch(self.spec, "tokenizer"))
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        # Files store the embedding table once. Some versions of transformers leave its second name unfilled.
+        model = sources.load_whole(UMT5EncoderModel, self.spec, "text_encoder", dtype, ("encoder.embed_tokens.weight",))
+        model.encoder.embed_tokens = model.shared
+        if not model.to(device).shared.weight.any():
+            raise UserError(
+                f"The embedding table in {self.spec.folder / 'text_encoder'} is all zeros. Download it again."
+            )
+
+        @torch.no_grad()
+        def encode(captions: list[str]) -> list[Tensors]:
+            cleaned = [prompt_clean(caption) for caption in captions]
+            tokens = tokenizer(cleaned, padding=True, truncation=True, max_length=TEXT_TOKENS, return_tensors="pt")
+            hidden = model(tokens.input_ids.to(device), tokens.attention_mask.to(device)).last_hidden_state
+            lengths = tokens.attention_mask.sum(1).tolist()
+            return [{"text": states[:length].clone()} for states, length in zip(hidden, lengths, strict=True)]
+
+        with memory.freeing(model):
+            yield encode
+
+    @contextmanager
+    def video(self, device: torch.device) -> Iterator[Callable[[Tensors], Tensors]]:
+        vae = Vae(self.spec, device)
+
+        def encode(media: Tensors) -> Tensors:
+            encoded: Tensors = {}
+            if "video" in media:
+                encoded["latents"] = vae.encode(vae.pixels(media["video"]))
+            if not self.spec.needs_image:
+                return encoded
+            image = media["video" if "video" in media else "image"][:1]
+            frames = len(media["video"]) if "video" in media else int(media["frames"])
+            if self.spec.image_channels:
+                encoded["condition"] = self._image_channels(vae, image, frames)
+            elif frames > 1:  # a still that is its own first frame would leave nothing to learn
+                encoded["first_frame"] = vae.encode(vae.pixels(image))
+            if see is not None:
+                encoded["image_embeds"] = see(image[0])
+            return encoded
+
+        with memory.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as see:
+            yield encode
+
+    def normalise(self, latents: Tensor) -> Tensor:
+        mean, std = self._statistics
+        return (latents - mean.to(latents.device)) / std.to(latents.device)
+
+    @cached_property
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        return statistics(self.spec)
+
+    def _image_channels(self, vae: Vae, image: Tensor, frames: int) -> Tensor:
+        """A mask that marks frame 0, then the latents of the image followed by mid-grey frames."""
+        latents = vae.encode(F.pad(vae.pixels(image), (0, 0, 0, 0, 0, frames - 1)))
+        mask = latents.new_zeros(self.spec.temporal_scale, *latents.shape[1:])
+        mask[:, 0] = 1
+        return torch.cat([mask, latents])
+
+    @contextmanager
+    def _clip(self, device: torch.device) -> Iterator[Callable[[Tensor], Tensor]]:
+        """CLIP's second-to-last hidden state of one frame, for Wan 2.1 image-to-video."""
+        from transformers import CLIPImageProcessor, CLIPVisionModel
+
+        processor = CLIPImageProcessor.from_pretrained(sources.fetch(self.spec, "image_processor"))
+        model = sources.load_whole(CLIPVisionModel, self.spec, "image_encoder", torch.float32).to(device)
+
+        @torch.no_grad()
+        def see(frame: Tensor) -> Tensor:
+            pixels = processor(images=Image.fromarray(frame.cpu().numpy()), return_tensors="pt").pixel_values
+            return model(pixel_values=pixels.to(device), output_hidden_states=True).hidden_states[-2][0]
+
+        with memory.freeing(model):
+            yield see

@@ -1,0 +1,65 @@
+"""Sampling a Wan model with its pipeline's own solver and classifier-free guidance."""
+
+from typing import Any
+
+import diffusers
+import torch
+from torch import Tensor, nn
+
+from reeltune.common import memory
+from reeltune.common.models import sources
+from reeltune.common.models.spec import Tensors
+from reeltune.common.models.wan.spec import WanSpec
+from reeltune.common.models.wan.vae import Vae
+
+
+class Sampler:
+    def __init__(self, spec: WanSpec, dit: nn.Module) -> None:
+        self.spec, self.dit = spec, dit
+
+    @property
+    def device(self) -> torch.device:
+        """Where the work runs. The weights may be parked or offloaded elsewhere."""
+        on_gpu = torch.cuda.is_initialized()
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        conditioning: Tensors,
+        negative: Tensors,
+        latent_shape: tuple[int, ...],
+        generator: torch.Generator,
+        steps: int | None = None,
+        guidance: float | None = None,
+    ) -> Tensor:
+        """Latents [batch, *latent_shape]. `negative` replaces the text in `conditioning` for the unguided pass."""
+        conditioning = {name: value.to(self.device) for name, value in conditioning.items()}
+        negative = conditioning | {"text": negative["text"].to(self.device).expand(len(conditioning["text"]), -1, -1)}
+        guidance = self.spec.guidance if guidance is None else guidance
+        latents = torch.randn(len(conditioning["text"]), *latent_shape[-4:], generator=generator).to(self.device)
+        solver = self._solver(steps or self.spec.sample_steps, latent_shape)
+        for timestep in solver.timesteps:
+            sigma = torch.full((len(latents),), timestep.item() / 1000, device=self.device)
+            velocity = self.dit(latents, sigma, conditioning)
+            if guidance > 1:
+                velocity = torch.lerp(self.dit(latents, sigma, negative), velocity, guidance)
+            latents = solver.step(velocity, timestep, latents).prev_sample
+        if "first_frame" in conditioning:
+            latents[:, :, :1] = conditioning["first_frame"]
+        return latents
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """One clip's latents as uint8 [frames, height, width, 3]. The VAE is loaded for the call, then freed."""
+        vae = Vae(self.spec, self.device)
+        with memory.freeing(vae.model):
+            return vae.decode(latents.reshape(latents.shape[-4:]))
+
+    def _solver(self, steps: int, latent_shape: tuple[int, ...]) -> Any:
+        config = sources.read_json(self.spec.folder / "scheduler" / "scheduler_config.json")
+        shift = self.spec.shift_at(*(size * self.spec.spatial_scale for size in latent_shape[-2:]))
+        config["flow_shift" if "flow_shift" in config else "shift"] = shift
+        solver = getattr(diffusers, config["_class_name"]).from_config(config)
+        solver.set_timesteps(steps)
+        solver.set_begin_index(0)
+        return solver

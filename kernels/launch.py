@@ -1,0 +1,49 @@
+"""What the row-wise kernels share: when they run, and how a row's width maps to a launch."""
+
+import os
+
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+SUMMED_ROWS = 32
+"""Rows that one program walks when it also sums a parameter's gradient over them."""
+
+
+def uses_triton(x: Tensor) -> bool:
+    """Triton serves GPUs, and its interpreter serves tests. Everything else takes the plain PyTorch twins."""
+    return x.is_cuda or INTERPRETED
+
+
+def warps(block: int) -> int:
+    """About 16 elements a thread: two 16-byte loads of bf16."""
+    return min(max(block // 512, 1), 16)
+
+
+def row_options(width: int) -> dict[str, int]:
+    """Only the width is compiled in, so a new clip size never compiles anything."""
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": warps(block)}
+
+
+def by_group(parameter: Tensor) -> Tensor:
+    """A parameter as fp32 [groups, width], where each group serves an equal run of consecutive tokens.
+
+    For tokens [batch, tokens, width], a parameter [width] serves all of them, [batch, 1, width] a sample each and
+    [batch, frames, width] a frame each.
+    """
+    return parameter.reshape(-1, parameter.shape[-1]).float().contiguous()
+
+
+def per_token(parameter: Tensor, x: Tensor) -> Tensor:
+    """The twins' reading of the same shapes: the parameter in at least fp32, ready to broadcast over x."""
+    if parameter.ndim == 3 and parameter.shape[1] > 1:
+        parameter = parameter.repeat_interleave(x.shape[1] // parameter.shape[1], 1)
+    return parameter.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def extent(x: Tensor, grouped: Tensor) -> tuple[int, int, int]:
+    """The number of groups, the tokens in each, and their width."""
+    return len(grouped), x.numel() // grouped.numel(), x.shape[-1]

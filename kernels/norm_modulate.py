@@ -1,0 +1,99 @@
+"""LayerNorm, then a scale and a shift, in one pass and in fp32."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, row_options, uses_triton
+
+
+def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    """`layer_norm(x) * scale + shift`. See `by_group` for the shapes that `scale` and `shift` may have."""
+    if not uses_triton(x):
+        return norm_modulate_twin(x, scale, shift, eps)
+    return _NormModulate.apply(x.contiguous(), by_group(scale), by_group(shift), eps)
+
+
+def norm_modulate_twin(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    scale, shift = per_token(scale, x), per_token(shift, x)
+    return torch.addcmul(shift, F.layer_norm(x.to(scale.dtype), x.shape[-1:], eps=eps), scale).to(x.dtype)
+
+
+@triton.jit
+def _normalise(x: tl.tensor, inside: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    inverse = tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
+    return centred * inverse, inverse
+
+
+@triton.jit(do_not_specialize=["span"])
+def _forward(
+    X: tl.tensor, Scale: tl.tensor, Shift: tl.tensor, Y: tl.tensor, span: int, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    x = tl.load(X + row * WIDTH + column, inside, 0.0).to(tl.float32)
+    scale = tl.load(Scale + row // span * WIDTH + column, inside)
+    shift = tl.load(Shift + row // span * WIDTH + column, inside)
+    normed, _ = _normalise(x, inside, eps, WIDTH)
+    tl.store(Y + row * WIDTH + column, normed * scale + shift, inside)
+
+
+@triton.jit(do_not_specialize=["span", "chunks"])
+def _backward(
+    X: tl.tensor, Scale: tl.tensor, DY: tl.tensor, DX: tl.tensor, Sums: tl.tensor, span: int, chunks: int, eps: float,
+    ROWS: tl.constexpr, SUM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0).to(tl.int64)
+    group, first = program // chunks, program % chunks * ROWS
+    column = tl.arange(0, BLOCK)
+    scale = tl.load(Scale + group * WIDTH + column, column < WIDTH, 0.0)
+    d_scale = tl.zeros([BLOCK], tl.float32)
+    d_shift = tl.zeros([BLOCK], tl.float32)
+    for i in range(ROWS):
+        inside = column < tl.where(first + i < span, WIDTH, 0)
+        at = (group * span + first + i) * WIDTH + column
+        x = tl.load(X + at, inside, 0.0).to(tl.float32)
+        dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
+        normed, inverse = _normalise(x, inside, eps, WIDTH)
+        d_normed = dy * scale
+        dx = d_normed - tl.sum(d_normed) / WIDTH - normed * (tl.sum(d_normed * normed) / WIDTH)
+        tl.store(DX + at, dx * inverse, inside)
+        if SUM:
+            d_scale += dy * normed
+            d_shift += dy
+    if SUM:
+        tl.store(Sums + program * 2 * WIDTH + column, d_scale, column < WIDTH)
+        tl.store(Sums + (program * 2 + 1) * WIDTH + column, d_shift, column < WIDTH)
+
+
+class _NormModulate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+        groups, span, width = extent(x, scale)
+        y = torch.empty_like(x)
+        _forward[(groups * span,)](x, scale, shift, y, span, eps, **row_options(width))
+        ctx.save_for_backward(x, scale)
+        ctx.eps = eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, scale = ctx.saved_tensors
+        groups, span, width = extent(x, scale)
+        summed = any(ctx.needs_input_grad[1:3])
+        rows = SUMMED_ROWS if summed else 1
+        chunks = triton.cdiv(span, rows)
+        dx = torch.empty_like(x)
+        sums = scale.new_empty(groups, chunks, 2, width) if summed else scale
+        _backward[(groups * chunks,)](
+            x, scale, dy.contiguous(), dx, sums, span, chunks, ctx.eps, rows, summed, **row_options(width)
+        )
+        d_scale, d_shift = sums.sum(1).unbind(1) if summed else (None, None)
+        return dx, d_scale, d_shift, None
