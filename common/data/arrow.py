@@ -1,0 +1,147 @@
+"""What the `datasets` library stores: Hub repositories, saved datasets, parquet and arrow files, and their splits.
+
+Columns are read straight from the memory-mapped table, undecoded, so embedded clips and latents stay on disk.
+"""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from reeltune.common import console
+from reeltune.common.data import cache, index, text
+from reeltune.common.data.index import Finder, Wanted
+from reeltune.common.data.rows import MEDIA_SUFFIXES, Cell, Column, Row, Unusable, file_stamp, suffix
+from reeltune.common.errors import UserError
+
+_HELD_OUT = ("validation", "val", "valid", "dev", "eval", "test")
+
+
+def download(source: str, flag: str) -> str:
+    """A Hub dataset as a local folder, which may be in any layout."""
+    missing = f"{flag} {source}: there is no such file or folder"
+    is_file = suffix(source) in MEDIA_SUFFIXES | text.TABLE_SUFFIXES | {".txt", ".parquet", ".tar"}
+    if is_file or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or os.path.isdir(source.split("/")[0]):
+        raise UserError(f"{missing}. Give a folder of clips with .txt captions, an index file or a Hub dataset id.")
+    import huggingface_hub
+
+    try:
+        return str(huggingface_hub.snapshot_download(source, repo_type="dataset"))
+    except Exception as error:  # its HTTP client, and so the errors, differ by version
+        raise UserError(
+            f"{missing}, and the Hub did not give a dataset of that name ({type(error).__name__}). "
+            "Check the spelling and the connection; for a private dataset, run `hf auth login`."
+        ) from None
+
+
+def choose_split(splits: Collection[str], source: str, wanted: Wanted) -> str:
+    flag, usual = ("--val-split", _HELD_OUT) if wanted.held_out else ("--split", ("train",))
+    for name in [wanted.split] if wanted.split else [*usual, *(splits if len(splits) == 1 else ())]:
+        if name in splits:
+            if len(splits) > 1:
+                console.say(f"{source}: reading the split {name}, of {', '.join(sorted(splits))}.")
+            return name
+    names = ", ".join(sorted(splits)) or "none"
+    raise UserError(f"{source} has no split {wanted.split or usual[0]}. It has: {names}. Choose with {flag}.")
+
+
+def in_split(files: list[str], root: str, wanted: Wanted) -> list[str]:
+    """Splits are folders (`train/a.mp4`, `data/train/0.tar`) or begin a shard's name (`data/train-00.parquet`)."""
+    names = "|".join(map(re.escape, ["train", *_HELD_OUT, *filter(None, [wanted.split])]))
+    pattern = re.compile(rf"(?:data/)?({names})/|(?:.*/)?({names})(?:[-_.][^/]*)?\.(?:parquet|arrow|tar)$")
+    splits = [match and (match[1] or match[2]) for path in files for match in [pattern.match(path, len(root) + 1)]]
+    found = set(filter(None, splits))
+    if not wanted.split and "train" not in found and (None in splits or not found):
+        return files  # a folder named `test` among others is only a folder
+    chosen = choose_split(found, root, wanted)
+    loose = sum(split is None and suffix(path) in MEDIA_SUFFIXES for path, split in zip(files, splits, strict=True))
+    if loose:
+        console.warn(f"{root}: {loose} clips outside the split {chosen} are left out. Give their folder as --data too.")
+    return [path for path, split in zip(files, splits, strict=True) if split == chosen]
+
+
+@contextmanager
+def _datasets() -> Iterator[Any]:
+    import datasets  # takes seconds, and folders of clips do without it
+    import pyarrow
+
+    try:
+        yield datasets
+    except (OSError, ValueError, KeyError, pyarrow.ArrowException, datasets.exceptions.DatasetsError) as error:
+        cause = str(error.__cause__ or error).strip().split("\n")[0][:200]
+        raise Unusable(f"it cannot be read as a dataset ({cause})", "Copy or export it again.") from None
+
+
+def read_saved(folder: str, find: Finder, wanted: Wanted) -> list[Row]:
+    try:
+        with _datasets() as datasets:
+            dataset = datasets.load_from_disk(folder, keep_in_memory=False)
+    except Unusable as fault:
+        raise fault.about(folder) from None
+    if isinstance(dataset, dict):
+        dataset = dataset[choose_split(list(dataset), folder, wanted)]
+    return index.to_rows(_records(dataset, wanted.known() | _others(wanted)), folder, find, wanted)
+
+
+def read(paths: list[str], find: Finder, wanted: Wanted, cache_folder: Path) -> list[Row]:
+    rows = []
+    for path in paths:  # one at a time, so that a changed or broken shard costs only itself
+        try:
+            records = read_table(path, wanted.known() | _others(wanted), cache_folder)
+        except Unusable as fault:
+            rows.append(Row(path, fault=fault))
+        else:
+            rows += index.to_rows(records, path, find, wanted)
+    return rows
+
+
+def read_table(path: str, columns: Collection[str], cache_folder: Path) -> list[text.Record]:
+    with _datasets() as datasets:
+        if suffix(path) == ".arrow":
+            return _records(datasets.Dataset.from_file(path), columns)
+        unpacked = cache_folder / "tables" / cache.key(file_stamp(path))  # parquet has no random access
+        return _records(datasets.Dataset.from_parquet(glob.escape(path), cache_dir=str(unpacked)), columns)
+
+
+def _others(wanted: Wanted) -> set[str]:
+    return {name for column in wanted.other_media for name in index.spellings(column)}
+
+
+def _records(dataset: Any, wanted: Collection[str]) -> list[text.Record]:
+    """The `wanted` columns' values, with a Cell in place of anything bulky; the other columns hold None."""
+    import pyarrow as pa
+
+    table = dataset.data
+    stamp = cache.key(*(file_stamp(file["filename"]) for file in dataset.cache_files))
+    names = {text.column_name(name): name for name in table.column_names}
+    columns: dict[str, list[Any]] = {}
+    for name, stored in names.items():
+        base = name.removesuffix("_bytes")
+        tensor = base != name and f"{base}_shape" in names
+        if (base if tensor else name) not in wanted:
+            continue
+        column = Column(table, stored, stamp)
+        values, kind = column.values, column.values.type
+        if tensor:
+            shapes = table.column(names[f"{base}_shape"]).to_pylist()
+            dtypes = table.column(names[f"{base}_dtype"]).to_pylist() if f"{base}_dtype" in names else None
+            columns[base] = [
+                Cell(column, i, (tuple(shape), str(dtypes[i]) if dtypes else "float32")) if shape and valid else None
+                for i, (shape, valid) in enumerate(zip(shapes, values.is_valid().to_pylist(), strict=True))
+            ]
+        elif pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+            parts = dict(zip([field.name for field in kind], values.flatten(), strict=True))
+            paths = parts["path"].to_pylist() if "path" in parts else [None] * len(values)
+            embedded = parts["bytes"].is_valid().to_pylist()
+            columns[name] = [Cell(column, i) if embedded[i] else path for i, path in enumerate(paths)]
+        elif "string" in str(kind) or pa.types.is_primitive(kind) or any(name in g for g in index.CAPTION_COLUMNS):
+            columns[name] = values.to_pylist()
+        else:  # bare bytes, or an array of latents
+            columns[name] = [Cell(column, i) if ok else None for i, ok in enumerate(values.is_valid().to_pylist())]
+    found = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    if len(table):
+        found[:1] = [dict.fromkeys(names) | (found[0] if found else {})]  # so that messages can list every column
+    return found

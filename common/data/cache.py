@@ -1,0 +1,98 @@
+"""Encoded clips and captions on disk, each under a hash of everything that went into it."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from reeltune.common import files
+from reeltune.common.errors import UserError
+
+if TYPE_CHECKING:
+    from reeltune.common.models.spec import Tensors
+
+VERSION = 1
+"""Raise it when the same file would be probed or decoded differently. Each version has a folder of its own."""
+
+
+def key(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+class Cache:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folder = root / f"v{VERSION}"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not (tag := self.folder / "CACHEDIR.TAG").exists():  # backup tools, and our own folder walk, skip it
+                tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: Exception) -> UserError:
+        return UserError(
+            f"The cache {self.root} cannot be written ({error}). Free some space, or choose another folder with "
+            "--cache. What was encoded so far is kept."
+        )
+
+    def path(self, key: str) -> str:
+        return f"{self.folder}/{key[:2]}/{key}.safetensors"
+
+    def missing(self, keys: Iterable[str], alive: Callable[[], None]) -> set[str]:
+        """Writes are atomic, but a power cut or a partial copy can still leave an entry short."""
+        absent = set()
+        for key in keys:
+            if not _whole(self.path(key)):
+                absent.add(key)
+            alive()
+        return absent
+
+    def save(self, key: str, tensors: "Tensors") -> None:
+        from safetensors.torch import save
+
+        self._write(Path(self.path(key)), save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}))
+
+    def load(self, key: str) -> "Tensors":
+        from safetensors import SafetensorError
+        from safetensors.torch import load
+
+        try:
+            with open(self.path(key), "rb") as file:
+                return load(file.read())
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"The cache entry {self.path(key)} is gone or damaged ({error}). "
+                "Delete it if it exists and run the same command again."
+            ) from None
+
+    def recall(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / "files" / f"{name}.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def remember(self, name: str, facts: dict[str, Any]) -> None:
+        self._write(self.folder / "files" / f"{name}.json", json.dumps(facts).encode())
+
+    def _write(self, path: Path, content: bytes) -> None:
+        try:
+            with files.atomic(path) as draft:
+                draft.write_bytes(content)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+
+def _whole(path: str) -> bool:
+    """Whether a safetensors file is as long as its header says."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            start = file.read(4096)
+            header = int.from_bytes(start[:8], "little")
+            ends = [entry["data_offsets"][1] for entry in json.loads(start[8 : 8 + header]).values()]
+            return os.fstat(file.fileno()).st_size == 8 + header + max(ends, default=0)
+    except (OSError, ValueError, KeyError):
+        return False

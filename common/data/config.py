@@ -1,0 +1,119 @@
+"""The flags that say what to train on."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from reeltune import ASSETS
+from reeltune.common.data.rows import MAX_PIXELS
+from reeltune.common.errors import UserError
+from reeltune.common.models.spec import Spec
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    data: tuple[str, ...] = ()
+    """Folders, index files or Hub dataset ids; the layout is recognised. Default: the bundled demo clips."""
+    repeats: tuple[int, ...] = ()
+    """How often each --data source is seen in an epoch, one number a source. Default: once."""
+    split: str | None = None
+    """The split of --data to train on. Default: `train`, where there are splits."""
+    video_column: str | None = None
+    """The column that holds or names the clips. Default: the one with a usual name."""
+    caption_column: str | None = None
+    """The column that holds the captions. Default: the one with a usual name."""
+    trigger: str | None = None
+    """A word put before every caption that lacks it. It is also the caption of clips that have none."""
+    val_data: str | None = None
+    """Clips that are never trained on, for the held-out loss; any layout that --data takes."""
+    val_split: str | None = None
+    """The split of --val-data. Default: `validation` or `test`, where there are splits."""
+    holdout: float = 0
+    """Keep this many clips of --data (below 1: this share of them) for the held-out loss."""
+    prompts: Path | None = None
+    """Prompts for sample videos: text lines, or a table such as validation.json. Default: two captions."""
+    negative_prompt: str = ""
+    """What guidance steers away from."""
+    height: int | None = None
+    """Clip height in pixels. Default: the model's."""
+    width: int | None = None
+    """Clip width in pixels. Default: the model's."""
+    frames: int | None = None
+    """Clip length in frames, at the model's frame rate. Default: the model's."""
+    buckets: bool = False
+    """Keep each clip's aspect ratio within height x width pixels, and cut long clips into several windows."""
+    batch_size: int = 1
+    """Clips in one forward pass of one process."""
+    grad_accum: int = 1
+    """Forward passes in one step."""
+    seed: int = 0
+    """Decides the order of the clips, the noise and the initial weights."""
+    caption_dropout: float = 0.0
+    """The share of samples trained with an empty caption."""
+    cache: Path | None = None
+    """Where encoded clips and captions are kept. Default: $REELTUNE_CACHE, or ~/.cache/reeltune."""
+    output: Path = Path("runs/default")
+    """The run folder. The same command again resumes it."""
+    dry_run: bool = False
+    """Report on the data and the plan, and load no weights."""
+    sample_every: int = 250
+    """Steps between sample videos; 0 makes none."""
+
+    def sources(self) -> list[tuple[str, int]]:
+        """Each source with its repeat count."""
+        given = [self.data] if isinstance(self.data, str | Path) else self.data
+        names = [str(name) for name in given or [ASSETS / "demo"]]
+        if self.repeats and (len(self.repeats) != len(names) or not all(1 <= n <= 10_000 for n in self.repeats)):
+            raise UserError(f"--repeats needs one number from 1 to 10000 for each of the {len(names)} --data sources.")
+        return list(zip(names, self.repeats or [1] * len(names), strict=True))
+
+    def clip_size(self, spec: Spec) -> tuple[int, int, int]:
+        """Frames, height and width."""
+        return (
+            spec.frames if self.frames is None else self.frames,
+            spec.height if self.height is None else self.height,
+            spec.width if self.width is None else self.width,
+        )
+
+    def cache_folder(self) -> Path:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        return Path(self.cache or os.environ.get("REELTUNE_CACHE") or home / "reeltune").expanduser().absolute()
+
+    def check(self, spec: Spec) -> None:
+        """Refuse what can be seen to be wrong without opening the data."""
+        check_size(spec, *self.clip_size(spec))
+        self.sources()
+        for flag, value in (("--batch-size", self.batch_size), ("--grad-accum", self.grad_accum)):
+            if value < 1:
+                raise UserError(f"{flag} must be at least 1, not {value}.")
+        if not 0 <= self.caption_dropout <= 1:
+            raise UserError(f"--caption-dropout is a share from 0 to 1, not {self.caption_dropout}.")
+        if not (0 <= self.holdout < 1 or (self.holdout >= 1 and float(self.holdout).is_integer())):
+            raise UserError(f"--holdout is a whole number of clips or a share below 1, not {self.holdout}.")
+        if self.holdout and self.val_data:
+            raise UserError("--holdout and --val-data both choose the held-out clips. Give one of them.")
+        if self.val_split and not self.val_data:
+            raise UserError("--val-split chooses a split of --val-data. Give --val-data too; it may equal --data.")
+        if self.prompts is not None and not Path(self.prompts).is_file():
+            raise UserError(f"--prompts {self.prompts} is not a file. Give a text file with one prompt a line.")
+
+
+def check_size(spec: Spec, frames: int, height: int, width: int, prefix: str = "--") -> None:
+    def nearest(value: int, step: int, least: int) -> str:
+        below = value - (value - least) % step
+        return f"{below} or {below + step}" if below >= least else str(least)
+
+    multiple, scale = spec.size_multiple, spec.temporal_scale
+    for name, value in (("height", height), ("width", width)):
+        if value < multiple or value % multiple:
+            raise UserError(
+                f"{prefix}{name} {value} is not a positive multiple of {multiple}, which this model needs. "
+                f"Use {nearest(value, multiple, multiple)}."
+            )
+    if frames < 1 or (frames - 1) % scale:
+        raise UserError(
+            f"{prefix}frames {frames} is not of the form {scale}n + 1, which this model needs. "
+            f"Use {nearest(frames, scale, 1)}."
+        )
+    if height * width > MAX_PIXELS:
+        raise UserError(f"{prefix}height {height} by width {width} is over {MAX_PIXELS:,} pixels. Use a smaller size.")

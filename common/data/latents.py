@@ -1,0 +1,55 @@
+"""Latents that users encoded themselves. They are read where they lie, never copied to the cache."""
+
+import io
+import math
+import pickle
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load as load_safetensors
+
+from reeltune.common.data.rows import Cell, Media, Unusable
+
+_FIX = "Store one finite [channels, frames, height, width] tensor, named `latents`."
+
+
+def load(media: Media) -> np.ndarray:
+    """fp32 [channels, frames, height, width]."""
+    try:
+        array = _cell(media) if isinstance(media, Cell) else _file(media)
+    except (ValueError, TypeError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+        raise Unusable(f"it cannot be read as latents ({str(error).splitlines()[0][:100]})", _FIX) from None
+    if array.ndim == 5 and len(array) == 1:
+        array = array[0]
+    if array.ndim != 4 or not array.size or array.dtype.kind != "f":
+        raise Unusable(f"it holds {array.dtype} of shape {list(array.shape)}", _FIX)
+    return array.astype(np.float32, copy=False)
+
+
+def _cell(cell: Cell) -> np.ndarray:
+    value = cell.column.values[cell.index]
+    if cell.layout is None:
+        stored = value.as_py()
+        return _file(cell) if isinstance(stored, bytes | dict) else np.asarray(stored, np.float32)
+    shape, dtype = cell.layout
+    raw = value.as_buffer()
+    if len(raw) == 4 * math.prod(shape):  # FastVideo writes float32 whatever its dtype column says
+        return np.frombuffer(raw, np.float32).reshape(shape)
+    if "bfloat16" in dtype:
+        return (np.frombuffer(raw, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
+    return np.frombuffer(raw, np.dtype(dtype.removeprefix("torch."))).reshape(shape)
+
+
+def _file(media: Media) -> np.ndarray:
+    with media.open() as stream:
+        raw = stream.read()
+    if raw.startswith(b"\x93NUMPY"):
+        return np.asarray(np.load(io.BytesIO(raw), allow_pickle=False))
+    stored = load_safetensors(raw) if raw[8:9] == b"{" else torch.load(io.BytesIO(raw), "cpu", weights_only=True)
+    if isinstance(stored, dict):
+        names = [name for name in stored if str(name).startswith("latent")] or list(stored)
+        stored = stored.get("latents", stored[names[0]] if len(names) == 1 else None)
+    if not isinstance(stored, torch.Tensor):
+        raise Unusable("it has no tensor named `latents`", _FIX)
+    return (stored.float() if stored.is_floating_point() else stored).detach().numpy()

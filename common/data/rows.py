@@ -1,0 +1,122 @@
+"""What every layout is read into: rows that say where a clip is and what it shows."""
+
+import io
+import os
+import stat
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, BinaryIO
+
+from reeltune.common.errors import UserError
+
+MAX_PIXELS = 2**27  # a frame; 16K video has 133 million
+MAX_CAPTION = 100_000  # characters
+
+VIDEO_SUFFIXES = {
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".wmv", ".flv", ".ogv", ".3gp", ".mxf"),
+}
+PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic"}
+LATENT_SUFFIXES = {".safetensors", ".npy", ".pt"}
+MEDIA_SUFFIXES = VIDEO_SUFFIXES | PICTURE_SUFFIXES | LATENT_SUFFIXES
+
+
+def suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+class Unusable(UserError):
+    """A fault in one file. In a dataset it rejects that row; anywhere else it ends the run."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.fix}"
+
+    def about(self, name: object) -> "Unusable":
+        return Unusable(f"{name}: {self.reason}", self.fix)
+
+
+def file_stamp(path: str) -> str:
+    """Changes whenever the file may have. The change time catches copies that keep the modification time."""
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        return "|".join([path, *map(file_stamp, frame_files(path))])
+    if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device may never end
+        raise Unusable("it is not a regular file", "Name a video or an image.")
+    return f"{path}|{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
+
+
+def frame_files(folder: str) -> list[str]:
+    """The pictures of a folder of frames, with 2.png before 10.png."""
+    names = [name for name in os.listdir(folder) if suffix(name) in PICTURE_SUFFIXES and not name.startswith(".")]
+    return [os.path.join(folder, name) for name in sorted(names, key=lambda name: (len(name), name))]
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A local file, a folder of frames, or the `span` (offset, size) of a tar archive that holds one member."""
+
+    path: str
+    span: tuple[int, int] | None = None
+
+    def stamp(self) -> str:
+        return file_stamp(self.path) + (f"|{self.span}" if self.span else "")
+
+    def open(self) -> BinaryIO:
+        if self.span is None:
+            return open(self.path, "rb")
+        with open(self.path, "rb") as archive:
+            archive.seek(self.span[0])
+            return io.BytesIO(archive.read(self.span[1]))
+
+
+@dataclass(eq=False)
+class Column:
+    """A column of a memory-mapped `datasets` table. It pickles as the table's path."""
+
+    table: Any
+    name: str
+    stamp: str
+
+    @cached_property
+    def values(self) -> Any:
+        return self.table.column(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Column, (self.table, self.name, self.stamp)
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """Bytes or an array embedded in a table. `layout` is the (shape, dtype) of bytes that are a bare tensor."""
+
+    column: Column
+    index: int
+    layout: tuple[tuple[int, ...], str] | None = None
+
+    def stamp(self) -> str:
+        return f"{self.column.stamp}|{self.column.name}|{self.index}"
+
+    def open(self) -> BinaryIO:
+        value = self.column.values[self.index].as_py()
+        return io.BytesIO(value["bytes"] if isinstance(value, dict) else value)
+
+
+Media = File | Cell
+
+
+@dataclass(slots=True)
+class Row:
+    name: str
+    captions: tuple[str, ...] = ()
+    """Alternatives: each visit draws one."""
+    media: dict[str, Media] = field(default_factory=dict)
+    """By column: `video`, `latents` or `raw_latents`, and the model's other media. Empty for a bare prompt."""
+    notes: list[str] = field(default_factory=list)
+    """How training will see something other than the file as it is."""
+    fault: Unusable | None = None
+    repeats: int = 1
+    held_out: bool = False

@@ -1,0 +1,249 @@
+"""Recognising the layout of a --data source and reading it into rows."""
+
+import json
+import os
+import re
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from reeltune.common import console
+from reeltune.common.data import arrow, index, text
+from reeltune.common.data.index import Finder, Uncaptioned, Wanted, fold
+from reeltune.common.data.rows import LATENT_SUFFIXES, MEDIA_SUFFIXES, File, Row, Unusable, suffix
+from reeltune.common.errors import UserError
+
+CLIP_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
+CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
+_INDEX = re.compile(r"(metadata|captions|videos2caption)\.(csv|tsv|json|jsonl|parquet)")
+
+
+def read(source: str, wanted: Wanted, cache: Path) -> list[Row]:
+    path = os.path.abspath(os.path.expanduser(source))
+    if not source.strip() or not os.path.exists(path):
+        path = arrow.download(source, "--val-data" if wanted.held_out else "--data")
+    return _folder(path, wanted, cache) if os.path.isdir(path) else _file(path, wanted, cache)
+
+
+def _file(path: str, wanted: Wanted, cache: Path) -> list[Row]:
+    folder, name = os.path.split(path)
+    ending = suffix(name)
+    if fold(name) == "merge.txt":
+        return _merge(path, wanted)
+    if ending in text.TABLE_SUFFIXES:
+        return index.to_rows(text.read_table(path, wanted.known()), path, _finder(folder), wanted)
+    if ending in (".parquet", ".arrow"):
+        return arrow.read([path], _finder(folder), wanted, cache)
+    if ending == ".tar":
+        return _shard(path, wanted)
+    if fold(name) in CLIP_LISTS:
+        return _two_lists(path, wanted)
+    if ending == ".txt":
+        records = [{"caption": line} for line in text.read_lines(path) if line]
+        return index.to_rows(records, path, Finder(folder), Wanted())
+    if ending in MEDIA_SUFFIXES:
+        stem = fold(os.path.splitext(name)[0])
+        near = [os.path.join(folder, other) for other in os.listdir(folder) if fold(other).startswith(stem)]
+        return [row for row in _sidecars({p: File(p) for p in near}, wanted) if row.name == path]
+    raise UserError(
+        f"{path} is not a kind of file that can be read as data. Give a folder, a .csv, .json, .jsonl, .parquet "
+        "or .tar file; unpack a compressed archive, and save a spreadsheet as CSV."
+    )
+
+
+def _finder(folder: str) -> Finder:
+    return Finder(folder, os.path.join(folder, "videos"), os.path.dirname(folder), ".")
+
+
+def _walk(root: str) -> list[str]:
+    """Every file below `root`, but for hidden ones, archivers' litter and our own run folders."""
+    found, seen = [], set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen or (folder != root and ("data_report.json" in names or "CACHEDIR.TAG" in names)):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not _litter(name))
+        found += [os.path.join(folder, name) for name in sorted(names) if not _litter(name)]
+    return found
+
+
+def _litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
+
+
+def _folder(root: str, wanted: Wanted, cache: Path) -> list[Row]:
+    if os.path.isfile(os.path.join(root, "dataset_dict.json")) or os.path.isfile(os.path.join(root, "state.json")):
+        return arrow.read_saved(root, _finder(root), wanted)
+    files = arrow.in_split(_walk(root), root, wanted)
+    by_suffix = defaultdict(list)
+    for path in files:
+        by_suffix[suffix(path)].append(path)
+    clips = [path for ending in sorted(MEDIA_SUFFIXES) for path in by_suffix[ending]]
+    indexes = _indexes(files)
+
+    if not indexes:
+        if tables := by_suffix[".parquet"] or by_suffix[".arrow"]:
+            if clips:
+                console.say(f"{root}: reading its {suffix(tables[0])} files, not the loose clips beside them.")
+            return arrow.read(tables, _finder(root), wanted, cache)
+        rows = _sidecars({path: File(path) for path in files}, wanted)
+        rows += [row for path in by_suffix[".tar"] for row in _shard(path, wanted)]
+        if any(row.captions for row in rows):
+            return rows
+        indexes = [p for p in files if os.path.dirname(p) == root and suffix(p) in text.TABLE_SUFFIXES]
+        if len(indexes) != 1 or not _names_clips(indexes[0], wanted):  # a lone table under any name is the index
+            if 1 < len(indexes) < len(clips):
+                console.warn(f"{root} has several tables. To use one as the index, give it as --data.")
+            return rows
+
+    rows = [row for path in indexes for row in _file(path, wanted, cache)]
+    named = {m.path for row in rows for m in row.media.values() if isinstance(m, File)}
+    unnamed = {path for path in clips if path not in named and os.path.dirname(path) not in named}
+    if not unnamed:
+        return rows
+    unlisted = Unusable(f"{os.path.basename(indexes[0])} has no row for it", "Add a row to train on it.")
+    covered = tuple(os.path.dirname(path) + os.sep for path in indexes)
+    rows += [Row(path, fault=unlisted) for path in sorted(unnamed) if path.startswith(covered)]
+    rest = {path: File(path) for path in files if not path.startswith(covered) and path not in named}
+    return rows + _sidecars(rest, wanted)
+
+
+def _names_clips(path: str, wanted: Wanted) -> bool:
+    try:
+        records = text.read_table(path, wanted.known())
+    except Unusable:
+        return suffix(path) != ".json"  # a broken table is reported when it is read; a stray .json is not data
+    return bool(records and wanted.known() & set(records[0]))
+
+
+def _indexes(files: Iterable[str]) -> list[str]:
+    """The index of each folder that has one."""
+    found = defaultdict(list)
+    for path in files:
+        folder, _, name = path.rpartition(os.sep)
+        if _INDEX.fullmatch(name := name.lower()) or name in CLIP_LISTS or name == "merge.txt":
+            found[folder].append(path)
+    chosen = []
+    for folder, paths in found.items():
+        # video.txt may be the caption of video.mp4, and merge.txt only points to a JSON file.
+        tables = [path for path in paths if suffix(path) != ".txt"]
+        lists = [path for path in paths if suffix(path) == ".txt" and _lists_files(path)]
+        if len(paths := tables or lists[:1]) > 1:
+            names = " and ".join(map(os.path.basename, paths))
+            raise UserError(f"{folder} has more than one index: {names}. Give the one to use as --data.")
+        chosen += paths
+    return chosen
+
+
+def _lists_files(path: str) -> bool:
+    try:
+        lines = text.read_lines(path)[:30]
+    except Unusable:
+        return os.path.basename(path).lower() not in ("video.txt", "image.txt")
+    return any(suffix(line.strip("\"'")) in MEDIA_SUFFIXES | {".json"} for line in lines)
+
+
+def _two_lists(path: str, wanted: Wanted) -> list[Row]:
+    folder = os.path.dirname(path)
+    partners = [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if fold(name) in CAPTION_LISTS]
+    if len(partners) > 1:
+        raise UserError(f"{' and '.join(partners)} could both be the captions of {path}. Move one away.")
+    clips = text.read_lines(path)
+    if not partners:
+        records = [{"video": clip} for clip in clips if clip]
+    else:
+        captions = text.read_lines(partners[0])
+        full = [line for line in clips if line], [line for line in captions if line]
+        if len(full[0]) == len(full[1]):
+            clips, captions = full
+        elif len(clips) != len(captions):
+            raise UserError(
+                f"{path} has {len(full[0])} lines and {partners[0]} has {len(full[1])}, so they cannot be paired. "
+                "Give each clip one line in both, and remove any title line."
+            )
+        records = [{"video": a, "caption": b} for a, b in zip(clips, captions, strict=True) if a or b]
+    return index.to_rows(records, path, _finder(folder), Wanted(other_media=wanted.other_media))
+
+
+def _merge(path: str, wanted: Wanted) -> list[Row]:
+    """FastVideo's lines of `<video folder>,<json file>`."""
+    rows, find = [], Finder(".", os.path.dirname(path))
+
+    def locate(written: str) -> str:
+        try:
+            return find(written).path
+        except Unusable:  # written from another working directory
+            return find("/" + written.strip()).path
+
+    for line in filter(None, text.read_lines(path)):
+        parts = re.split(r"[,;\t]", line)
+        if len(parts) != 2:
+            raise UserError(f"{path}: the line {line[:80]!r} should be `<video folder>,<json file>`.")
+        try:
+            folder, table = map(locate, parts)
+        except Unusable as fault:
+            raise fault.about(path) from None
+        rows += index.to_rows(text.read_table(table, wanted.known()), table, Finder(folder), wanted)
+    return rows
+
+
+def _shard(path: str, wanted: Wanted) -> list[Row]:
+    """A webdataset shard is a sidecar folder in a tar file. Its members are read in place."""
+    members, broken = {}, []
+    try:
+        with tarfile.open(path, "r:") as archive:
+            for member in archive:
+                if member.isfile() and not any(map(_litter, os.path.normpath(member.name).split("/"))):
+                    members[f"{path}/{member.name}"] = File(path, (member.offset_data, member.size))
+    except (tarfile.TarError, OSError) as error:
+        broken = [Row(path, fault=Unusable(f"it is not a whole, uncompressed tar file ({error})", "Copy it again."))]
+    return _sidecars(members, wanted) + broken
+
+
+def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
+    """`a.mp4` with `a.txt`, and for models that take them `a.control_video.mp4` and the like."""
+    beside: dict[str, File] = {}
+    clips = []
+    for name, file in files.items():
+        stem, ending = os.path.splitext(name)
+        if (ending := ending.lower()) in (".txt", ".caption", ".json"):
+            beside[fold(name)] = file
+        elif ending in MEDIA_SUFFIXES and suffix(stem)[1:] in (*wanted.other_media, *index.ALIASES):
+            beside[fold(stem)] = file
+        elif ending in MEDIA_SUFFIXES:
+            clips.append((name, stem, ending))
+
+    rows = []
+    for name, stem, ending in clips:
+        row = Row(name, media={"latents" if ending in LATENT_SUFFIXES else "video": files[name]})
+        rows.append(row)
+        key = fold(stem)
+        row.media |= {column: beside[f"{key}.{column}"] for column in wanted.other_media if f"{key}.{column}" in beside}
+        try:
+            endings = (f"{ending}.txt", ".txt", ".txt.txt", ".caption", ".caption.txt", ".prompt.txt")
+            if caption := next((beside[key + e] for e in endings if key + e in beside), None):
+                if caption.span is None:
+                    caption.stamp()  # refuses what is not a regular file
+                row.captions = text.read_caption(caption)
+            elif f"{key}.json" in beside:
+                row.captions = _json_caption(beside[f"{key}.json"], name, wanted)
+            if not row.captions:
+                where = f"Write one in {os.path.basename(stem)}.txt, or give --trigger."
+                raise Uncaptioned("its caption file is empty" if caption else "it has no caption", where)
+        except Unusable as fault:
+            row.fault = fault.with_traceback(None)
+        except OSError as error:
+            row.fault = Unusable(f"its caption cannot be read ({error.strerror})", "Check the file.")
+    return rows
+
+
+def _json_caption(file: File, name: str, wanted: Wanted) -> tuple[str, ...]:
+    try:
+        with file.open() as stream:
+            record = {text.column_name(k): v for k, v in json.loads(text.decode(stream.read(2**24))).items()}
+    except (ValueError, AttributeError, RecursionError):
+        raise Unusable("its .json file is not a JSON object", 'Write {"caption": "..."}.') from None
+    return text.captions(record.get(wanted.caption(record, f"the .json file of {name}") or ""))

@@ -1,0 +1,260 @@
+"""The one reader of clips, which shows what a player would, and the writer of samples."""
+
+import math
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+
+from reeltune.common import files
+from reeltune.common.data import color, pictures
+from reeltune.common.data.rows import MAX_PIXELS, Media, Unusable
+
+MAX_ASPECT = 32
+MAX_SECONDS = 100 * 3600
+
+# Playlist formats (HLS, DASH, concat) open whatever they name, so only self-contained ones are allowed.
+_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf", "protocol_whitelist": "none"}
+_SCALING = (
+    Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
+)
+_UNSPECIFIED = 2
+
+
+class Info(NamedTuple):
+    """Measured from the frames and packets themselves; headers are often wrong."""
+
+    height: int
+    width: int
+    """As displayed: after rotation and pixel aspect."""
+    count: int
+    seconds: float
+    origin: float = 0.0
+    """The first frame's timestamp."""
+    last: float = 0.0
+    """When the last frame appears, from the first."""
+    remarks: str = ""
+
+    @property
+    def slack(self) -> float:
+        """A frame this little after a sampled instant counts as shown: containers round their timestamps."""
+        return min(0.011, 0.3 * self.seconds / self.count)
+
+    def frames_at(self, fps: float) -> int:
+        return 1 if self.count == 1 else max(1, math.ceil((self.seconds - self.slack) * fps))
+
+
+@contextmanager
+def _open(media: Media) -> Iterator[tuple[Any, Any]]:
+    try:
+        with (
+            media.open() as file,
+            av.open(_Nameless(file), "r", options=_OPTIONS | {"max_pixels": str(MAX_PIXELS)}, metadata_errors="ignore")
+            as container,
+        ):  # fmt: skip
+            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            if not streams or streams[0].codec_context is None:
+                raise Unusable("it has no video stream that can be decoded", "Convert it to H.264 in an mp4 file.")
+            pictures.check_frame(streams[0].codec_context.width, streams[0].codec_context.height)
+            yield container, streams[0]
+    except av.FFmpegError as error:
+        reason = f"it is damaged, or not a video or picture ({error.strerror})"
+        raise Unusable(reason, "Copy or export it again.") from None
+
+
+class _Nameless:
+    """Hides a file's name, so that FFmpeg goes by its content."""
+
+    def __init__(self, file: Any) -> None:
+        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return int(self._seek(offset, whence))
+        except (OSError, ValueError, OverflowError):  # a damaged file can point anywhere
+            return -1
+
+
+def probe(media: Media, fps: float) -> Info:
+    info = _probe_pictures(media, fps) if pictures.is_picture(media) else _probe_video(media)
+    if max(info.height, info.width) > MAX_ASPECT * min(info.height, info.width):
+        raise Unusable(f"at {info.width}x{info.height}, one side is over {MAX_ASPECT} times the other", "Crop it.")
+    if info.seconds > MAX_SECONDS:
+        raise Unusable(f"its timestamps span more than {MAX_SECONDS // 3600} hours", "Cut it, or export it again.")
+    return info
+
+
+def _probe_pictures(media: Media, fps: float) -> Info:
+    info = None
+    for count, (start, end, image) in enumerate(pictures.timed(media, fps), 1):
+        info = Info(image.height, image.width, count, end, last=start)
+    if info is None:
+        raise Unusable("it is a folder without pictures", "Name a video, or a folder of its frames.")
+    return info
+
+
+def _probe_video(media: Media) -> Info:
+    with _open(media) as (container, stream):
+        frame, count, first, last, length, remarks = None, 0, math.inf, -math.inf, 0, []
+        try:
+            for packet in container.demux(stream):
+                if frame is None:
+                    frame = next(iter(packet.decode()), None)
+                time = packet.dts if packet.pts is None else packet.pts
+                if packet.size and not packet.is_discard and not packet.is_corrupt:
+                    count += 1
+                    if time is not None:
+                        first = min(first, time)
+                        if time > last:
+                            last, length = time, packet.duration or 0
+        except av.FFmpegError:
+            if frame is None:
+                raise
+            remarks.append("damaged part of the way through; the part before is used")
+        if frame is None or not count or first > last:
+            raise Unusable("it has no frame that can be decoded", "Copy or export it again.")
+        tick = float(stream.time_base)
+        origin = first if frame.pts is None or container.format.name == "avi" else frame.pts
+        length = length or (last - first) / max(count - 1, 1)
+        aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
+        height, width = frame.height, max(1, round(frame.width * aspect))
+        if _orientation(frame)[0]:
+            height, width = width, height
+        if frame.color_trc in (color.PQ, color.HLG):
+            remarks.append("HDR, tone-mapped to SDR")
+        if frame.interlaced_frame:
+            remarks.append("interlaced; one field of each frame is used")
+        shown = (last - origin) * tick
+        return Info(height, width, count, shown + length * tick, origin * tick, shown, "; ".join(remarks))
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
+    """Whether to transpose, then mirror left to right, then top to bottom."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, False, False
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # x' = a x + c y, y' = b x + d y
+    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
+
+
+def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[float, Any]]:
+    """Decoded frames with their times, from one that is shown at or before `start`."""
+    for back in (0.0, 15.0, math.inf):  # some containers seek only roughly
+        with _open(media) as (container, stream):
+            stream.codec_context.thread_count = 2
+            stream.thread_type = "AUTO"
+            counted = container.format.name == "avi"  # it stores no presentation times
+            if seek := start > back and not counted:
+                container.seek(int((info.origin + start - back) / stream.time_base), stream=stream)
+            time, step = None, info.seconds / info.count
+            for frame in container.decode(stream):
+                if seek and time is None and (frame.time is None or frame.time - info.origin > start + info.slack):
+                    break
+                following = 0.0 if time is None else time + step
+                time = following if counted or frame.time is None else frame.time - info.origin
+                yield time, frame
+            if time is not None or not seek:
+                return
+
+
+def read(media: Media, info: Info, size: tuple[int, int, int], fps: float, start: int = 0) -> np.ndarray:
+    """uint8 [frames, height, width, 3]: what is on screen at (start + k) / fps, scaled to cover and centre-cropped."""
+    frames, height, width = size
+    clip = np.empty((frames, height, width, 3), np.uint8)
+    timed: Generator[tuple[float, Any]]
+    if pictures.is_picture(media):
+        timed = ((time, image) for time, _, image in pictures.timed(media, fps))
+    else:
+        timed = _timed_frames(media, info, start / fps)
+    scaler, previous = VideoReformatter(), None
+    with closing(timed):
+        for k, frame in enumerate(_shown(timed, [(start + k) / fps + info.slack for k in range(frames)], info)):
+            clip[k] = clip[k - 1] if frame is previous else _fit(frame, info, height, width, scaler)
+            previous = frame
+    return clip
+
+
+def _shown(timed: Iterable[tuple[float, Any]], instants: list[float], info: Info) -> Iterator[Any]:
+    done, held, since = 0, None, 0.0
+    for time, frame in timed:
+        while held is not None and instants[done] < time:
+            yield held
+            done += 1
+            if done == len(instants):
+                return
+        held, since = frame, time
+        if since >= info.last - info.slack:
+            break
+    if held is None or since < min(info.last, instants[-1]) - 2.5 * info.seconds / info.count:
+        raise Unusable(f"it cannot be decoded beyond {since:.1f} s", "Copy or export it again.")
+    yield from [held] * (len(instants) - done)
+
+
+def _fit(frame: Any, info: Info, height: int, width: int, scaler: VideoReformatter) -> np.ndarray:
+    if not isinstance(frame, av.VideoFrame):
+        frame = av.VideoFrame.from_ndarray(pictures.to_rgb(frame), format="rgb24")
+    transpose, mirror, flip = _orientation(frame)
+    if frame.interlaced_frame:
+        frame = _one_field(frame)
+    scale = max(height / info.height, width / info.width)
+    tall, wide = max(height, round(info.height * scale)), max(width, round(info.width * scale))
+    wide_gamut = frame.color_trc in (color.PQ, color.HLG) or frame.color_primaries == color.BT2020
+    matrix = None
+    if frame.colorspace == _UNSPECIFIED and not frame.format.is_rgb:  # players go by the size
+        high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+        matrix = Colorspace.BT2020 if wide_gamut else Colorspace.ITU709 if high_definition else Colorspace.ITU601
+    pixels = scaler.reformat(
+        frame,
+        width=tall if transpose else wide,
+        height=wide if transpose else tall,
+        format="rgb48le" if wide_gamut else "rgb24",
+        src_colorspace=matrix,
+        dst_color_range=ColorRange.JPEG,
+        interpolation=_SCALING,
+        threads=1,
+    ).to_ndarray()
+    pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[:: -1 if flip else 1, :: -1 if mirror else 1]
+    top, left = (tall - height) // 2, (wide - width) // 2
+    pixels = pixels[top : top + height, left : left + width]
+    return color.to_sdr(pixels, frame.color_trc, frame.color_primaries) if wide_gamut else pixels
+
+
+def _one_field(frame: av.VideoFrame) -> av.VideoFrame:
+    """The two fields of an interlaced frame show different instants; together they comb."""
+    graph = av.filter.Graph()
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000))
+    graph.link_nodes(source, graph.add("field", "top"), graph.add("buffersink")).configure()
+    graph.vpush(frame)
+    return graph.vpull()
+
+
+def write_video(path: Path, frames: Any, fps: float) -> None:
+    """Write uint8 [frames, height, width, 3], a tensor or an array, as an H.264 file that browsers play."""
+    pixels = np.asarray(frames.cpu() if hasattr(frames, "cpu") else frames)
+    with (
+        files.atomic(Path(path)) as draft,
+        av.open(str(draft), "w", format="mp4", options={"movflags": "faststart"}) as container,
+    ):
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "16"})
+        stream.height, stream.width = pixels.shape[1:3]
+        stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+        context = stream.codec_context
+        context.colorspace = context.color_primaries = context.color_trc = 1  # BT.709
+        context.color_range = ColorRange.MPEG
+        scaler = VideoReformatter()
+        for picture in pixels:
+            frame = scaler.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24"),
+                format=stream.pix_fmt,
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=_SCALING,
+                threads=1,
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
