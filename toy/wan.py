@@ -1,0 +1,169 @@
+"""The parts of the toy Wan pipeline, before training."""
+
+import string
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, patchify, unpatchify
+from torch import Tensor, nn
+from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+
+from toy import clips, vae
+
+RECIPE = "wan_lora"
+TEXT_WIDTH = 32
+WORDS = ("a", "moving", *clips.COLOURS, *clips.SHAPES, *clips.DIRECTIONS)
+# Arbitrary, but as far from 0 and 1 as a released VAE's, so that code which mishandles them fails on the toy too.
+LATENTS_MEAN = (-0.8, 1.5, 0.6, -1.2, 0.9, -0.5, 1.1, -1.6)
+LATENTS_STD = (2.5, 1.5, 2.0, 3.0, 1.75, 2.25, 1.25, 2.75)
+SHIFT = 3.0
+VAE = AutoencoderKLWan
+TRAINING_CLIPS = ((7680, 33, 64), (768, 1, 64), (1536, 49, 128))  # count, frames, size
+TRAINING_FLAGS = "--caption-dropout 0.1"
+HINTS: dict[str, Any] = {"shift": SHIFT, "sample_steps": 20, "guidance": 2.0}
+DEFAULTS: dict[str, Any] = {
+    "steps": 300,
+    "lr": 2e-3,
+    "lr_schedule": "cosine",
+    "batch_size": 8,
+    "eval_every": 50,
+    "sample_every": 100,
+    "save_every": 100,
+    "demo": {"holdout": 8},
+}
+
+
+class Codec:
+    """diffusers walks through a clip four frames at a time. These passes give the same result all at once."""
+
+    batches = ((32, 17, 48), (12, 33, 64), (32, 9, 48), (8, 21, 96), (16, 21, 64))
+
+    def __init__(self) -> None:
+        self.vae = AutoencoderKLWan(
+            base_dim=32,
+            z_dim=vae.CHANNELS,
+            dim_mult=[1, 1, 1],
+            num_res_blocks=0,
+            temperal_downsample=[True, True],
+            patch_size=2,
+            in_channels=12,
+            out_channels=12,
+            latents_mean=list(LATENTS_MEAN),
+            latents_std=list(LATENTS_STD),
+        )
+        # Without its attention the VAE is a convolution, which works at any size.
+        for half in (self.vae.encoder, self.vae.decoder):
+            attention = half.mid_block.attentions[0].requires_grad_(False)
+            nn.init.zeros_(attention.proj.weight)
+            nn.init.zeros_(attention.proj.bias)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        encoder = self.vae.encoder
+        x = encoder.conv_in(_channels_last(patchify(pixels, 2)))
+        for block in encoder.down_blocks:
+            x = _channels_last(block(x))
+            x = torch.cat([x[:, :, :1], block.time_conv(x)], 2) if x.shape[2] > 1 else x
+        for block in encoder.mid_block.resnets:
+            x = block(x)
+        return self.vae.quant_conv(encoder.conv_out(encoder.nonlinearity(encoder.norm_out(x))))[:, : vae.CHANNELS]
+
+    def decode(self, latents: Tensor) -> Tensor:
+        decoder = self.vae.decoder
+        x = decoder.conv_in(self.vae.post_quant_conv(_channels_last(latents)))
+        for block in decoder.mid_block.resnets:
+            x = block(x)
+        for block in decoder.up_blocks:
+            x = block.resnets[0](x)
+            if block.upsamplers:
+                x = _channels_last(block.upsamplers[0](_double_frames(block.upsamplers[0], x)))
+        return unpatchify(decoder.conv_out(decoder.nonlinearity(decoder.norm_out(x))).contiguous(), 2)
+
+    def finish(self) -> AutoencoderKLWan:
+        self.vae.cpu()
+        mean, std = torch.tensor(LATENTS_MEAN), torch.tensor(LATENTS_STD)
+        vae.denormalise(self.vae.quant_conv, self.vae.post_quant_conv, mean, std)
+        return self.vae
+
+
+def encode(trained_vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
+    """Normalised latents, from diffusers' own encoder."""
+    mean, std = (pixels.new_tensor(values).view(-1, 1, 1, 1) for values in (LATENTS_MEAN, LATENTS_STD))
+    return (trained_vae.encode(pixels).latent_dist.mean - mean) / std
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _double_frames(upsampler: WanResample, x: Tensor) -> Tensor:
+    """Each frame but the first becomes two."""
+    if x.shape[2] == 1:
+        return x
+    pairs = upsampler.time_conv(x[:, :, 1:]).unflatten(1, (2, -1))
+    return torch.cat([x[:, :, :1], pairs.permute(0, 2, 3, 1, 4, 5).flatten(2, 3)], 2)
+
+
+def pipeline(trained_vae: AutoencoderKLWan, layers: int = 5) -> WanPipeline:
+    """The whole pipeline around a trained VAE, with an untrained transformer."""
+    pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((f"▁{word}", -1.0) for word in WORDS)]
+    pieces += [(letter, -10.0) for letter in "▁" + string.ascii_letters + string.digits + string.punctuation]
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=SHIFT)
+    return WanPipeline(
+        tokenizer=T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=512),
+        text_encoder=_text_encoder(len(pieces)),
+        vae=trained_vae,
+        scheduler=scheduler,
+        transformer=_transformer(layers),
+    )
+
+
+@torch.no_grad()
+def _text_encoder(vocabulary: int) -> UMT5EncoderModel:
+    """Never trained: the toy's words get orthogonal embeddings, which a faint random layer mixes a little."""
+    sizes: dict[str, Any] = {"d_model": TEXT_WIDTH, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    encoder = UMT5EncoderModel(UMT5Config(vocab_size=vocabulary, dropout_rate=0.0, **sizes))
+    nn.init.orthogonal_(encoder.get_input_embeddings().weight[:TEXT_WIDTH], TEXT_WIDTH**0.5)
+    for name, weight in encoder.named_parameters():
+        if name.endswith((".o.weight", ".wo.weight")):
+            weight *= 0.1
+    return encoder.eval()
+
+
+@torch.no_grad()
+def _transformer(layers: int) -> WanTransformer3DModel:
+    """Starts where the first thousand steps would otherwise have to take it."""
+    model = WanTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=64,
+        in_channels=vae.CHANNELS,
+        out_channels=vae.CHANNELS,
+        text_dim=TEXT_WIDTH,
+        freq_dim=64,
+        ffn_dim=384,
+        num_layers=layers,
+    )
+    # A constant in the stream keeps the layer norms nearly linear, so the noise can pass through unharmed.
+    nn.init.normal_(model.patch_embedding.bias, std=1.0)
+    nn.init.zeros_(model.proj_out.weight)
+    nn.init.zeros_(model.proj_out.bias)
+    text = model.condition_embedder.text_embedder
+    for linear in (text.linear_1, text.linear_2):
+        nn.init.kaiming_normal_(linear.weight)
+        nn.init.zeros_(linear.bias)
+    for index, block in enumerate(model.blocks):
+        block.scale_shift_table[:, [2, 5]] += 1  # open gates
+        # Equal biases on queries and keys turn RoPE into a preference for near tokens. A head's channels rotate with
+        # time, then height, then width, fastest first.
+        near = torch.zeros(2, 64)
+        near[0, 24:28] = near[0, 44:48] = near[0, 2:4] = 1.5  # the same place, at any time
+        near[1, 0:4] = 1.5  # the same time, in any place
+        if index % 2:
+            near[1, 24:28] = near[1, 44:48] = 1.0  # the nearest tokens
+        block.attn1.to_q.bias.copy_(near.flatten())
+        block.attn1.to_k.bias.copy_(near.flatten())
+        # Opposite biases keep 500 tokens of padding, whose keys are the bias alone, from drowning out six words.
+        away = torch.randn(128).sign()
+        block.attn2.to_q.bias.copy_(away)
+        block.attn2.to_k.bias.copy_(-0.2 * away)
+    return model
