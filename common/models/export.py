@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from reeltune.common import files
-from reeltune.common.models import lora_files, tensor_files
+from reeltune.common.models import lora_files, sources, tensor_files
 from reeltune.common.models.lora_files import Factors, Lora
 from reeltune.common.models.names import Link, Naming, Shapes, split_name
 from reeltune.common.models.spec import Spec
@@ -38,9 +38,10 @@ def write(
     `model` is a family's transformer; it may be sharded, since only `weights` is read for values. The updates of
     several adapters are summed into one file. `metadata` is JSON that readers of the files get back.
     """
-    metadata = dict(metadata or {})
+    metadata, shapes = dict(metadata or {}), lora_files.shapes_of(model)
     if not any(_ADAPTER_KEY.fullmatch(name) for name in weights):
-        shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+        if missing := shapes.keys() - set(weights):
+            raise ValueError(f"a whole model's export needs every weight, but lacks {min(missing)}")
         write_pipeline(
             folder / "model", model.spec, model.naming, model.component, shapes, weights.__getitem__, metadata
         )
@@ -49,7 +50,7 @@ def write(
     with files.atomic(lora_folder(folder, model.spec, model.component)) as draft:
         draft.mkdir()
         write_diffusers(draft / lora_files.DIFFUSERS_FILE, lora)
-        write_comfyui(draft / lora_files.COMFYUI_FILE, lora, lora_files.shapes_of(model), model.naming)
+        write_comfyui(draft / lora_files.COMFYUI_FILE, lora, shapes, model.naming)
 
 
 def lora_folder(folder: Path, spec: Spec, component: str = "transformer") -> Path:
@@ -101,7 +102,7 @@ def write_pipeline(
         for other in spec.transformers.keys() - {component}:
             source = spec.transformers[other]
             if source == spec.folder / other:
-                shutil.copytree(source, draft / other, copy_function=_share)
+                shutil.copytree(sources.fetch(spec, other), draft / other, copy_function=_share)
             else:
                 base = open_weights(source, naming)
                 _write_transformer(draft / other, spec, base.shapes, base.__getitem__, base.metadata)
@@ -139,7 +140,7 @@ def _write_transformer(
     folder: Path, spec: Spec, shapes: Shapes, weight: Callable[[str], Tensor], metadata: Mapping[str, Any]
 ) -> None:
     folder.mkdir(parents=True)
-    _write_json(folder / "config.json", {"_class_name": _model_index(spec)["transformer"][1], **spec.config})
+    _write_json(folder / "config.json", {"_class_name": _transformer_entry(spec)[1], **spec.config})
     shards: list[list[str]] = []
     elements = _SHARD_ELEMENTS
     for name, shape in shapes.items():
@@ -164,13 +165,13 @@ def _write_encoders(folder: Path, spec: Spec) -> None:
     """Everything of the pipeline but its transformers."""
     index = _model_index(spec)
     for name, entry in index.items():
-        if isinstance(entry, list) and name not in _EXPERT_FOLDERS and (spec.folder / name).is_dir():
-            shutil.copytree(spec.folder / name, folder / name, copy_function=_share)
+        if isinstance(entry, list) and entry[0] and name not in _EXPERT_FOLDERS:
+            shutil.copytree(sources.fetch(spec, name), folder / name, copy_function=_share)
     for name in _EXPERT_FOLDERS.keys() & (index.keys() | spec.transformers.keys()):
-        index[name] = index["transformer"] if name in spec.transformers else [None, None]
+        index[name] = _transformer_entry(spec) if name in spec.transformers else [None, None]
     _write_json(folder / "model_index.json", index)
-    if (spec.folder / "reeltune.json").is_file():
-        shutil.copyfile(spec.folder / "reeltune.json", folder / "reeltune.json")
+    if (spec.folder / sources.HINTS_FILE).is_file():
+        shutil.copyfile(spec.folder / sources.HINTS_FILE, folder / sources.HINTS_FILE)
 
 
 def _share(source: str, target: str) -> None:
@@ -188,8 +189,13 @@ def _share(source: str, target: str) -> None:
 
 
 def _model_index(spec: Spec) -> dict[str, Any]:
-    path = spec.folder / "model_index.json"
-    return tensor_files.json_object(path.read_bytes(), path)
+    return sources.read_json(spec.folder / "model_index.json")
+
+
+def _transformer_entry(spec: Spec) -> list[str]:
+    """The transformers' library and class, as model_index.json lists them."""
+    index = _model_index(spec)
+    return next(index[name] for name in _EXPERT_FOLDERS if index.get(name) and index[name][0])
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,10 @@ class Lora:
     deltas: dict[str, Tensor] = field(default_factory=dict)
     """Amounts to add to parameters: biases, norms and convolutions, in some ComfyUI files."""
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    def scaled(self, strength: float) -> "Lora":
+        layers = {layer: Factors(down, strength * up) for layer, (down, up) in self.layers.items()}
+        return replace(self, layers=layers, deltas={name: strength * delta for name, delta in self.deltas.items()})
 
     def merged(self, name: str, weight: Tensor, strength: float = 1.0) -> Tensor:
         """The base parameter `name` with this LoRA applied: in fp32 if that changes it, else `weight` itself."""

@@ -57,7 +57,10 @@ def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any])
         address = tensor.untyped_storage().data_ptr()
         separate[name] = (tensor.clone() if address in seen else tensor).detach().contiguous()
         seen.add(address)
-    save_file(separate, path, {"format": "pt", _STAMP: stamp})
+    try:
+        save_file(separate, path, {"format": "pt", _STAMP: stamp})
+    except SafetensorError as error:  # its name for a full disk, too
+        raise OSError(str(error)) from error
 
 
 def stamped_metadata(path: Path, header: Mapping[str, str]) -> dict[str, Any]:

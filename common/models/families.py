@@ -1,0 +1,26 @@
+"""For scripts that serve every family: the package that reads, builds, encodes for and samples a model."""
+
+import importlib
+from types import ModuleType
+
+from reeltune.common.errors import UserError
+from reeltune.common.models import sources
+
+_BY_CLASS = {"WanTransformer3DModel": "wan", "HunyuanVideoTransformer3DModel": "hunyuan"}
+
+
+def named(family: str) -> ModuleType:
+    """The package of `Spec.family`. Each has `read_spec`, `build`, `Encoder` and `Sampler`."""
+    return importlib.import_module(f"reeltune.common.models.{family}")
+
+
+def of(model: str | None, base_model: str | None = None) -> ModuleType:
+    """The package for these values of --model and --base-model. With neither, the default toy's."""
+    if (name := base_model or model) is None:
+        return named("wan")
+    folder, _ = sources.locate(name, "--base-model" if base_model else "--model")
+    index = sources.read_json(folder / "model_index.json")
+    for component in ("transformer", "transformer_2"):
+        if family := _BY_CLASS.get((index.get(component) or ["", ""])[1]):
+            return named(family)
+    raise UserError(f"{name} is a {index.get('_class_name')}. Use a Wan 2.1, Wan 2.2 or HunyuanVideo model.")

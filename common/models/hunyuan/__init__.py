@@ -1,0 +1,16 @@
+"""HunyuanVideo, text-to-video."""
+
+from reeltune.common.models import lora
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.hunyuan.encoder import Encoder
+from reeltune.common.models.hunyuan.sampling import Sampler
+from reeltune.common.models.hunyuan.spec import read_spec
+from reeltune.common.models.hunyuan.transformer import HunyuanTransformer
+from reeltune.common.models.spec import Spec
+
+__all__ = ["Encoder", "Sampler", "build", "read_spec"]
+
+
+def build(spec: Spec, cfg: ModelConfig, component: str = "transformer") -> HunyuanTransformer:
+    """The model that `cfg` trains, checked but still without weights."""
+    return lora.make_trainable(HunyuanTransformer.skeleton(spec, component, cfg.attention), cfg)

@@ -1,0 +1,167 @@
+"""HunyuanVideo's dual-stream and single-stream blocks on diffusers' weights and the fused kernels.
+
+Video and text travel as two tensors through both kinds. A rank holds its slice of the video and all of the text.
+"""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_hunyuan_video import (
+    HunyuanVideoSingleTransformerBlock,
+    HunyuanVideoTransformerBlock,
+)
+from torch import Tensor, nn
+
+from reeltune.common import memory
+from reeltune.common.attention import Dense
+from reeltune.common.models.layers import Adapters, linear, linears
+from reeltune.common.parallel import SequenceGroup
+from reeltune.kernels.gate_residual import gate_residual
+from reeltune.kernels.norm_modulate import norm_modulate
+from reeltune.kernels.qk_norm_rope import qk_norm_rope
+
+EPS = 1e-6
+"""Of every norm in the model."""
+
+
+class Pass(SimpleNamespace):
+    """What all blocks share in one forward pass. FSDP would cast `rope` inside a dataclass or a tuple."""
+
+    video_tokens: int
+    """Of the whole clip."""
+    rope: Tensor
+    """For this rank's video tokens."""
+    captions: list[tuple[int, int]]
+    """The batch as runs of samples with equally long captions: (samples, text tokens)."""
+    dense: Dense
+    sequence: SequenceGroup
+    adapters: Adapters
+
+
+class _Stream(NamedTuple):
+    """The layers that one of a dual-stream block's streams has to itself."""
+
+    modulation: nn.Module
+    qkv: tuple[nn.Module, ...]
+    norms: tuple[nn.Module, ...]
+    out: nn.Module
+    ff: Any
+
+
+class DualBlock(HunyuanVideoTransformerBlock):
+    def forward(
+        self, video: Tensor, text: Tensor, time: Tensor, shared: Pass, keep: memory.Keep
+    ) -> tuple[Tensor, Tensor]:
+        return memory.checkpointed(self._run, keep, video, text, time, shared)
+
+    @property
+    def footprint(self) -> memory.Footprint:
+        width, hidden = self.attn.to_q.in_features, self.ff.net[2].in_features
+        branch = width if _is_trained(self.norm1) else 0  # a trained gate's gradient needs its branch
+        return memory.Footprint(
+            required={"attention": width, "out": width + branch},
+            optional={"attention_out": width + branch, "mlp_in": hidden, "qkv": 3 * width},
+            whole=11 * width + 2 * branch + 2 * hidden,
+            scratch=5 * width + hidden,
+        )
+
+    def _run(self, once: memory.Once, video: Tensor, text: Tensor, time: Tensor, shared: Pass) -> tuple[Tensor, Tensor]:
+        attn = self.attn
+        video_qkv, text_qkv = (attn.to_q, attn.to_k, attn.to_v), (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
+        video_norms, text_norms = (attn.norm_q, attn.norm_k), (attn.norm_added_q, attn.norm_added_k)
+        streams = (
+            _Stream(self.norm1.linear, video_qkv, video_norms, attn.to_out[0], self.ff),
+            _Stream(self.norm1_context.linear, text_qkv, text_norms, attn.to_add_out, self.ff_context),
+        )
+        modulations = [linear(time, stream.modulation, shared.adapters).float().chunk(6, -1) for stream in streams]
+
+        def project(x: Tensor, index: int, rope: Tensor | None) -> tuple[Tensor, ...]:
+            (shift, scale, *_), stream = modulations[index], streams[index]
+            return _qkv(once, norm_modulate(x, 1 + scale, shift, EPS), stream.qkv, stream.norms, rope, shared)
+
+        def finish(x: Tensor, index: int, attended: Tensor) -> Tensor:
+            (_, _, gate, shift, scale, mlp_gate), stream = modulations[index], streams[index]
+            x = once("attention_out", partial(_add_branch, stream.out, shared.adapters), x, attended, gate)
+            hidden = _mlp_in(once, norm_modulate(x, 1 + scale, shift, EPS), stream.ff.net[0].proj, shared)
+            return once("out", partial(_add_branch, stream.ff.net[2], shared.adapters), x, hidden, mlp_gate)
+
+        attended = _joint_attention(once, project(video, 0, shared.rope), project(text, 1, None), shared)
+        return finish(video, 0, attended[0]), finish(text, 1, attended[1])
+
+
+class SingleBlock(HunyuanVideoSingleTransformerBlock):
+    def forward(
+        self, video: Tensor, text: Tensor, time: Tensor, shared: Pass, keep: memory.Keep
+    ) -> tuple[Tensor, Tensor]:
+        return memory.checkpointed(self._run, keep, video, text, time, shared)
+
+    @property
+    def footprint(self) -> memory.Footprint:
+        width, hidden = self.proj_mlp.in_features, self.proj_mlp.out_features
+        branch = width if _is_trained(self.norm) else 0
+        return memory.Footprint(
+            required={"attention": width, "out": width + branch},
+            optional={"mlp_in": hidden, "qkv": 3 * width},
+            whole=10 * width + branch + 2 * hidden,
+            scratch=4 * width + 2 * hidden,
+        )
+
+    def _run(self, once: memory.Once, video: Tensor, text: Tensor, time: Tensor, shared: Pass) -> tuple[Tensor, Tensor]:
+        attn = self.attn
+        shift, scale, gate = linear(time, self.norm.linear, shared.adapters).float().chunk(3, -1)
+        normed = [norm_modulate(x, 1 + scale, shift, EPS) for x in (video, text)]
+
+        def project(x: Tensor, rope: Tensor | None) -> tuple[Tensor, ...]:
+            return _qkv(once, x, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k), rope, shared)
+
+        def finish(x: Tensor, normed: Tensor, attended: Tensor) -> Tensor:
+            both = torch.cat([attended, _mlp_in(once, normed, self.proj_mlp, shared)], -1)
+            return once("out", partial(_add_branch, self.proj_out, shared.adapters), x, both, gate)
+
+        attended = _joint_attention(once, project(normed[0], shared.rope), project(normed[1], None), shared)
+        return finish(video, normed[0], attended[0]), finish(text, normed[1], attended[1])
+
+
+def _joint_attention(
+    once: memory.Once, video: tuple[Tensor, ...], text: tuple[Tensor, ...], shared: Pass
+) -> tuple[Tensor, Tensor]:
+    """Attention over [video, text]. Each run of samples has its padded keys cut off, so no kernel needs a mask."""
+
+    def attend(*qkv: Tensor) -> Tensor:
+        if len(shared.captions) == 1:
+            return once("attention", shared.dense, *qkv)
+        runs = zip(*(x.split([samples for samples, _ in shared.captions]) for x in qkv), strict=True)
+        ends = [shared.video_tokens + tokens for _, tokens in shared.captions]
+        parts = [(q, k[:, :end], v[:, :end]) for (q, k, v), end in zip(runs, ends, strict=True)]
+        return torch.cat([once("attention", shared.dense, *part) for part in parts])
+
+    for_video, for_text = shared.sequence.attend(attend, *video, length=shared.video_tokens, replicated=text)
+    return for_video.flatten(2), for_text.flatten(2)
+
+
+def _qkv(
+    once: memory.Once,
+    x: Tensor,
+    layers: tuple[nn.Module, ...],
+    norms: tuple[Any, ...],
+    rope: Tensor | None,
+    shared: Pass,
+) -> tuple[Tensor, ...]:
+    projected = once("qkv", lambda x: linears(x, layers, shared.adapters), x)
+    q, k, v = (y.unflatten(2, (-1, len(norms[0].weight))) for y in projected)
+    return qk_norm_rope(q, norms[0].weight, rope, EPS), qk_norm_rope(k, norms[1].weight, rope, EPS), v
+
+
+def _mlp_in(once: memory.Once, x: Tensor, layer: nn.Module, shared: Pass) -> Tensor:
+    return F.gelu(once("mlp_in", lambda x: linear(x, layer, shared.adapters), x), approximate="tanh")
+
+
+def _add_branch(layer: nn.Module, adapters: Adapters, x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
+    return gate_residual(x, linear(branch, layer, adapters), gate)
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return module.linear.weight.requires_grad or hasattr(module.linear, "lora_A")  # type: ignore[union-attr]

@@ -1,0 +1,53 @@
+"""Which HunyuanVideo model a folder holds, read from its configs alone."""
+
+from pathlib import Path
+
+from reeltune import ASSETS
+from reeltune.common.errors import UserError
+from reeltune.common.models import sources, weight_files
+from reeltune.common.models.hunyuan import names
+from reeltune.common.models.spec import Spec
+
+_RELEASED = {"fps": 24, "height": 480, "width": 832, "frames": 49, "sample_steps": 50, "guidance": 6.0, "defaults": {}}
+
+
+def read_spec(model: str | None, base_model: str | None = None) -> Spec:
+    model = model or str(ASSETS / "toy-hunyuan")
+    if base_model is None and Path(model).expanduser().is_file():
+        raise UserError(f"--model {model} is only a transformer. Name the pipeline with its encoders as --base-model.")
+    folder, hub_id = sources.locate(base_model or model, "--base-model" if base_model else "--model")
+    index = sources.read_json(folder / "model_index.json")
+    if (index.get("transformer") or [None, None])[1] != "HunyuanVideoTransformer3DModel":
+        raise UserError(
+            f"{base_model or model} is a {index.get('_class_name')}, not a HunyuanVideo model. "
+            "Pick another model, or the recipe for its family (recipes/wan_lora.py for Wan)."
+        )
+    path = folder / "transformer"
+    config = sources.read_json(path / "config.json")
+    if base_model:
+        path = Path(model).expanduser().resolve()
+        if not path.exists():
+            raise UserError(f"--model {model}: no such file. With --base-model, it names a local transformer.")
+        config = names.infer_config(weight_files.open_weights(path, names.NAMING).shapes, config)
+
+    vae = sources.read_json(folder / "vae" / "config.json")
+    if config.get("image_condition_type") or config["in_channels"] != vae["latent_channels"]:
+        raise UserError(
+            f"{model} is an image-to-video model, or belongs to another VAE. Only text-to-video HunyuanVideo is "
+            "supported; for image-to-video use Wan."
+        )
+    solver = sources.read_json(folder / "scheduler" / "scheduler_config.json")
+    return Spec(
+        family="hunyuan",
+        folder=folder,
+        hub_id=hub_id,
+        config=config,
+        transformers={"transformer": path},
+        identity=hub_id if hub_id and not base_model else sources.fingerprint(path),
+        needs_image=False,
+        latent_channels=vae["latent_channels"],
+        spatial_scale=vae["spatial_compression_ratio"],
+        size_multiple=vae["spatial_compression_ratio"] * config["patch_size"],
+        temporal_scale=vae["temporal_compression_ratio"],
+        **_RELEASED | {"shift": solver.get("shift", 7.0)} | sources.read_hints(folder),
+    )

@@ -1,0 +1,128 @@
+"""The forward pass of Kong et al., "HunyuanVideo: A Systematic Framework For Large Video Generative Models"."""
+
+import math
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import HunyuanVideoTransformer3DModel
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from reeltune.common.models import rope
+from reeltune.common.models.hunyuan import names
+from reeltune.common.models.hunyuan.block import EPS, DualBlock, Pass, SingleBlock
+from reeltune.common.models.layers import Adapters, linear, linears
+from reeltune.common.models.spec import Tensors
+from reeltune.common.models.transformer import Transformer
+from reeltune.kernels.gate_residual import gate_residual
+from reeltune.kernels.norm_modulate import norm_modulate
+
+
+class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
+    naming = names.NAMING
+    lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
+
+    def adopt(self) -> None:
+        for block in self.transformer_blocks:
+            block.__class__ = DualBlock
+        for block in self.single_transformer_blocks:
+            block.__class__ = SingleBlock
+
+    def units(self) -> list[DualBlock | SingleBlock]:
+        return [*self.transformer_blocks, *self.single_transformer_blocks]
+
+    def forward(
+        self, latents: Tensor, sigma: Tensor, conditioning: Tensors, adapters: Adapters | None = None
+    ) -> Tensor:
+        """The fp32 velocity at `sigma` [batch].
+
+        `conditioning` has right-padded `text` with its `text_lengths`, CLIP's `pooled`, and optionally `guidance`
+        [batch], the embedded guidance scale, which is otherwise 1.
+        """
+        adapters = self.adapters if adapters is None else adapters
+        lengths = conditioning["text_lengths"].tolist()
+        guidance = conditioning.get("guidance", torch.ones_like(sigma))
+        inputs = [latents, sigma, guidance, conditioning["text"][:, : max(lengths)], conditioning["pooled"]]
+        with torch.autocast(latents.device.type, enabled=False):
+            if lengths == sorted(lengths):
+                return self._velocity(inputs, lengths, adapters)
+            # Samples with equally long captions share their attention calls, so they are put side by side.
+            order = torch.tensor(lengths).argsort(stable=True).to(latents.device)
+            return self._velocity([x[order] for x in inputs], sorted(lengths), adapters)[order.argsort()]
+
+    def _velocity(self, inputs: list[Tensor], lengths: list[int], adapters: Adapters) -> Tensor:
+        latents, sigma, guidance, text, pooled = inputs
+        patches = self._patchify(latents.to(self.compute_dtype))
+        grid = patches.shape[1], patches.shape[2], patches.shape[3]
+        weight, bias = self.x_embedder.proj.weight.flatten(1), self.x_embedder.proj.bias
+        video = F.linear(
+            self.sequence.split(patches.flatten(1, 3), 1), weight.to(patches.dtype), bias.to(patches.dtype)
+        )
+        text = self._refine(text, lengths, sigma, adapters)
+        time = self._embed(self.time_text_embed, sigma, pooled, guidance, adapters)
+
+        angles = rope.table(grid, tuple(self.config.rope_axes_dim), self.config.rope_theta, video.device)
+        shared = Pass(
+            video_tokens=math.prod(grid),
+            rope=self.sequence.split(angles, 0),
+            captions=[(len(list(run)), length) for length, run in groupby(lengths)],
+            dense=self.dense(video.device),
+            sequence=self.sequence,
+            adapters=adapters,
+        )
+        keeps = self.keeps(len(video) * (video.shape[1] + text.shape[1]))
+        for block, keep in zip(self.units(), keeps, strict=True):
+            video, text = block(video, text, time, shared, keep)
+
+        scale, shift = linear(time, self.norm_out.linear, adapters).float().chunk(2, -1)
+        video = linear(norm_modulate(video, 1 + scale, shift, EPS), self.proj_out, adapters)
+        return self._unpatchify(self.sequence.gather(video, 1, math.prod(grid)).unflatten(1, grid)).float()
+
+    def _embed(
+        self, embedder: Any, sigma: Tensor, pooled: Tensor, guidance: Tensor | None, adapters: Adapters
+    ) -> Tensor:
+        """What modulation layers read, [batch, 1, width]: noise level, caption and guidance, summed in fp32."""
+        parts = [
+            (embedder.timestep_embedder, embedder.time_proj(1000 * sigma.float())),
+            (embedder.text_embedder, pooled),
+        ]
+        if guidance is not None and embedder.guidance_embedder is not None:
+            parts.append((embedder.guidance_embedder, embedder.time_proj(1000 * guidance.float())))
+        embedded = [linear(F.silu(linear(x.float(), m.linear_1, adapters)), m.linear_2, adapters) for m, x in parts]
+        return F.silu(torch.stack(embedded).sum(0))[:, None].to(self.compute_dtype)
+
+    def _refine(self, text: Tensor, lengths: list[int], sigma: Tensor, adapters: Adapters) -> Tensor:
+        """Llama's tokens at the model's width, after a few blocks in which each also sees the later ones."""
+        refiner = self.context_embedder
+        counts = torch.tensor(lengths).to(text.device, non_blocking=True)[:, None]
+        real = torch.arange(text.shape[1], device=text.device) < counts
+        time = self._embed(
+            refiner.time_text_embed, sigma, (text.float() * real[..., None]).sum(1) / counts, None, adapters
+        )
+        x = linear(text.to(self.compute_dtype), refiner.proj_in, adapters)
+        for block in refiner.token_refiner.refiner_blocks:
+            attn, ff = block.attn, block.ff.net
+            gate, ff_gate = linear(time, block.norm_out.linear, adapters).chunk(2, -1)
+            normed = norm_modulate(x, block.norm1.weight, block.norm1.bias, EPS)
+            qkv = linears(normed, (attn.to_q, attn.to_k, attn.to_v), adapters)
+            q, k, v = (y.unflatten(2, (attn.heads, -1)).transpose(1, 2) for y in qkv)
+            with sdpa_kernel(SDPBackend.MATH):  # 256 tokens at most; cuDNN would build a plan for each caption length
+                attended = F.scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2).flatten(2)
+            x = gate_residual(x, linear(attended, attn.to_out[0], adapters), gate)
+            hidden = linear(norm_modulate(x, block.norm2.weight, block.norm2.bias, EPS), ff[0].proj, adapters)
+            x = gate_residual(x, linear(F.silu(hidden), ff[2], adapters), ff_gate)
+        return x
+
+    def _patchify(self, latents: Tensor) -> Tensor:
+        """[batch, *grid, channels * patch]. The input convolution and the output layer both use this order."""
+        batch, channels, frames, height, width = latents.shape
+        pt, p = self.config.patch_size_t, self.config.patch_size
+        cells = latents.reshape(batch, channels, frames // pt, pt, height // p, p, width // p, p)
+        return cells.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4)
+
+    def _unpatchify(self, x: Tensor) -> Tensor:
+        pt, p = self.config.patch_size_t, self.config.patch_size
+        cells = x.unflatten(4, (-1, pt, p, p)).permute(0, 4, 1, 5, 2, 6, 3, 7)
+        return cells.flatten(6, 7).flatten(4, 5).flatten(2, 3)

@@ -1,0 +1,105 @@
+"""Convert a LoRA of diffusers, peft, ComfyUI, kohya or DiffSynth, or merge it into its model.
+
+python recipes/convert_lora.py --model MODEL --lora kohya.safetensors --output new.safetensors --to diffusers
+python recipes/convert_lora.py --model MODEL --lora runs/style --output merged/ --to merged
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from reeltune.common import console, files
+from reeltune.common.errors import UserError
+from reeltune.common.models import export, families, lora_files
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.lora_files import Lora
+from reeltune.common.models.spec import Spec
+from reeltune.common.models.transformer import Transformer
+from reeltune.common.run import launch
+
+EXPERTS = {"high": "transformer", "low": "transformer_2"}
+
+
+@dataclass(frozen=True)
+class Config:
+    """Convert a LoRA file to another format, or merge it into its model."""
+
+    lora: Path
+    """The LoRA: a file, or a run, checkpoint or peft folder."""
+    output: Path
+    """A new .safetensors file or, with --to merged, a new folder."""
+    to: Literal["diffusers", "comfyui", "merged"] = "diffusers"
+    """`merged` writes a diffusers pipeline with the LoRA added to its weights."""
+    model: str | None = None
+    """The model that the LoRA is for. Only a merge reads its weights. Default: the bundled Wan toy."""
+    base_model: str | None = None
+    """With a single file as --model: the diffusers folder or Hub id that has its VAE and text encoder."""
+    strength: float = 1.0
+    """Multiplies the LoRA's effect."""
+    expert: Literal["high", "low"] | None = None
+    """With Wan 2.2's two experts: the one that the LoRA is for."""
+
+
+def choose_component(cfg: Config, spec: Spec) -> str:
+    if len(spec.transformers) == 1:
+        if cfg.expert:
+            raise UserError("--expert needs a model with two experts, and this one has one transformer. Leave it out.")
+        return next(iter(spec.transformers))
+    if cfg.to == "merged" and cfg.expert is None:
+        raise UserError("This model has two experts, and a LoRA's keys fit both. Pass --expert high or --expert low.")
+    return EXPERTS[cfg.expert or "high"]
+
+
+def merge(model: Transformer, lora: Lora, folder: Path) -> None:
+    base = model.files()
+    shapes = base.shapes | {name: tuple(tensor.shape) for name, tensor in lora.tensors.items()}
+
+    def weight(name: str) -> Tensor:
+        return lora.merged(name, base.get(name, torch.empty(0)))
+
+    metadata = base.metadata | lora.metadata
+    export.write_pipeline(folder, model.spec, model.naming, model.component, shapes, weight, metadata)
+
+
+def main(cfg: Config) -> None:
+    if cfg.output.exists():
+        raise UserError(f"--output {cfg.output} exists. Name a new one, or delete it first.")
+    if cfg.to != "merged" and cfg.output.suffix != ".safetensors":
+        raise UserError(f"--output {cfg.output} must end in .safetensors, or --to must be merged.")
+    if not math.isfinite(cfg.strength):
+        raise UserError(f"--strength {cfg.strength} is not a finite number. 1 leaves the LoRA as it is.")
+    family = families.of(cfg.model, cfg.base_model)
+    spec = family.read_spec(cfg.model, cfg.base_model)
+    model = family.build(spec, ModelConfig(full=True), choose_component(cfg, spec))  # the architecture alone
+
+    experts = export.lora_folder(cfg.lora, spec, model.component)
+    source = experts if cfg.expert and experts.is_dir() else cfg.lora
+    lora = lora_files.read(source, model, model.naming).scaled(cfg.strength)
+    if cfg.to == "diffusers" and lora.deltas:
+        raise UserError(
+            f"{source} also changes whole weights, such as {min(lora.deltas)}, which diffusers' format cannot hold. "
+            "Use --to merged or --to comfyui."
+        )
+    if cfg.to == "comfyui" and lora.tensors:
+        console.warn(f"ComfyUI has no layer for {min(lora.tensors)} and the like; they are left out.")
+
+    try:
+        if cfg.to == "merged":
+            merge(model, lora, cfg.output)
+        else:
+            with files.atomic(cfg.output) as draft:
+                if cfg.to == "diffusers":
+                    export.write_diffusers(draft, lora)
+                else:
+                    export.write_comfyui(draft, lora, lora_files.shapes_of(model), model.naming)
+    except OSError as error:
+        raise UserError(f"Cannot write --output {cfg.output}: {error}. Pick another place.") from error
+    console.say(f"Wrote {cfg.output}: {len(lora.layers)} LoRA layers, {cfg.to}.")
+
+
+if __name__ == "__main__":
+    launch(main, Config)
