@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 GIB = 2**30
+_USABLE = 0.92  # of a memory limit; the rest is for the allocator's slack, batches and libraries' workspaces
 Result = TypeVar("Result")
 
 Keep = frozenset[str] | None
@@ -71,6 +72,13 @@ def checkpointed(fn: Callable[..., Result], keep: Keep, *args: Any) -> Result:
     return checkpoint(
         lambda *args: fn(_Pass(keep, results), *args), *args, use_reentrant=False, preserve_rng_state=False
     )
+
+
+def activation_budget(device: torch.device, limit_gib: float | None, coming: int) -> int:
+    """The bytes on a GPU that are left for activations, once `coming` more than now are allocated."""
+    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    usable = _USABLE * min(available, limit_gib * GIB if limit_gib else available)
+    return max(0, int(usable) - torch.cuda.memory_allocated(device) - coming)
 
 
 def avoid_fragmentation() -> None:

@@ -42,7 +42,7 @@ def make_trainable(model: Model, cfg: ModelConfig, adapter: str = "default") -> 
         _merge(model, Lora({}, start.tensors))
         _attach(model, adapter, ranks, (cfg.alpha or cfg.rank) / cfg.rank, start.layers, cfg.seed, trainable=True)
     if not model.spec.hub_id:  # otherwise this would start the download before the data is checked
-        model.checked_weights()
+        model.check_files()
     return model
 
 

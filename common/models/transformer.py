@@ -1,6 +1,7 @@
 """What every family's transformer offers to the rest of the project, on top of its diffusers class."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -40,6 +41,8 @@ class Transformer(_Module):
     """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
     adapters: Adapters
     """The adapters that act when a call names none."""
+    files: Callable[[], weight_files.Weights]
+    """Opens the base weights, downloading them first if need be."""
     fresh: dict[str, Callable[[], Tensor]]
     """First values that do not come straight from the model's files, such as adapters', by name in a file."""
 
@@ -51,6 +54,7 @@ class Transformer(_Module):
         model.spec, model.component, model.backend = spec, component, backend
         model.compute_dtype, model.sequence, model.activation_budget = torch.float32, SequenceGroup(), 0
         model.adapters, model.fresh = (), {}
+        model.files = cache(partial(_open, spec, component, cls.naming))
         model.adopt()
         for module in model.modules():
             for name, _ in list(module.named_buffers(recurse=False)):
@@ -86,6 +90,7 @@ class Transformer(_Module):
 
     def load_weights(self, device: torch.device | str, part: nn.Module | None = None) -> Self:
         """Fill the parameters of `part`, or of the whole model, that are still on the meta device."""
+        self.check_files()
         prefix = next(name for name, module in self.named_modules() if module is (part or self))
         for owner, module in (part or self).named_modules(prefix=prefix):
             for leaf, parameter in list(module.named_parameters(recurse=False)):
@@ -97,29 +102,32 @@ class Transformer(_Module):
 
     def first_value(self, name: str) -> Callable[[], Tensor]:
         """What a parameter will be loaded with."""
-        name = _file_name(name)
-        return self.fresh.get(name, lambda: self.checked_weights()[name])
+        name, files = _file_name(name), self.files
+        return self.fresh.get(name, lambda: files()[name])
 
-    def checked_weights(self) -> weight_files.Weights:
-        """The model's files, opened once and checked by their headers: nothing missing, extra or misshapen."""
-        if "_weights" not in self.__dict__:
-            path = self.spec.transformers[self.component]
-            if path.parent == self.spec.folder and not path.is_file():
-                sources.fetch(self.spec, path.name)
-            weights = weight_files.open_weights(path, self.naming)
-            found = weights.shapes
-            wanted = {_file_name(n): tuple(p.shape) for n, p in self.named_parameters()}
-            faults = [f"{name} is missing" for name in wanted if name not in found and name not in self.fresh]
-            faults += [f"{name} has no place in the model" for name in found if name not in wanted]
-            faults += [f"{n} is {found[n]}, not {s}" for n, s in wanted.items() if found.get(n, s) != s]
-            if faults:
-                more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
-                raise UserError(
-                    f"The weights in {path} do not fit the model's config: {'; '.join(faults[:3])}{more}. "
-                    "Check --model, or download it again."
-                )
-            self.__dict__["_weights"] = weights
-        return self.__dict__["_weights"]
+    def check_files(self) -> None:
+        """Compare the files' headers with the architecture: nothing may be missing, extra or misshapen."""
+        if self.__dict__.get("_checked"):  # blocks that are already sharded would no longer show their shapes
+            return
+        found = self.files().shapes
+        wanted = {_file_name(name): tuple(parameter.shape) for name, parameter in self.named_parameters()}
+        faults = [f"{name} is missing" for name in wanted if name not in found and name not in self.fresh]
+        faults += [f"{name} has no place in the model" for name in found if name not in wanted]
+        faults += [f"{n} is {found[n]}, not {s}" for n, s in wanted.items() if found.get(n, s) != s]
+        if faults:
+            more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
+            raise UserError(
+                f"The weights in {self.spec.transformers[self.component]} do not fit the model's config: "
+                f"{'; '.join(faults[:3])}{more}. Check --model, or download it again."
+            )
+        self.__dict__["_checked"] = True
+
+
+def _open(spec: Spec, component: str, naming: Naming) -> weight_files.Weights:
+    path = spec.transformers[component]
+    if path.parent == spec.folder and not path.is_file():
+        sources.fetch(spec, path.name)
+    return weight_files.open_weights(path, naming)
 
 
 def _file_name(name: str) -> str:

@@ -1,0 +1,88 @@
+"""The released architectures with random weights, which cost the same time and memory as the real ones.
+
+python -m benchmarks.full_size wan-1.3b /some/folder    # a pipeline folder that the recipes open
+"""
+
+import json
+import math
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import tyro
+from torch import Tensor, nn
+
+from reeltune.common.models.tensor_files import Stored
+from reeltune.common.models.weight_files import Weights
+
+_WAN_14B = {"num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824}
+WAN = {"wan-1.3b": {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960}, "wan-14b": _WAN_14B}
+
+
+def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """bf16 values that depend on the name alone, scaled so that activations stay near 1."""
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    values = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+    if len(shape) == 1:
+        return values.mul_(0.02).add_(name.endswith("weight"))
+    return values.mul_(1 / math.sqrt(math.prod(shape[1:])))
+
+
+def random_weights(model: nn.Module, device: torch.device) -> Weights:
+    """Stands in for the files of a model that has no adapters yet."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    return Weights({n: Stored(s, "BF16", partial(random_weight, n, s, device)) for n, s in shapes.items()}, {})
+
+
+def stock(cls: Any, config: dict[str, Any], device: torch.device) -> Any:
+    """A frozen diffusers transformer with `random_weight`s, in the dtypes that `from_pretrained` gives in bf16."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights():
+        model = cls.from_config(config)
+    exact = set(cls._keep_in_fp32_modules or ())
+    weights = random_weights(model, device)
+    model.load_state_dict({n: w.float() if exact & set(n.split(".")) else w for n, w in weights.items()}, assign=True)
+    return model.to(device).requires_grad_(False)
+
+
+def write_configs(name: str, folder: Path) -> Path:
+    """A pipeline folder without weights: enough to read its spec."""
+    with torch.device("meta"):
+        parts = {"transformer": diffusers.WanTransformer3DModel(**WAN[name]), "vae": diffusers.AutoencoderKLWan()}
+    parts["scheduler"] = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+    )
+    index: dict[str, Any] = {"_class_name": "WanPipeline"}
+    for component, part in parts.items():
+        part.save_config(folder / component)
+        index[component] = ["diffusers", type(part).__name__]
+    index |= {"text_encoder": ["transformers", "UMT5EncoderModel"], "tokenizer": ["transformers", "T5TokenizerFast"]}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder
+
+
+def write_pipeline(name: str, folder: Path, /, text_layers: int = 1) -> None:
+    """Write a whole Wan pipeline. Its text encoder has the real width, but few layers and a small vocabulary."""
+    from transformers import ByT5Tokenizer, UMT5Config, UMT5EncoderModel
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    config = json.loads((write_configs(name, folder) / "transformer" / "config.json").read_text())
+    torch.manual_seed(0)
+    text = UMT5Config(vocab_size=384, d_model=4096, d_kv=64, d_ff=10240, num_heads=64, num_layers=text_layers)
+    with device:
+        text_encoder, vae = UMT5EncoderModel(text).bfloat16(), diffusers.AutoencoderKLWan()
+    diffusers.WanPipeline(
+        tokenizer=ByT5Tokenizer(),
+        text_encoder=text_encoder,
+        vae=vae,
+        scheduler=diffusers.UniPCMultistepScheduler.from_pretrained(folder / "scheduler"),
+        transformer=stock(diffusers.WanTransformer3DModel, config, device),
+    ).save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    tyro.cli(write_pipeline)

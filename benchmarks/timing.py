@@ -1,0 +1,58 @@
+"""Timing a step on a GPU, and its peak memory."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from reeltune.common.memory import GIB
+
+Step = Callable[[], Tensor]
+"""Does one step's work, and returns its loss."""
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    """The median step."""
+    first_seconds: float
+    """The warm-up step, which compiles and plans."""
+    peak_gib: float
+    """Reserved by the allocator, warm-up included."""
+    first_loss: float
+
+
+def measure(build: Callable[[], Step], repeats: int, show_profile: bool = False) -> Result:
+    """Build a contender in an empty GPU, take one step to warm up, then time `repeats` more."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    step, times, losses = build(), [], []
+    for _ in range(1 + repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        losses.append(step().item())
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    result = Result(statistics.median(times[1:]), times[0], torch.cuda.max_memory_reserved() / GIB, losses[0])
+    if show_profile:
+        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+            step().item()
+            torch.cuda.synchronize()
+        for kernel in sorted(recorded.key_averages(), key=lambda kernel: -kernel.device_time_total)[:36]:
+            print(f"{kernel.device_time_total / 1000:9.1f} ms {kernel.count:6} x  {kernel.key[:130]}")
+    return result
+
+
+def report(name: str, result: Result, baseline: Result | None) -> None:
+    ratio = f"{baseline.seconds / result.seconds:5.2f}x stock" if baseline else ""
+    print(
+        f"{name:<22} {result.seconds:7.3f} s {result.peak_gib:6.1f} GiB  {ratio:<12} "
+        f"(first step {result.first_seconds:.1f} s, loss {result.first_loss:.4f})",
+        flush=True,
+    )
