@@ -1,0 +1,213 @@
+"""Checkpoints and exports. Both are written under a hidden name, read back, and only then renamed into place.
+
+checkpoints/step-000250/checkpoint.json   the step, each role's update count and shapes, each file's checksum
+checkpoints/step-000250/state/            role/parameter/kind, in pieces (see tensors.py)
+checkpoints/step-000250/lora/ or model/   that step's export
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from reeltune.common import console, files
+from reeltune.common.errors import UserError
+from reeltune.common.models import export
+from reeltune.common.parallel import World
+from reeltune.common.run import tensors
+from reeltune.common.run.role import Role
+from reeltune.common.run.startup import together
+
+FORMAT = 1
+EXPORTS = ("lora", "model")
+_MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.manifest["step"]
+
+    def reader(self) -> tensors.Reader:
+        return tensors.Reader(self.path / "state", self.manifest["files"])
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06}"
+
+
+def listed(folder: Path, name: str = "checkpoints") -> list[Path]:
+    """A run's checkpoint folders, oldest first."""
+    paths = [path for path in (folder / name).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(paths, key=lambda path: int(path.name[5:]))
+
+
+def newest(folder: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint that is whole, and the torn ones after it. The ranks share the reading."""
+    phase = "checking the checkpoints"
+    torn: list[Path] = []
+    for path in reversed(world.gather_objects(listed(folder), phase)[0]):
+        try:
+            manifest = json.loads((path / _MANIFEST).read_bytes())
+            if manifest["format"] > FORMAT:
+                raise UserError(f"{path} was written by a newer reeltune. Upgrade, or pick another --output.")
+            faults = []
+            for name, expected in list(manifest["files"].items())[world.rank :: world.size]:
+                faults.append(tensors.fault(path / "state" / name, expected))
+                world.alive(phase)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            faults = [f"{_MANIFEST} is missing or damaged"]
+        faults = [fault for theirs in world.gather_objects(faults, phase) for fault in theirs if fault]
+        if not faults:
+            return Checkpoint(path, manifest), torn
+        console.warn(f"{path} is torn ({faults[0]}); looking for an older checkpoint")
+        torn.append(path)
+    if torn:
+        raise UserError(f"No checkpoint in {folder} is whole. Restore one, or start again with another --output.")
+    return None, []
+
+
+def restore(checkpoint: Checkpoint, roles: Sequence[Role], world: World) -> None:
+    saved, reader = checkpoint.manifest["roles"], checkpoint.reader()
+    if saved.keys() != {role.name for role in roles}:
+        raise UserError(
+            f"{checkpoint.path} trained {', '.join(saved)}, not {', '.join(role.name for role in roles)}. "
+            "Pick another --output for another run."
+        )
+    for role in roles:
+        theirs = {name: tuple(shape) for name, shape in saved[role.name]["shapes"].items()}
+        if odd := sorted(set(theirs.items()) ^ set(role.shapes.items())):
+            raise UserError(
+                f"{checkpoint.path} trained other weights than this run's {role.name}, such as {odd[0][0]}. "
+                "Pick another --output for another run."
+            )
+        has_ema = f"{role.name}/{next(iter(theirs))}/ema" in reader
+        if role.ema_decay and not has_ema:
+            console.say(f"The checkpoint has no moving average of {role.name}; it starts from the live weights.")
+        for kind, piece, values in role.state():
+            source = "weight" if kind == "ema" and not has_ema else kind
+            reader.read_into(values, f"{role.name}/{piece.name}/{source}", piece.start)
+            world.alive("reading the checkpoint")
+        role.resume(saved[role.name]["updates"])
+
+
+def save(
+    folder: Path, step: int, roles: Sequence[Role], world: World, notes: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> Path:
+    """Write a checkpoint with its export. `notes` join the manifest, and `metadata` the exported files."""
+    path, phase = folder / "checkpoints" / step_name(step), f"saving step {step}"
+    with _draft(path, world, phase) as draft:
+        written = _write_state(draft, roles, world, phase, lambda role, kind: True)
+        with together(world, phase):
+            if world.rank == 0:
+                _export(draft, written, roles, world, metadata)
+                about = {role.name: {"updates": role.updates, "shapes": role.shapes} for role in roles}
+                manifest = {"format": FORMAT, "step": step, **notes, "roles": about, "files": written}
+                tensors.write_durably(draft / _MANIFEST, json.dumps(manifest).encode())
+    return path
+
+
+def save_weights(folder: Path, step: int, roles: Sequence[Role], world: World, metadata: Mapping[str, Any]) -> Path:
+    """Write an export alone."""
+    path, phase = folder / "exports" / step_name(step), f"exporting step {step}"
+    with _draft(path, world, phase) as draft:
+        written = _write_state(draft, roles, world, phase, lambda role, kind: kind == _exported_kind(role))
+        with together(world, phase):
+            if world.rank == 0:
+                _export(draft, written, roles, world, metadata)
+                shutil.rmtree(draft / "state")
+    return path
+
+
+def publish(source: Path, folder: Path) -> None:
+    """Show a step's export at the top of the run folder. Large files get a second name, not a copy."""
+    for name in EXPORTS:
+        if (source / name).is_dir():
+            with files.atomic(folder / name) as draft:
+                shutil.copytree(source / name, draft, symlinks=True, copy_function=_link_or_copy)
+
+
+def prune(folder: Path, keep: int) -> None:
+    for path in listed(folder)[:-keep] if keep else ():
+        shutil.rmtree(path.rename(path.with_name(f".draft-old-{path.name}")))  # never half a checkpoint by its name
+
+
+@contextmanager
+def _draft(path: Path, world: World, phase: str) -> Iterator[Path]:
+    draft = path.with_name(f".draft-{path.name}")
+    try:
+        yield draft
+        with together(world, phase):
+            if world.rank == 0:
+                with files.atomic(path) as final:
+                    draft.rename(final)
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write_state(draft: Path, roles: Sequence[Role], world: World, phase: str, wanted: Any) -> tensors.Files:
+    pieces = (
+        (f"{role.name}/{piece.name}/{kind}", piece.start, values)
+        for role in roles
+        for kind, piece, values in role.state()
+        if piece.owned and wanted(role, kind)
+    )
+    with together(world, phase):
+        mine = tensors.write(draft / "state", _finite(pieces), world, phase)
+        for name, expected in mine.items():
+            if fault := tensors.fault(draft / "state" / name, expected):
+                raise OSError(f"{fault} right after it was written")
+            world.alive(phase)
+    return {name: entry for theirs in world.gather_objects(mine, phase) for name, entry in theirs.items()}
+
+
+def _finite(pieces: Iterator[tuple[str, int, Any]]) -> Iterator[tuple[str, int, Any]]:
+    for name, start, values in pieces:
+        if not values.isfinite().all():
+            raise UserError(f"{name} is not finite, so it was not saved. Lower --lr; the last checkpoint is intact.")
+        yield name, start, values
+
+
+def _exported_kind(role: Role) -> str | None:
+    return ("ema" if role.ema_decay else "weight") if role.export else None
+
+
+def _export(
+    draft: Path, written: tensors.Files, roles: Sequence[Role], world: World, metadata: Mapping[str, Any]
+) -> None:
+    reader = tensors.Reader(draft / "state", written)
+    for role in roles:
+        if role.export is None:
+            continue
+        blank, adapters = role.export.blank, role.export.adapters
+        # An exported adapter that did not train, such as a style under a student, still has its first values.
+        readers = {name: first for name, first in blank.fresh.items() if set(adapters) & set(name.split("."))}
+        for name, shape in role.shapes.items():
+            readers[name] = partial(reader.whole, f"{role.name}/{name}/{_exported_kind(role)}", shape)
+        try:
+            with world.unhurried(f"exporting {role.name}"):
+                export.write(blank, tensors.Lazy(readers), draft, adapter=adapters, metadata=metadata)
+        except SafetensorError as error:  # how safetensors reports a full disk
+            raise OSError(str(error)) from error
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        if os.path.getsize(source) >= 2**26:
+            return os.link(source, target)
+    except OSError:
+        pass
+    shutil.copyfile(source, target)

@@ -1,0 +1,134 @@
+"""The flags that every training recipe shares."""
+
+import math
+import os
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from tyro.conf import Suppress
+
+from reeltune.common.data import DataConfig
+from reeltune.common.errors import UserError
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.spec import Spec
+
+
+@dataclass(frozen=True)
+class TrainConfig(ModelConfig, DataConfig):
+    config: Path | None = None
+    """A YAML file of flags, such as a run's config.yaml. Flags on the command line override it."""
+    steps: int = 1000
+    """Optimizer updates. A larger number continues a finished run."""
+    lr: float = 1e-4
+    """The learning rate."""
+    lr_schedule: Literal["constant", "cosine"] = "constant"
+    """What the learning rate does after the warm-up."""
+    warmup_steps: int = 0
+    """Steps over which the learning rate rises from zero."""
+    min_lr_ratio: float = 0.0
+    """The share of --lr that the cosine falls toward."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: float = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: float = 0.01
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm; 0 does not clip."""
+    ema_decay: float = 0.0
+    """Above 0, evaluation, samples and exports use a moving average of the weights with this decay per update."""
+    ema_start: int = 0
+    """Up to this step the moving average equals the live weights."""
+    eval_every: int = 250
+    """Steps between losses at fixed noise levels; 0 measures none."""
+    save_every: int = 250
+    """Steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: int = 3
+    """How many of the newest checkpoints stay; 0 keeps all."""
+    sp_size: int = 1
+    """Split each clip's tokens over this many processes."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the forward and backward pass; auto is bf16 on a GPU and fp32 on a CPU. Trained weights are always fp32."""
+    timeout: float = 600.0
+    """With several processes: end the run after this many seconds without progress."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+    given: Suppress[frozenset[str]] = field(default=frozenset(), repr=False, compare=False)
+    """The flags that the user set, even to their default: a model folder's suggestions leave those alone."""
+
+    fixed: ClassVar[tuple[str, ...]] = ("full", "rank", "alpha", "lora_targets", "seed")
+    """Flags that make it another run: a resume may not change them."""
+
+    def for_model(self, spec: Spec, section: str | None = None) -> Self:
+        """Fill in what the user left open from the model, and check the result.
+
+        The model folder's suggestions are flat; those under the key `section` take precedence, and those under `demo`
+        apply to the bundled clips only.
+        """
+        suggested = {"height": spec.height, "width": spec.width, "frames": spec.frames, **spec.defaults}
+        suggested |= spec.defaults.get(section or "", {})
+        if not self.data and not self.val_data:
+            suggested |= spec.defaults.get("demo", {})
+        open_flags = {f.name for f in fields(self) if f.name not in self.given and getattr(self, f.name) == f.default}
+        open_flags |= {name for name in ("height", "width", "frames") if getattr(self, name) is None}
+        changes: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in suggested.items()
+            if name in open_flags
+        }
+        cfg = replace(self, **changes)
+        cfg.check(spec)
+        cfg._check_training()
+        return cfg
+
+    def lr_factor(self, step: int) -> float:
+        """The share of its learning rate that a role uses at `step`, counted from 1."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        if self.lr_schedule == "constant":
+            return 1.0
+        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2
+
+    def settings(self) -> dict[str, Any]:
+        """Every flag as plain YAML values, with local paths made absolute."""
+        values = {f.name: _plain(getattr(self, f.name)) for f in fields(self)}
+        for name in ("model", "base_model", "data", "val_data"):
+            values[name] = _absolute(values[name])
+        return {name: value for name, value in values.items() if name not in ("config", "given", "dry_run")}
+
+    def _check_training(self) -> None:
+        counts: tuple[str, ...] = ("steps", "warmup_steps", "ema_start", "keep_checkpoints", "weight_decay")
+        counts += tuple(f.name for f in fields(self) if f.name.endswith("_every") and getattr(self, f.name))
+        positive = ("lr", "eps", "rank", "sp_size", "timeout")
+        rules = [(name, 0 <= getattr(self, name) < math.inf, "0 or more") for name in counts]
+        rules += [(name, 0 < getattr(self, name) < math.inf, "above 0") for name in positive]
+        rules += [
+            ("max_grad_norm", self.max_grad_norm >= 0, "0 or more"),
+            ("min_lr_ratio", 0 <= self.min_lr_ratio <= 1, "between 0 and 1"),
+            ("ema_decay", 0 <= self.ema_decay < 1, "at least 0 and below 1, such as 0.99"),
+            ("betas", all(0 <= beta < 1 for beta in self.betas), "at least 0 and below 1, such as 0.9 0.999"),
+            ("alpha", self.alpha is None or 0 < self.alpha < math.inf, "above 0"),
+            ("memory_gb", self.memory_gb is None or 0 < self.memory_gb < math.inf, "above 0"),
+        ]
+        for name, holds, wanted in rules:
+            if not holds:
+                raise UserError(f"{flag(name)} is {getattr(self, name)}; it must be {wanted}.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _absolute(value: Any) -> Any:
+    """A name that may be a local path or a Hub id."""
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    return os.path.abspath(value) if isinstance(value, str) and os.path.exists(value) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return os.path.abspath(value) if isinstance(value, Path) else value

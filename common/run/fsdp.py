@@ -1,0 +1,199 @@
+"""FSDP2 (with HSDP) and FSDP1, set up from accelerate's plugin.
+
+`Accelerator.prepare` wants the whole model in memory first. Here each block is read and sharded before the next.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
+from torch.distributed.fsdp._runtime_utils import _reshard
+from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
+
+from reeltune.common import console
+from reeltune.common.run.backend import Backend, Piece, Wrapped, flat_gradient
+from reeltune.common.run.startup import Setup
+
+
+def announce_overrides(setup: Setup) -> None:
+    plugin = setup.accelerator.state.fsdp_plugin
+    by_block = plugin.auto_wrap_policy is transformer_auto_wrap_policy and not plugin.ignored_modules
+    changes = (
+        [] if by_block else ["each transformer block is one FSDP unit, because its fused code reads all its weights"]
+    )
+    if setup.kind == "fsdp1" and not plugin.use_orig_params:
+        changes.append("use_orig_params is true")
+    if changes:
+        console.say(f"Overriding the accelerate config: {'; '.join(changes)}.")
+
+
+class _Sharded(Backend):
+    def gather_dtype(self) -> torch.dtype | None:
+        """A fully trained model is stored in fp32 and gathered in the compute dtype; others travel as stored."""
+        return self.setup.dtype if all(p.requires_grad for p in self.raw.parameters()) else None
+
+    def headroom(self) -> int:
+        # The root, the running block and the next one gathered, a staging copy, and two blocks' fp32 gradients.
+        trained = sum(self.local(name)[1].nbytes for name, p in self.parameters.items() if p.requires_grad)
+        whole = sum(map(math.prod, self.shapes.values())) if self.stays_gathered() else 0
+        share = sum(math.prod(self.shapes[name]) for name, p in self.parameters.items() if p.requires_grad)
+        gradients = 3 * 4 * self.unit_size * share // sum(map(math.prod, self.shapes.values()))
+        return trained + (4 * self.unit_size + whole) * self.setup.dtype.itemsize + gradients
+
+    def stays_gathered(self) -> bool:
+        """Whether the config keeps every block whole from its forward to its backward pass."""
+        raise NotImplementedError
+
+
+class Fsdp2(_Sharded):
+    @classmethod
+    def describe(cls, setup: Setup) -> str:
+        shards = cls.shards(setup)[0]
+        name = f"HSDP, {setup.world.size // shards} replicas of" if shards < setup.world.size else "FSDP2,"
+        return f"{name} {shards} shards" + (", offloaded to the CPU" if _offload(setup) else "")
+
+    @classmethod
+    def shards(cls, setup: Setup) -> tuple[int, int]:
+        layout = setup.accelerator.parallelism_config
+        return (layout.dp_shard_size,) * 2 if layout else (setup.world.size,) * 2
+
+    def load(self, device: torch.device | None = None) -> None:
+        plugin = self.setup.accelerator.state.fsdp_plugin
+        self.mesh = self._mesh()
+        options: dict[str, Any] = {
+            "mesh": self.mesh,
+            "mp_policy": MixedPrecisionPolicy(self.gather_dtype(), torch.float32, cast_forward_inputs=False),
+            "offload_policy": plugin.cpu_offload if _offload(self.setup) else OffloadPolicy(),
+        }
+        for unit in self.raw.units():
+            self.load_part(unit)
+            fully_shard(unit, reshard_after_forward=not self.stays_gathered(), **options)
+        self.load_part(None)
+        fully_shard(self.raw, **options)
+        self.parameters = dict(self.raw.named_parameters())
+
+    def local(self, name: str) -> tuple[int, Tensor]:
+        rows, *rest = self.shapes[name]
+        shards, shard = self.mesh.size(self.mesh.ndim - 1), self.mesh.get_local_rank(self.mesh.ndim - 1)
+        parameter: Any = self.parameters[name]
+        return shard * math.ceil(rows / shards) * math.prod(rest), parameter.detach().to_local().view(-1)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.model.set_requires_all_reduce(last)  # HSDP's replicas meet once a step, not once a micro-batch
+        super().backward(loss, last)
+
+    def gradients(self, pieces: list[Piece]) -> list[Tensor]:
+        grads: list[Any] = [self.parameters[piece.name].grad for piece in pieces]
+        return [flat_gradient(g if g is None else g.to_local(), piece) for g, piece in zip(grads, pieces, strict=True)]
+
+    def refresh(self, pieces: list[Piece]) -> None:
+        for module in (self.model, *self.raw.units()):
+            module.reshard()  # a forward pass with no backward pass leaves some units gathered
+
+    def stays_gathered(self) -> bool:
+        return self.setup.accelerator.state.fsdp_plugin.reshard_after_forward is False
+
+    def _mesh(self) -> DeviceMesh:
+        accelerator, device = self.setup.accelerator, self.world.device
+        shards = self.shards(self.setup)[0]
+        if shards == self.world.size:
+            return init_device_mesh(device.type, (shards,))
+        if shards > 1:
+            return accelerator.torch_device_mesh["dp_replicate", "dp_shard"]
+        return init_device_mesh(device.type, (self.world.size, 1), mesh_dim_names=("dp_replicate", "dp_shard"))
+
+
+class Fsdp1(_Sharded):
+    """A flat parameter has one dtype. So beside a frozen base, the few fp32 weights (adapters) stay whole."""
+
+    @classmethod
+    def describe(cls, setup: Setup) -> str:
+        return f"FSDP1 {_strategy(setup).name}, {cls.shards(setup)[0]} shards"
+
+    @classmethod
+    def shards(cls, setup: Setup) -> tuple[int, int]:
+        if _strategy(setup) in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2):
+            return (min(torch.cuda.device_count(), setup.world.size) or setup.world.size,) * 2
+        return (1, 1) if _strategy(setup) == ShardingStrategy.NO_SHARD else (setup.world.size,) * 2
+
+    def load(self, device: torch.device | None = None) -> None:
+        plugin, dtype = self.setup.accelerator.state.fsdp_plugin, self.gather_dtype()
+        shards, size = self.shards(self.setup)[0], self.world.size
+        hybrid = "HYBRID" in _strategy(self.setup).name
+        options: dict[str, Any] = {
+            "sharding_strategy": _strategy(self.setup),
+            "device_mesh": init_device_mesh(self.world.device.type, (size // shards, shards)) if hybrid else None,
+            "cpu_offload": plugin.cpu_offload,
+            "backward_prefetch": plugin.backward_prefetch,
+            "forward_prefetch": plugin.forward_prefetch,
+            "limit_all_gathers": plugin.limit_all_gathers,
+            "mixed_precision": MixedPrecision(dtype, torch.float32, cast_root_forward_inputs=False) if dtype else None,
+            "use_orig_params": True,
+            "device_id": self.world.device,
+        }
+        self.whole: set[nn.Parameter] = set()
+
+        def wrap(module: nn.Module) -> FullyShardedDataParallel:
+            kept = [p for p in module.parameters() if not dtype and (p.requires_grad or p.dtype != self.setup.dtype)]
+            self.whole.update(kept)
+            return FullyShardedDataParallel(module, ignored_states=kept or None, **options)
+
+        wrappers = {}
+        for unit in self.raw.units():
+            self.load_part(unit)
+            wrappers[unit] = wrap(unit)
+        self.load_part(None)
+        self.parameters = dict(self.raw.named_parameters())
+        for name, module in list(self.raw.named_modules()):
+            if module in wrappers:
+                self.raw.set_submodule(name, wrappers[module])
+        root = wrap(self.raw)
+        root.check_is_root()  # finishes FSDP's lazy set-up, which may move the shards
+        self.model = Wrapped(root, self.raw)
+        self.units: list[Any] = [unit for unit in FullyShardedDataParallel.fsdp_modules(root) if unit._handle]
+        self.ranges: dict[nn.Parameter, tuple[int, Tensor]] = {}
+        for flat in (unit._flat_param for unit in self.units):
+            for parameter, info in zip(flat._params, flat._shard_param_infos, strict=True):
+                values = flat._local_shard.detach().narrow(0, info.offset_in_shard or 0, info.numel_in_shard or 0)
+                self.ranges[parameter] = info.intra_param_start_idx or 0, values
+
+    def local(self, name: str) -> tuple[int, Tensor]:
+        return self.ranges.get(self.parameters[name]) or super().local(name)
+
+    def gradients(self, pieces: list[Piece]) -> list[Tensor]:
+        grads = [flat_gradient(self.parameters[piece.name].grad, piece) for piece in pieces]
+        self.average([g for g, piece in zip(grads, pieces, strict=True) if self.parameters[piece.name] in self.whole])
+        return grads
+
+    def step(self, optimizer: torch.optim.Optimizer, pieces: list[Piece]) -> float:
+        norm = super().step(optimizer, pieces)
+        for unit in self.units:
+            unit._flat_param.grad = None
+        return norm
+
+    def refresh(self, pieces: list[Piece]) -> None:
+        for unit in self.units:
+            if unit._handle.uses_sharded_strategy and not unit._handle.needs_unshard():
+                _reshard(unit, unit._handle, True)  # a forward pass with no backward pass left it gathered
+
+    def stays_gathered(self) -> bool:
+        return _strategy(self.setup) not in (ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD)
+
+
+def _offload(setup: Setup) -> bool:
+    return type(setup.accelerator.state.fsdp_plugin.cpu_offload).__name__ == "CPUOffloadPolicy"
+
+
+def _strategy(setup: Setup) -> ShardingStrategy:
+    plugin = setup.accelerator.state.fsdp_plugin
+    return plugin.sharding_strategy or plugin.reshard_after_forward

@@ -1,0 +1,176 @@
+"""DeepSpeed ZeRO through accelerate's plugin. The config chooses stage and offloading; the flags choose the rest."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reeltune.common import console
+from reeltune.common.errors import UserError
+from reeltune.common.run.backend import Backend, MakeOptimizer, Piece, Wrapped
+from reeltune.common.run.startup import Setup
+
+_BUCKET = 5 * 10**7  # values; DeepSpeed's own default holds several GiB
+
+
+def check(setup: Setup) -> None:
+    config = setup.accelerator.deepspeed_plugin.deepspeed_config
+    zero = _zero(setup)
+    if zero["stage"] not in (1, 2, 3):
+        raise UserError("DeepSpeed without a ZeRO stage is plain data parallelism: use accelerate_configs/ddp.yaml.")
+    if "nvme" in (_offload(setup, "optimizer"), _offload(setup, "param")):
+        raise UserError("Offloading to NVMe is not supported. Set the accelerate config's offload devices to cpu.")
+    if zero.get("offload_optimizer", {}).get("ratio", 1) != 1:
+        raise UserError("Partial offloading is not supported. Remove `ratio` from the DeepSpeed config.")
+    if unused := [key for key in ("optimizer", "scheduler", "gradient_clipping") if config.get(key, "auto") != "auto"]:
+        console.say(f"Overriding the DeepSpeed config: the recipe's flags replace its {' and '.join(unused)}.")
+
+
+class Zero(Backend):
+    shares_roles = False  # an engine has one optimizer
+
+    @classmethod
+    def describe(cls, setup: Setup) -> str:
+        names = {"optimizer": "optimizer", "param": "weights"}
+        offloaded = " and ".join(name for part, name in names.items() if _offload(setup, part) != "none")
+        text = f"DeepSpeed ZeRO-{_zero(setup)['stage']}, {setup.world.size} shards"
+        return f"{text}, {offloaded} on the CPU" if offloaded else text
+
+    @classmethod
+    def shards(cls, setup: Setup) -> tuple[int, int]:
+        return setup.world.size if _zero(setup)["stage"] == 3 else 1, setup.world.size
+
+    def load(self, device: torch.device | None = None) -> None:
+        import deepspeed
+
+        self.stage, self.config = _zero(self.setup)["stage"], self._config()
+        self.first_values: dict[nn.Parameter, tuple[int, Tensor]] = {}
+        for part in (*self.raw.units(), None):
+            self.load_part(part)
+            module = part or self.raw
+            fresh = [p for p in module.parameters() if not hasattr(p, "ds_id") and p not in self.first_values]
+            for parameter in fresh:
+                if parameter.requires_grad:
+                    self._remember(parameter)
+                parameter.data = parameter.data.to(self.setup.dtype)
+            if self.stage == 3:
+                deepspeed.zero.Init(module=module, config_dict_or_path=self.config, dtype=self.setup.dtype)
+        self.parameters = dict(self.raw.named_parameters())
+        if self.stage == 3:
+            # Fused code reads its sub-modules' weights without calling them, so they are fetched with their unit.
+            deepspeed.utils.set_z3_leaf_modules(self.raw, list({type(unit) for unit in self.raw.units()}))
+            for parameter in fresh:
+                deepspeed.zero.register_external_parameter(self.raw, parameter)
+            if not any(p.requires_grad for p in self.parameters.values()):
+                self._start_engine()
+
+    def train(self, names: list[str], make_optimizer: MakeOptimizer) -> tuple[torch.optim.Optimizer, list[Piece]]:
+        optimizer = make_optimizer([self.parameters[name] for name in names])
+        self._start_engine(optimizer)
+        pieces = [piece for name in names if (piece := self._piece(name))]
+        for piece in pieces:  # the engine made its fp32 masters from rounded weights
+            start, values = self.first_values[self.parameters[piece.name]]
+            piece.within(piece.holder).copy_(values[piece.start - start : piece.stop - start])
+        self.first_values.clear()
+        return optimizer, pieces
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.engine.backward(loss)
+        if not last:
+            self.engine.step()  # only counts the micro-batch
+
+    def step(self, optimizer: torch.optim.Optimizer, pieces: list[Piece]) -> float:
+        self.engine.step()  # on a norm that is not finite, all ranks drop their gradients and report infinity
+        return float(self.engine.get_global_grad_norm())
+
+    def refresh(self, pieces: list[Piece]) -> None:
+        if self.stage < 3:
+            self.engine.optimizer.update_lp_params()
+            return
+        self.engine.empty_partition_cache()
+        for piece in pieces:
+            parameter: Any = self.parameters[piece.name]
+            parameter.ds_tensor.detach()[: piece.stop - piece.start].copy_(piece.within(piece.holder))
+
+    def headroom(self) -> int:
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        trained = sum(sizes[name] for name, p in self.parameters.items() if p.requires_grad)
+        zero, width = self.config["zero_optimization"], self.setup.dtype.itemsize
+        gradients = 0 if _offload(self.setup, "optimizer") != "none" else 2 * 4 * trained // self.world.size
+        gradients += 3 * 4 * min(trained, max(zero["reduce_bucket_size"], self.unit_size))
+        if self.stage < 3:
+            return gradients + (width * trained if self.stage == 1 else 0)
+        gathered = 3 * self.unit_size + zero["stage3_prefetch_bucket_size"] + zero["stage3_max_reuse_distance"]
+        return gradients + width * min(gathered, sum(sizes.values()))
+
+    def _remember(self, parameter: nn.Parameter) -> None:
+        """Keep on the host the fp32 values that this rank's master may need."""
+        size = math.ceil(parameter.numel() / self.shards(self.setup)[0])
+        start = size * self.world.rank if self.stage == 3 else 0
+        self.first_values[parameter] = start, parameter.detach().view(-1)[start : start + size].to("cpu", copy=True)
+
+    def _start_engine(self, *optimizer: torch.optim.Optimizer) -> None:
+        accelerator = self.setup.accelerator
+        plugin = accelerator.deepspeed_plugin
+        written = copy.deepcopy(plugin.deepspeed_config)
+        plugin.deepspeed_config.clear()
+        plugin.deepspeed_config.update(self.config)
+        accelerator.gradient_accumulation_steps, accelerator.deepspeed_engine_wrapped = self.cfg.grad_accum, None
+        prepared = accelerator.prepare(self.raw, *optimizer)
+        plugin.deepspeed_config.clear()
+        plugin.deepspeed_config.update(written)
+        self.engine = prepared[0] if optimizer else prepared
+        self.model = Wrapped(self.engine, self.raw)
+
+    def _piece(self, name: str) -> Piece | None:
+        parameter: Any = self.parameters[name]
+        zero, shape = self.engine.optimizer, self.shapes[name]
+        if self.stage == 3:
+            group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+            start = self.world.rank * size
+            stop = min(start + size, parameter.ds_numel)
+            return (
+                Piece(name, shape, start, stop, zero.fp32_partitioned_groups_flat[group], offset)
+                if stop > start
+                else None
+            )
+        if (fragment := parameter._hp_mapping) is None:
+            return None
+        own, holder = fragment.lp_fragment_address, zero.single_partition_of_fp32_groups[fragment.param_group_index]
+        return Piece(name, shape, own.start, own.start + own.numel, holder, fragment.hp_fragment_address.start)
+
+    def _config(self) -> dict[str, Any]:
+        config = _without_auto(self.setup.accelerator.deepspeed_plugin.deepspeed_config)
+        for key in ("optimizer", "scheduler", "torch_autocast", "data_types"):
+            config.pop(key, None)
+        zero = config["zero_optimization"]
+        zero.setdefault("reduce_bucket_size", _BUCKET)
+        zero.setdefault("allgather_bucket_size", _BUCKET)
+        zero.setdefault("stage3_prefetch_bucket_size", self.unit_size)
+        zero.setdefault("stage3_max_reuse_distance", 0)
+        if self.stage > 1:
+            config["data_types"] = {"grad_accum_dtype": "fp32"}
+        return config | {
+            "train_micro_batch_size_per_gpu": self.cfg.batch_size,
+            "gradient_accumulation_steps": self.cfg.grad_accum,
+            "train_batch_size": self.cfg.batch_size * self.cfg.grad_accum * self.world.size,
+            "gradient_clipping": self.cfg.max_grad_norm,
+            "bf16": {"enabled": self.setup.dtype == torch.bfloat16, "check_grad_overflow": True},
+            "fp16": {"enabled": False},
+            "communication_data_type": "fp32",
+            "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU too, and needs no compiler
+        }
+
+
+def _zero(setup: Setup) -> dict[str, Any]:
+    return setup.accelerator.deepspeed_plugin.deepspeed_config["zero_optimization"]
+
+
+def _offload(setup: Setup, part: str) -> str:
+    return _zero(setup).get(f"offload_{part}", {}).get("device", "none")
+
+
+def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in config.items() if v != "auto"}
