@@ -12,9 +12,8 @@ _LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32)
 
 
-def to_sdr(rgb48: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """uint16 [height, width, 3] to uint8. The curve is fixed, so brightness cannot flicker from frame to frame."""
-    signal = rgb48.astype(np.float32) / 65535
+def to_sdr(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
+    """RGB from 0 to 1 as uint8. The curve is fixed, so brightness cannot flicker from frame to frame."""
     if transfer == PQ:
         root = signal ** (1 / 78.84375)
         light = (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578) * (1e4 / _WHITE)

@@ -221,7 +221,11 @@ def _fit(frame: Any, info: Info, height: int, width: int, scaler: VideoReformatt
     pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[:: -1 if flip else 1, :: -1 if mirror else 1]
     top, left = (tall - height) // 2, (wide - width) // 2
     pixels = pixels[top : top + height, left : left + width]
-    return color.to_sdr(pixels, frame.color_trc, frame.color_primaries) if wide_gamut else pixels
+    if not wide_gamut:
+        return pixels
+    # FFmpeg widens limited-range white to 255 << 8, not 65535. On the PQ curve that is 4% of the light.
+    white = 65535 if frame.format.is_rgb or frame.color_range == ColorRange.JPEG else 255 << 8
+    return color.to_sdr(np.minimum(pixels / np.float32(white), 1), frame.color_trc, frame.color_primaries)
 
 
 def _one_field(frame: av.VideoFrame) -> av.VideoFrame:

@@ -1,0 +1,246 @@
+"""How the data path scales, and how busy it keeps the GPU.
+
+    python benchmarks/data.py rows                      # start-up from 10,000 to 100,000 rows
+    python benchmarks/data.py long                      # memory for a one-hour video
+    python benchmarks/data.py busy --footage FOLDER     # needs a GPU, and real mp4 files of 5 s or more
+
+`rows` and `long` time the data path alone: a stand-in takes the encoders' place. Each start is a new process.
+Exits with 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+
+from reeltune.common import data
+from reeltune.common.models.spec import Spec, Tensors
+from reeltune.common.parallel import World
+
+LATENT_BYTES = 2**14
+
+
+class StandIn:
+    text_identity = video_identity = "stand-in"
+    required_media = optional_media = ()
+    spec = Spec(
+        family="wan", folder=Path(), hub_id=None, config={}, transformers={}, identity="", needs_image=False,
+        latent_channels=16, spatial_scale=8, size_multiple=16, temporal_scale=4, fps=16, height=16, width=16,
+        frames=81, shift=1, sample_steps=1, guidance=1, defaults={},
+    )  # fmt: skip
+
+    def text(self, device: torch.device) -> Any:
+        return nullcontext(lambda captions: [{"text": torch.ones(4, 8)} for _ in captions])
+
+    def video(self, device: torch.device) -> Any:
+        return nullcontext(lambda media: {"latents": torch.ones(16, 1, 16, LATENT_BYTES // 1024)})
+
+
+def start(folder: Path, flags: dict[str, Any]) -> None:
+    """One start, up to its first batch, and then 200 steps."""
+    cfg = data.DataConfig(data=(str(folder / "clips"),), cache=folder / "cache", output=folder / "run", **flags)
+    clips = data.prepare(cfg, StandIn(), World.single("cpu"))  # type: ignore[arg-type]
+    next(clips.at(1))
+    ready, cpu = time.time(), time.process_time()
+    for step in range(2, 202):
+        next(clips.at(step))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    print(json.dumps({"ready": ready, "cpu": cpu, "peak": peak, "samples": len(clips)}))
+
+
+def timed_start(title: str, folder: Path, **flags: Any) -> dict[str, float]:
+    began = time.time()
+    command = [sys.executable, __file__, "start", "--folder", str(folder), "--flags", json.dumps(flags)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    result = json.loads(done.stdout.splitlines()[-1])
+    result["seconds"] = result["ready"] - began
+    print(
+        f"{title}: {result['samples']:,} samples, first batch after {result['seconds']:.1f} s "
+        f"({result['cpu']:.1f} s of CPU), peak {result['peak']:.0f} MiB",
+        flush=True,
+    )
+    return dict(result)
+
+
+def rows(folder: Path, counts: list[int]) -> dict[str, bool]:
+    """A sidecar folder in which every picture and every caption is different. It grows from one count to the next."""
+    cached = []
+    for made, count in zip([0, *counts], counts, strict=False):
+        for number in range(made, count):
+            path = folder / "clips" / f"{number // 1000:03}" / f"{number:06}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (16, 16), tuple(number.to_bytes(3, "big"))).save(path)
+            path.with_suffix(".txt").write_text(f"Picture number {number} of a set in which no two captions agree.")
+        timed_start(f"{count:,} rows, {count - made:,} of them new", folder)
+        cached.append(timed_start(f"{count:,} rows, cached", folder))
+    small, large = cached[0], cached[-1]
+    added = (counts[-1] - counts[0]) * LATENT_BYTES / 2**20
+    print(f"{added:,.0f} MiB more latents took {large['peak'] - small['peak']:.0f} MiB more memory")
+    return {
+        "a cached start takes under 30 s": large["seconds"] < 30,
+        "time grows no more than linearly": large["cpu"] / small["cpu"] <= counts[-1] / counts[0],
+        "latents stay on disk": large["peak"] - small["peak"] < added / 4,
+    }
+
+
+def long_video(folder: Path) -> dict[str, bool]:
+    """Ten seconds of moving texture at 180x320 and 24 fps, repeated; --buckets decodes all of it."""
+    texture = np.asarray(
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)).resize((320, 180))
+    )
+    data.write_video(folder / "piece.mp4", np.stack([np.roll(texture, 2 * n, 1) for n in range(240)]), 24)
+    peaks = []
+    for minutes in (6, 60):
+        path = folder / f"{minutes}" / "clips" / "long.mp4"
+        path.parent.mkdir(parents=True)
+        path.with_suffix(".txt").write_text("A long video.")
+        with av.open(str(path), "w") as out:
+            stream = None
+            for turn in range(6 * minutes):
+                with av.open(str(folder / "piece.mp4")) as piece:
+                    stream = stream or out.add_stream_from_template(piece.streams.video[0])
+                    for packet in piece.demux(video=0):
+                        if packet.pts is not None and packet.dts is not None:
+                            shift = round(10 * turn / packet.time_base)
+                            packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                            out.mux(packet)
+        peaks.append(timed_start(f"{minutes} minutes", path.parents[1], buckets=True, height=96, width=160)["peak"])
+    print(f"the hour is {3600 * 24 * 180 * 320 * 3 / 2**20:,.0f} MiB as RGB")
+    return {"ten times the length takes under 64 MiB more": peaks[1] - peaks[0] < 64}
+
+
+def full_size_vae(folder: Path) -> Path:
+    """The tests' tiny pipeline around a Wan 2.1 VAE of the real size, with random weights."""
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from diffusers import AutoencoderKLWan
+
+    from tests import tiny
+
+    tiny.wan_folder(folder)
+    AutoencoderKLWan().save_pretrained(folder / "vae")
+    config = folder / "transformer" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"in_channels": 16, "out_channels": 16}))
+    return folder
+
+
+@contextmanager
+def utilisation() -> Iterator[list[tuple[float, float]]]:
+    """nvidia-smi's share of time in which a kernel ran, as (when, share), ten times a second."""
+    readings: list[tuple[float, float]] = []
+    card = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    command = ["nvidia-smi", "-i", card, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "100"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        lines = (line for line in process.stdout or () if line.strip().isdigit())
+
+        def collect() -> None:
+            for line in lines:
+                readings.append((time.monotonic(), int(line) / 100))
+
+        threading.Thread(target=collect, daemon=True).start()
+        try:
+            yield readings
+        finally:
+            process.terminate()
+
+
+def busy(folder: Path, footage: Path, count: int, size: list[int], gate: Path | None) -> dict[str, bool]:
+    """From the end of the captions to the last cache entry, less the time to load the VAE."""
+    from reeltune.common.models import wan
+
+    files = sorted(footage.glob("*.mp4"))
+    for name, amount in (("warm", 1), ("clips", count)):
+        (folder / name).mkdir()
+        for number in range(amount):
+            path = Path(shutil.copyfile(files[number % len(files)], folder / name / f"{number}.mp4"))
+            with path.open("ab") as file:  # an empty mp4 box makes each copy a different file to the cache
+                file.write(b"\0\0\0\x10free" + f"{name[0]}{number:07}".encode())
+            path.with_suffix(".txt").write_text("a video")
+
+    marks: dict[str, float] = {}
+
+    class Watched(wan.Encoder):
+        @contextmanager
+        def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
+            with super().text(device) as encode:
+                yield encode
+            marks["begin"] = time.monotonic()
+
+        @contextmanager
+        def video(self, device: torch.device) -> Iterator[Callable[[Tensors], Tensors]]:
+            marks["loading"] = time.monotonic()
+            with super().video(device) as encode:
+                marks["loaded"] = time.monotonic()
+                yield encode
+                if device.type == "cuda":
+                    torch.cuda.synchronize()
+                marks["end"] = time.monotonic()
+
+    world = World.single("cuda:0" if torch.cuda.is_available() else "cpu")
+    encoder = Watched(wan.read_spec(str(full_size_vae(folder / "model")), None))
+    cfg = data.DataConfig(frames=size[0], height=size[1], width=size[2], output=folder / "run")
+    data.prepare(replace(cfg, data=(str(folder / "warm"),), cache=folder / "warm-cache"), encoder, world)
+    if world.device.type != "cuda":
+        sys.exit("Encoding works, but there is no GPU to measure.")
+    while gate and not gate.exists():
+        time.sleep(0.1)
+    with utilisation() as readings:
+        data.prepare(replace(cfg, data=(str(folder / "clips"),), cache=folder / "cache"), encoder, world)
+    first, encoding = marks["loading"] - marks["begin"], marks["end"] - marks["loaded"]
+    shares = [share for when, share in readings if marks["loaded"] <= when <= marks["end"]]
+    share = float(np.mean(shares)) * encoding / (first + encoding)
+    print(
+        f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores, {count} clips of {size}: "
+        f"{first:.2f} s to decode the first, {marks['loaded'] - marks['loading']:.2f} s to load the VAE, "
+        f"then {encoding / count:.2f} s a clip at {np.mean(shares):.1%} ({len(shares)} readings). "
+        f"Busy {share:.1%} with the first decode counted as idle."
+    )
+    return {"the GPU is busy at least 85% of the time": share >= 0.85}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["rows", "long", "busy", "start"], metavar="{rows,long,busy}")
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--footage", type=Path)
+    parser.add_argument("--clips", type=int, default=10)
+    parser.add_argument("--size", type=int, nargs=3, default=[81, 480, 832], metavar=("FRAMES", "HEIGHT", "WIDTH"))
+    parser.add_argument("--gate", type=Path, help="after warming up, wait until this file exists")
+    parser.add_argument("--folder", type=Path, help="work here, and keep the files")
+    parser.add_argument("--flags", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.part == "start":
+        return start(args.folder, args.flags)
+    if args.part == "busy" and not (args.footage and any(args.footage.glob("*.mp4"))):
+        parser.error("busy needs --footage, a folder with mp4 files")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        if args.part == "busy":
+            targets = busy(folder, args.footage, args.clips, args.size, args.gate)
+        else:
+            targets = rows(folder, args.rows) if args.part == "rows" else long_video(folder)
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED'}: {target}")
+    sys.exit(not all(targets.values()))
+
+
+if __name__ == "__main__":
+    main()
