@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from reeltune.common import console, files
 from reeltune.common.errors import UserError
-from reeltune.common.models import export, families, lora_files
+from reeltune.common.models import export, families, lora, lora_files
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.lora_files import Lora
 from reeltune.common.models.spec import Spec
@@ -54,14 +53,11 @@ def choose_component(cfg: Config, spec: Spec) -> str:
     return EXPERTS[cfg.expert or "high"]
 
 
-def merge(model: Transformer, lora: Lora, folder: Path) -> None:
-    base = model.files()
-    shapes = base.shapes | {name: tuple(tensor.shape) for name, tensor in lora.tensors.items()}
-
+def merge(model: Transformer, change: Lora, folder: Path) -> None:
     def weight(name: str) -> Tensor:
-        return lora.merged(name, base.get(name, torch.empty(0)))
+        return change.merged(name, model.first_value(name)())
 
-    metadata = base.metadata | lora.metadata
+    shapes, metadata = lora_files.shapes_of(model), model.files().metadata | change.metadata
     export.write_pipeline(folder, model.spec, model.naming, model.component, shapes, weight, metadata)
 
 
@@ -78,27 +74,27 @@ def main(cfg: Config) -> None:
 
     experts = export.lora_folder(cfg.lora, spec, model.component)
     source = experts if cfg.expert and experts.is_dir() else cfg.lora
-    lora = lora_files.read(source, model, model.naming).scaled(cfg.strength)
-    if cfg.to == "diffusers" and lora.deltas:
+    change = lora.read(model, source).scaled(cfg.strength)
+    if cfg.to == "diffusers" and change.deltas:
         raise UserError(
-            f"{source} also changes whole weights, such as {min(lora.deltas)}, which diffusers' format cannot hold. "
+            f"{source} also changes whole weights, such as {min(change.deltas)}, which diffusers' format cannot hold. "
             "Use --to merged or --to comfyui."
         )
-    if cfg.to == "comfyui" and lora.tensors:
-        console.warn(f"ComfyUI has no layer for {min(lora.tensors)} and the like; they are left out.")
+    if cfg.to == "comfyui" and change.tensors:
+        console.warn(f"ComfyUI has no layer for {min(change.tensors)} and the like; they are left out.")
 
     try:
         if cfg.to == "merged":
-            merge(model, lora, cfg.output)
+            merge(model, change, cfg.output)
         else:
             with files.atomic(cfg.output) as draft:
                 if cfg.to == "diffusers":
-                    export.write_diffusers(draft, lora)
+                    export.write_diffusers(draft, change)
                 else:
-                    export.write_comfyui(draft, lora, lora_files.shapes_of(model), model.naming)
+                    export.write_comfyui(draft, change, lora_files.shapes_of(model), model.naming)
     except OSError as error:
         raise UserError(f"Cannot write --output {cfg.output}: {error}. Pick another place.") from error
-    console.say(f"Wrote {cfg.output}: {len(lora.layers)} LoRA layers, {cfg.to}.")
+    console.say(f"Wrote {cfg.output}: {len(change.layers)} LoRA layers, {cfg.to}.")
 
 
 if __name__ == "__main__":

@@ -169,6 +169,8 @@ def _write_encoders(folder: Path, spec: Spec) -> None:
             shutil.copytree(sources.fetch(spec, name), folder / name, copy_function=_share)
     for name in _EXPERT_FOLDERS.keys() & (index.keys() | spec.transformers.keys()):
         index[name] = _transformer_entry(spec) if name in spec.transformers else [None, None]
+    if (boundary := getattr(spec, "boundary", None)) is not None:  # the encoders' pipeline may have had one expert
+        index["boundary_ratio"] = boundary
     _write_json(folder / "model_index.json", index)
     if (spec.folder / sources.HINTS_FILE).is_file():
         shutil.copyfile(spec.folder / sources.HINTS_FILE, folder / sources.HINTS_FILE)

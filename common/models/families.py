@@ -1,6 +1,7 @@
 """For scripts that serve every family: the package that reads, builds, encodes for and samples a model."""
 
 import importlib
+from pathlib import Path
 from types import ModuleType
 
 from reeltune.common.errors import UserError
@@ -18,6 +19,10 @@ def of(model: str | None, base_model: str | None = None) -> ModuleType:
     """The package for these values of --model and --base-model. With neither, the default toy's."""
     if (name := base_model or model) is None:
         return named("wan")
+    if model and (Path(model).expanduser() / "high_noise_model").is_dir():  # Wan 2.2 in its original layout
+        return named("wan")
+    if base_model is None and Path(name).expanduser().is_file():
+        raise UserError(f"--model {name} is only a transformer. Name the pipeline with its encoders as --base-model.")
     folder, _ = sources.locate(name, "--base-model" if base_model else "--model")
     index = sources.read_json(folder / "model_index.json")
     for component in ("transformer", "transformer_2"):

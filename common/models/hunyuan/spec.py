@@ -11,7 +11,9 @@ from reeltune.common.models.spec import Spec
 _RELEASED = {"fps": 24, "height": 480, "width": 832, "frames": 49, "sample_steps": 50, "guidance": 6.0, "defaults": {}}
 
 
-def read_spec(model: str | None, base_model: str | None = None) -> Spec:
+def read_spec(model: str | None, base_model: str | None = None, start_image: bool = False) -> Spec:
+    if start_image:
+        raise UserError("HunyuanVideo is a text-to-video model and takes no start image. Use a Wan I2V model.")
     model = model or str(ASSETS / "toy-hunyuan")
     if base_model is None and Path(model).expanduser().is_file():
         raise UserError(f"--model {model} is only a transformer. Name the pipeline with its encoders as --base-model.")

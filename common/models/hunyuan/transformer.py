@@ -78,7 +78,8 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
 
         scale, shift = linear(time, self.norm_out.linear, adapters).float().chunk(2, -1)
         video = linear(norm_modulate(video, 1 + scale, shift, EPS), self.proj_out, adapters)
-        return self._unpatchify(self.sequence.gather(video, 1, math.prod(grid)).unflatten(1, grid)).float()
+        velocity = self._unpatchify(self.sequence.gather(video, 1, math.prod(grid)).unflatten(1, grid))
+        return velocity.to(torch.float32, copy=True)  # FSDP's hook on the result must not sit on a view
 
     def _embed(
         self, embedder: Any, sigma: Tensor, pooled: Tensor, guidance: Tensor | None, adapters: Adapters
