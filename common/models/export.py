@@ -149,7 +149,8 @@ def _write_transformer(
             elements = 0
         shards[-1].append(name)
         elements += math.prod(shape)
-    places, size = {}, 0
+    places: dict[str, str] = {}
+    size = 0
     for number, names in enumerate(shards, start=1):
         file = f"diffusion_pytorch_model{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
         tensors = {name: weight(name) for name in names}

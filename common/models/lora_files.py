@@ -143,7 +143,7 @@ def _flat(layer: str) -> str:
 
 def _links(shapes: Shapes, naming: Naming) -> dict[str, Link]:
     """Every name under which a file may address one of this model's layers."""
-    links = {}
+    links: dict[str, Link] = {}
     for layer in {split_name(name)[0] for name in shapes}:
         link = naming.from_diffusers(layer)
         links |= {_flat(spelling): link for spelling in link.spellings}

@@ -40,6 +40,13 @@ def test_captions_encode_as_in_the_pipeline(folder, pipeline):
         torch.testing.assert_close(one["pooled"], pooled[i])
 
 
+def test_a_tokenizer_labelled_as_llama_2s_is_read_as_its_file_says(folder, tmp_path):
+    config = shutil.copytree(folder, tmp_path / "model") / "tokenizer" / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    specs = (hunyuan.read_spec(str(path)) for path in (folder, tmp_path / "model"))
+    torch.testing.assert_close(*(conditioning(spec, "a red ball") for spec in specs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("size", [(1, 16, 32), (25, 16, 16), (5, 16, 272)], ids=["still", "long", "wide"])
 def test_clips_encode_in_the_vaes_own_tiles(folder, pipeline, size):
     spec = hunyuan.read_spec(str(folder))

@@ -163,5 +163,5 @@ def _add_branch(layer: nn.Module, adapters: Adapters, x: Tensor, branch: Tensor,
     return gate_residual(x, linear(branch, layer, adapters), gate)
 
 
-def _is_trained(module: nn.Module) -> bool:
-    return module.linear.weight.requires_grad or hasattr(module.linear, "lora_A")  # type: ignore[union-attr]
+def _is_trained(module: Any) -> bool:
+    return module.linear.weight.requires_grad or hasattr(module.linear, "lora_A")

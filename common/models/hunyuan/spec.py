@@ -1,6 +1,7 @@
 """Which HunyuanVideo model a folder holds, read from its configs alone."""
 
 from pathlib import Path
+from typing import Any
 
 from reeltune import ASSETS
 from reeltune.common.errors import UserError
@@ -39,6 +40,7 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
             "supported; for image-to-video use Wan."
         )
     solver = sources.read_json(folder / "scheduler" / "scheduler_config.json")
+    settings: dict[str, Any] = _RELEASED | {"shift": solver.get("shift", 7.0)} | sources.read_hints(folder)
     return Spec(
         family="hunyuan",
         folder=folder,
@@ -51,5 +53,5 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
         spatial_scale=vae["spatial_compression_ratio"],
         size_multiple=vae["spatial_compression_ratio"] * config["patch_size"],
         temporal_scale=vae["temporal_compression_ratio"],
-        **_RELEASED | {"shift": solver.get("shift", 7.0)} | sources.read_hints(folder),
+        **settings,
     )

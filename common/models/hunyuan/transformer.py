@@ -24,6 +24,13 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
     naming = names.NAMING
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
 
+    x_embedder: Any
+    context_embedder: Any
+    transformer_blocks: Any
+    single_transformer_blocks: Any
+    norm_out: Any
+    proj_out: Any
+
     def adopt(self) -> None:
         for block in self.transformer_blocks:
             block.__class__ = DualBlock
