@@ -2,18 +2,22 @@
 
 python recipes/generate.py --run runs/default --prompt "a red square moving left" --output out.mp4
 python recipes/generate.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --lora style.safetensors --prompt "..."
+python recipes/generate.py --high-noise-run runs/motion --low-noise-run runs/look --prompt "..."
 """
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from reeltune.common import console, data, rng
+from reeltune.common import console, data, distill, offload, rng
 from reeltune.common.attention import Backend
 from reeltune.common.errors import UserError
-from reeltune.common.models import families, lora
+from reeltune.common.models import families, lora, lora_files, wan
 from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.spec import Spec
+from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import launch
 from reeltune.common.run.finished import read_run
 
@@ -52,22 +56,103 @@ class Config:
     """Picks the starting noise."""
     attention: Backend = "auto"
     """The dense attention kernel; auto takes the fastest present."""
+    sparsity: float | None = None
+    """Of Wan's sparse attention. Default: what the weights were trained with."""
+    control_video: Path | None = None
+    """For Fun-Control: the pose, depth or edge video to follow."""
+    reference_image: Path | None = None
+    """For Fun-Control: a picture of the subject."""
+    high_noise_run: Path | None = None
+    """Take Wan 2.2's high-noise expert from this run, whatever --run says."""
+    low_noise_run: Path | None = None
+    """Take Wan 2.2's low-noise expert from this run."""
+    high_noise_lora: tuple[Path, ...] = ()
+    """LoRA files for the high-noise expert alone."""
+    low_noise_lora: tuple[Path, ...] = ()
+    """LoRA files for the low-noise expert alone."""
+
+    @property
+    def any_run(self) -> Path | None:
+        return self.run or self.high_noise_run or self.low_noise_run
 
 
-def with_run(cfg: Config) -> Config:
-    """Fill in from the run what the flags leave open."""
-    if cfg.run is None:
+def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
+    """Fill in from a run what the flags leave open. With `trained` false, take the model that it started from."""
+    if folder is None:
         return cfg
-    run = read_run(cfg.run)
+    run = read_run(folder)
     names = ("frames", "height", "width", "negative_prompt")
     cfg = replace(cfg, **{name: run.settings.get(name) for name in names if getattr(cfg, name) is None})
-    if run.settings["full"]:
+    if run.settings["full"] and trained:
         if cfg.model:
-            raise UserError(f"--run {cfg.run} trained a whole model, so --model has no part to play. Leave it out.")
-        return replace(cfg, model=str(run.weights))
+            raise UserError(f"The run {folder} trained a whole model, so --model has no part to play. Leave it out.")
+        return replace(cfg, model=str(run.weights), base_model=None)
     if cfg.model is None:
         cfg = replace(cfg, model=run.settings["model"], base_model=run.settings["base_model"])
-    return replace(cfg, lora=(run.weights, *cfg.lora))
+    return replace(cfg, lora=(run.weights, *cfg.lora)) if trained else cfg
+
+
+def for_expert(cfg: Config, which: str) -> Config:
+    """The flags as they apply to the `high` or the `low` noise expert."""
+    expert = wan.EXPERTS[which]
+    run, loras = getattr(cfg, f"{which}_noise_run"), getattr(cfg, f"{which}_noise_lora")
+    if run and read_run(run).settings.get("experts") not in (which, "both"):
+        raise UserError(f"--{which}-noise-run {run} did not train the {which}-noise expert. Pass a run that did.")
+    own = with_run(cfg, run or cfg.any_run, trained=bool(run or cfg.run))
+    for path in own.lora:
+        if not any(either.own_lora(path) for either in wan.EXPERTS.values()):
+            raise UserError(f"{path} fits either expert. Pass it as --high-noise-lora or as --low-noise-lora.")
+    paths = [*map(expert.own_lora, own.lora), *(expert.own_lora(path) or path for path in loras)]
+    return replace(own, lora=tuple(path for path in paths if path))
+
+
+def read_spec(cfg: Config, experts: bool) -> Any:
+    spec = families.of(cfg.model, cfg.base_model).read_spec(cfg.model, cfg.base_model, cfg.image is not None)
+    return wan.with_experts(spec) if experts else spec
+
+
+def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[str, Any]]:
+    """A transformer with its LoRAs but no weights yet, and what its files say about how it was trained."""
+    dit = families.named(spec.family).build(spec, ModelConfig(full=True, attention=cfg.attention), component)
+    dit.requires_grad_(False)
+    for index, path in enumerate(cfg.lora):
+        lora.apply(dit, path, cfg.strength, f"lora{index}")
+    metadata = dict(dit.files().metadata)
+    for path in cfg.lora:
+        metadata |= lora_files.read_metadata(path)
+    dit.use_sparsity(metadata.get("sparsity") if cfg.sparsity is None else cfg.sparsity)
+    return dit, metadata
+
+
+def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[float] | None]:
+    """The completed flags, the spec, each transformer by component, and a distilled student's timesteps."""
+    cfg = with_run(flags, flags.any_run)
+    named = cfg.high_noise_run or cfg.low_noise_run or cfg.high_noise_lora or cfg.low_noise_lora
+    spec = read_spec(cfg, bool(named) or any(e.own_lora(path) for e in wan.EXPERTS.values() for path in cfg.lora))
+    built = {}
+    if len(spec.transformers) == 1:
+        built = {component: build(cfg, spec, component) for component in spec.transformers}
+    else:
+        for which, expert in wan.EXPERTS.items():
+            own = for_expert(flags, which)
+            built[expert.component] = build(own, spec.check_partner(read_spec(own, experts=True)), expert.component)
+    timesteps, *others = (metadata.get("timesteps") for _, metadata in built.values())
+    if any(other != timesteps for other in others):
+        raise UserError("The two experts were not distilled for the same timesteps. Take both from one run.")
+    if timesteps and (cfg.steps is not None or cfg.guidance is not None):
+        raise UserError(
+            f"This student always takes {len(timesteps)} steps, unguided. Leave out --steps and --guidance."
+        )
+    return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
+
+
+def load(dits: list[Transformer], device: torch.device) -> None:
+    """Two experts take turns on a GPU."""
+    turns = offload.Turns(device) if len(dits) > 1 and device.type == "cuda" else None
+    for dit in dits:
+        dit.load_weights("cpu" if turns else device)
+        if turns:
+            turns.add(dit)
 
 
 def main(cfg: Config) -> None:
@@ -75,16 +160,14 @@ def main(cfg: Config) -> None:
         raise UserError(f"--output {cfg.output} must name an .mp4 file.")
     if cfg.steps is not None and cfg.steps < 1:
         raise UserError(f"--steps is {cfg.steps}; it must be 1 or more.")
-    cfg = with_run(cfg)
-    family = families.of(cfg.model, cfg.base_model)
-    spec = family.read_spec(cfg.model, cfg.base_model, start_image=cfg.image is not None)
-    dit = family.build(spec, ModelConfig(full=True, attention=cfg.attention)).requires_grad_(False)
-    for index, path in enumerate(cfg.lora):
-        lora.apply(dit, path, cfg.strength, f"lora{index}")
+    cfg, spec, dits, timesteps = build_all(cfg)
+    family = families.named(spec.family)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dit.compute_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    console.say(f"Sampling on {device} in {dit.compute_dtype}, with {dit.dense(device)} attention.")
+    for component, dit in dits.items():
+        dit.compute_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        attention = f"{dit.dense(device)} attention" if dit.sparsity is None else f"sparsity {dit.sparsity:g}"
+        console.say(f"{component}: on {device} in {dit.compute_dtype}, with {attention}.")
     (prompt,) = data.encode_prompts(
         family.Encoder(spec),
         device,
@@ -93,9 +176,12 @@ def main(cfg: Config) -> None:
         height=spec.height if cfg.height is None else cfg.height,
         width=spec.width if cfg.width is None else cfg.width,
         negative_prompt=cfg.negative_prompt or "",
-        media={"image": cfg.image},
+        media={"image": cfg.image, "control_video": cfg.control_video, "reference_image": cfg.reference_image},
     )
-    sampler = family.Sampler(spec, dit.load_weights(device))
+    load(list(dits.values()), device)
+    sampler = family.Sampler(spec, *dits.values())
+    if timesteps:
+        sampler = distill.FewStepSampler(lambda sigma: dits[spec.component_at(sigma)], timesteps, sampler)
     noise = rng.generator(cfg.seed, "sample", 0)
     latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, noise, cfg.steps, cfg.guidance)
     data.write_video(cfg.output, sampler.decode(latents), spec.fps)

@@ -5,17 +5,19 @@ accelerate launch recipes/wan_lora.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers -
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reeltune.common import data, schedulers
+from reeltune.common import data, schedulers, sparse
+from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.run import Loss, Run, TrainConfig, launch
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig):
+class Config(TrainConfig, sparse.SparseConfig):
     """Fine-tune a Wan model on captioned clips."""
 
     timestep_sampling: schedulers.Density = "uniform"
@@ -24,6 +26,8 @@ class Config(TrainConfig):
     """Above 1, training favours noisier inputs. Default: the model's sampling shift."""
     start_image: bool = False
     """Train TI2V-5B, which does both tasks, as image-to-video: each clip's first frame is given."""
+
+    fixed: ClassVar = (*TrainConfig.fixed, "sparsity")
 
 
 def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor) -> Loss:
@@ -36,14 +40,14 @@ def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor) -> Loss:
 
 def main(cfg: Config) -> None:
     spec = wan.read_spec(cfg.model, cfg.base_model, cfg.start_image)
+    if len(spec.transformers) > 1:
+        raise UserError(f"--model {cfg.model} has two experts. Train it with recipes/wan22_moe_low_high_noise.py.")
     cfg = cfg.for_model(spec)
     shift = cfg.shift or spec.shift_at(cfg.height, cfg.width)
     model = wan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
 
     with Run(cfg, spec, recipe="wan_lora") as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
-        if cfg.dry_run:
-            return
         role = run.train("transformer", model)
         sampler = wan.Sampler(spec, role.model)
 
@@ -51,6 +55,8 @@ def main(cfg: Config) -> None:
             return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
 
         for step in run.steps():  # from the newest checkpoint; step 0 only evaluates the starting point
+            role.model.sparsity = cfg.sparsity_at(step)
+            run.metadata = sparse.metadata(role.model.sparsity)
             if step > 0:
                 losses = (flow_loss(role.model, batch, draw_sigma(batch)) for batch in clips.at(step))
                 run.log(step, role.update(step, losses))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from reeltune.common import console, rng
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora_files
+from reeltune.common.models import lora_files, tensor_files
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.lora_files import Factors, Lora
 from reeltune.common.models.transformer import Transformer
@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=Transformer)
 
 def make_trainable(model: Model, cfg: ModelConfig, adapter: str = "default") -> Model:
     """Give `model` the trained weights that `cfg` asks for: all of its own, or a new adapter."""
-    start = lora_files.read(cfg.init_lora, model, model.naming) if cfg.init_lora else Lora({})
+    start = read(model, cfg.init_lora) if cfg.init_lora else Lora({})
     if cfg.full:
         _merge(model, start)
         model.requires_grad_(True)
@@ -48,12 +48,18 @@ def make_trainable(model: Model, cfg: ModelConfig, adapter: str = "default") -> 
 
 def apply(model: Model, path: Path, strength: float = 1.0, adapter: str = "loaded") -> Model:
     """Add a LoRA file as a frozen adapter. It is not merged, since bf16 weights would round a small update away."""
-    lora = lora_files.read(path, model, model.naming)
+    lora = read(model, path)
     _merge(model, Lora({}, lora.tensors, lora.deltas), strength)
     layers = {layer: Factors(down, up * strength) for layer, (down, up) in lora.layers.items()}
     if layers:
         _attach(model, adapter, {layer: len(down) for layer, (down, _) in layers.items()}, 1.0, layers, 0, False)
     return model
+
+
+def read(model: Transformer, path: Path) -> Lora:
+    """A LoRA file for `model`, which gains any optional layers that the file adapts."""
+    model.make_room(tensor_files.open_file(lora_files.find(path))[0])
+    return lora_files.read(path, model, model.naming)
 
 
 def _targets(model: Transformer, endings: tuple[str, ...] | None) -> list[str]:
@@ -62,7 +68,8 @@ def _targets(model: Transformer, endings: tuple[str, ...] | None) -> list[str]:
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | LoraLayer) and not re.search(r"\.(lora_[AB]\.\w+|base_layer)$", name)
     ]
-    matches = {end: [n for n in layers if f".{n}".endswith(f".{end}")] for end in endings or model.lora_targets}
+    endings = (*(endings or model.lora_targets), *model.always_adapted)
+    matches = {end: [n for n in layers if f".{n}".endswith(f".{end}")] for end in endings}
     if unmatched := [end for end, found in matches.items() if not found]:
         kinds = sorted({re.sub(r"^\w*blocks\.\d+\.", "", name) for name in layers})
         raise UserError(

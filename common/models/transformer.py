@@ -1,6 +1,6 @@
 """What every family's transformer offers to the rest of the project, on top of its diffusers class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -27,6 +27,8 @@ class Transformer(_Module):
     naming: ClassVar[Naming]
     lora_targets: ClassVar[tuple[str, ...]]
     """The layers that a LoRA adapts by default."""
+    always_adapted: tuple[str, ...] = ()
+    """Layers that a LoRA adapts whatever --lora-targets says."""
     fp32_weights: ClassVar[tuple[str, ...]] = ()
     """Frozen weights with one of these as a part of their name stay in fp32."""
 
@@ -39,6 +41,8 @@ class Transformer(_Module):
     sequence: SequenceGroup
     activation_budget: int | None
     """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
+    sparsity: float | None = None
+    """Of calls that name no attention; None is dense. After `use_sparsity` it may be set at any time."""
     adapters: Adapters
     """The adapters that act when a call names none."""
     files: Callable[[], weight_files.Weights]
@@ -64,6 +68,14 @@ class Transformer(_Module):
     def adopt(self) -> None:
         """Turn the diffusers blocks into ours."""
         raise NotImplementedError
+
+    def make_room(self, names: Iterable[str]) -> None:
+        """Add any optional layers that a file with these keys has weights for."""
+
+    def use_sparsity(self, sparsity: float | None) -> None:
+        """Choose sparse attention, or with None dense, before any weights load."""
+        if sparsity is not None:
+            raise UserError("Only Wan models have sparse attention. Leave out --sparsity.")
 
     def units(self) -> list[Any]:
         """The blocks in running order. Each has a `footprint`, and reads its weights only inside its own forward."""

@@ -1,5 +1,6 @@
 """One Wan block on diffusers' weights and the fused kernels."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,7 @@ from reeltune.common import memory
 from reeltune.common.attention import Attention, Dense, Grid
 from reeltune.common.models.layers import Adapters, linear, linears
 from reeltune.common.parallel import SequenceGroup
+from reeltune.common.sparse import Sparse
 from reeltune.kernels.gate_residual import gate_residual
 from reeltune.kernels.norm_modulate import norm_modulate
 from reeltune.kernels.qk_norm_rope import qk_norm_rope
@@ -26,7 +28,7 @@ class Pass(SimpleNamespace):
     rope: Tensor
     """For this rank's tokens."""
     text_bias: Tensor | None
-    attention: Attention
+    attention: Attention | Sparse
     dense: Dense
     sequence: SequenceGroup
     adapters: Adapters
@@ -44,12 +46,16 @@ class WanBlock(WanTransformerBlock):
         width, hidden = self.attn1.to_q.in_features, self.ffn.net[2].in_features
         cross = width if self.attn2.add_k_proj is None else 2 * width
         branch = width if self.scale_shift_table.requires_grad else 0  # a trained gate's gradient needs its branch
+        sparse = width if hasattr(self, "to_gate_compress") else 0
+        # Sparse attention holds twice as much as dense and costs a fraction, so it may give way when memory is short.
+        attention = {"attention": width + sparse}
         return memory.Footprint(
-            required={"attention": width, "ffn_out": width + branch},
-            optional={"cross_attention": cross, "attention_out": width + branch, "cross_out": width}
-            | {"ffn_in": hidden, "qkv": 3 * width, "cross_q": width},
-            whole=13 * width + 2 * cross + 2 * branch + 2 * hidden,
-            scratch=3 * width + hidden,
+            required={"ffn_out": width + branch} | ({} if sparse else attention),
+            optional=(attention if sparse else {})
+            | {"cross_attention": cross, "attention_out": width + branch, "cross_out": width}
+            | {"ffn_in": hidden, "qkv": 3 * width + sparse, "cross_q": width},
+            whole=13 * width + 2 * cross + 2 * branch + 2 * hidden + 2 * sparse,
+            scratch=3 * width + hidden + sparse,
         )
 
     def _run(
@@ -74,14 +80,17 @@ class WanBlock(WanTransformerBlock):
 
     def _self_attention(self, once: memory.Once, x: Tensor, shared: Pass) -> Tensor:
         attn = self.attn1
-        q, k, v = once("qkv", lambda x: linears(x, (attn.to_q, attn.to_k, attn.to_v), shared.adapters), x)
+        layers = [attn.to_q, attn.to_k, attn.to_v]
+        if isinstance(shared.attention, Sparse):
+            layers.append(self.to_gate_compress)
+        q, k, *v_and_gate = once("qkv", lambda x: linears(x, layers, shared.adapters), x)
         q, k = self._normed(q, attn.norm_q, shared.rope), self._normed(k, attn.norm_k, shared.rope)
 
         def attend(*whole: Tensor) -> Tensor:
             return once("attention", lambda *qkv: shared.attention(*qkv, grid=shared.grid), *whole)
 
-        frames, height, width = shared.grid
-        return shared.sequence.attend(attend, q, k, self._heads(v), length=frames * height * width).flatten(2)
+        tensors = q, k, *map(self._heads, v_and_gate)
+        return shared.sequence.attend(attend, *tensors, length=math.prod(shared.grid)).flatten(2)
 
     def _cross_attention(
         self, once: memory.Once, x: Tensor, text: Tensor, image: Tensor | None, shared: Pass

@@ -26,9 +26,13 @@ class Encoder:
 
     def __init__(self, spec: WanSpec) -> None:
         self.spec = spec
+        if spec.control:
+            self.required_media, self.optional_media = ("control_video",), ("reference_image", "image")
         self._uses_clip = bool(spec.config.get("image_dim"))
         clip = ("image_encoder", "image_processor") if self._uses_clip else ()
         task = "i2v" if spec.image_channels else "first-frame" if spec.needs_image else "t2v"
+        if spec.control:
+            task = "control+image" if spec.needs_image else "control"
         self.text_identity = f"wan-1 {sources.component_identity(spec, 'text_encoder', 'tokenizer')}"
         self.video_identity = f"wan-1 {task} {sources.component_identity(spec, 'vae', *clip)}"
 
@@ -66,6 +70,8 @@ class Encoder:
             encoded: Tensors = {}
             if "video" in media:
                 encoded["latents"] = vae.encode(vae.pixels(media["video"]))
+            if self.spec.control:
+                return encoded | self._control(vae, media)
             if not self.spec.needs_image:
                 return encoded
             image = media["video" if "video" in media else "image"][:1]
@@ -95,6 +101,19 @@ class Encoder:
         mask = latents.new_zeros(self.spec.temporal_scale, *latents.shape[1:])
         mask[:, 0] = 1
         return torch.cat([mask, latents])
+
+    def _control(self, vae: Vae, media: Tensors) -> Tensors:
+        """The control video's latents, then the start image's channels, which are zero without one."""
+        control = vae.encode(vae.pixels(media["control_video"]))
+        image = media.get("image", media.get("video") if self.spec.needs_image else None)
+        if image is None:
+            start = control.new_zeros(self.spec.temporal_scale + len(control), *control.shape[1:])
+        else:
+            start = self._image_channels(vae, image[:1], len(media["control_video"]))
+        encoded = {"condition": torch.cat([control, start])}
+        if "reference_image" in media:
+            encoded["reference"] = vae.encode(vae.pixels(media["reference_image"]))
+        return encoded
 
     @contextmanager
     def _clip(self, device: torch.device) -> Iterator[Callable[[Tensor], Tensor]]:

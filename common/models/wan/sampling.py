@@ -14,8 +14,10 @@ from reeltune.common.models.wan.vae import Vae
 
 
 class Sampler:
-    def __init__(self, spec: WanSpec, dit: nn.Module) -> None:
-        self.spec, self.dit = spec, dit
+    def __init__(self, spec: WanSpec, dit: nn.Module, low_noise_dit: nn.Module | None = None) -> None:
+        """With two experts, `dit` is the high-noise one."""
+        assert (low_noise_dit is None) == (spec.boundary is None), "a sampler needs all of the model's experts"
+        self.spec, self.dit, self.low_noise_dit = spec, dit, low_noise_dit
 
     @property
     def device(self) -> torch.device:
@@ -36,14 +38,15 @@ class Sampler:
         """Latents [batch, *latent_shape]. `negative` replaces the text in `conditioning` for the unguided pass."""
         conditioning = {name: value.to(self.device) for name, value in conditioning.items()}
         negative = conditioning | {"text": negative["text"].to(self.device).expand(len(conditioning["text"]), -1, -1)}
-        guidance = self.spec.guidance if guidance is None else guidance
         latents = torch.randn(len(conditioning["text"]), *latent_shape[-4:], generator=generator).to(self.device)
         solver = self._solver(steps or self.spec.sample_steps, latent_shape)
         for timestep in solver.timesteps:
             sigma = torch.full((len(latents),), timestep.item() / 1000, device=self.device)
-            velocity = self.dit(latents, sigma, conditioning)
-            if guidance > 1:
-                velocity = torch.lerp(self.dit(latents, sigma, negative), velocity, guidance)
+            dit, scale = self._serving(timestep.item())
+            scale = scale if guidance is None else guidance
+            velocity = dit(latents, sigma, conditioning)
+            if scale > 1:
+                velocity = torch.lerp(dit(latents, sigma, negative), velocity, scale)
             latents = solver.step(velocity, timestep, latents).prev_sample
         if "first_frame" in conditioning:
             latents[:, :, :1] = conditioning["first_frame"]
@@ -54,6 +57,12 @@ class Sampler:
         vae = Vae(self.spec, self.device)
         with memory.freeing(vae.model):
             return vae.decode(latents.reshape(latents.shape[-4:]))
+
+    def _serving(self, timestep: float) -> tuple[nn.Module, float]:
+        """The transformer for this timestep, and its usual guidance scale."""
+        if self.low_noise_dit is not None and self.spec.component_at(timestep / 1000) == "transformer_2":
+            return self.low_noise_dit, self.spec.low_noise_guidance
+        return self.dit, self.spec.guidance
 
     def _solver(self, steps: int, latent_shape: tuple[int, ...]) -> Any:
         config = sources.read_json(self.spec.folder / "scheduler" / "scheduler_config.json")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reeltune import ASSETS
+from reeltune.common import console
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources, weight_files
 from reeltune.common.models.spec import Spec
@@ -15,19 +16,49 @@ from reeltune.common.models.wan import names
 class WanSpec(Spec):
     image_channels: bool
     """The start image comes in as extra input channels (the 14B image-to-video models)."""
+    control: bool
+    """Fun-Control: a control video comes in as further channels, and the start image is optional."""
     boundary: float | None
     """With two experts: the high-noise one serves shifted sigmas from here up."""
     low_noise_guidance: float
     large_shift: float
     """The shift at 720p."""
 
+    def component_at(self, sigma: float) -> str:
+        """The transformer that serves a shifted noise level."""
+        if self.boundary is None:
+            return next(iter(self.transformers))
+        return "transformer" if sigma >= self.boundary else "transformer_2"
+
+    def noise_range(self, component: str) -> tuple[float, float]:
+        """The shifted noise levels that a transformer serves. The boundary itself is the high-noise expert's."""
+        if self.boundary is None:
+            return 0.0, 1.0
+        return (self.boundary, 1.0) if component == "transformer" else (0.0, self.boundary)
+
+    def check_partner(self, other: "WanSpec") -> "WanSpec":
+        """`other`, if one of its experts can take over a clip from one of this model's."""
+        ours, theirs = (
+            (spec.boundary, spec.spatial_scale, spec.config["in_channels"], spec.config["text_dim"])
+            for spec in (self, other)
+        )
+        if ours != theirs:
+            raise UserError(
+                "The two experts come from different kinds of model: their boundary, VAE scale, input channels and "
+                f"text width are {ours} and {theirs}. Combine runs that started from the same --model."
+            )
+        return other
+
     def shift_at(self, height: int, width: int) -> float:
         return self.large_shift if height * width >= 640 * 1024 else self.shift
 
 
 def read_spec(model: str | None, base_model: str | None = None, start_image: bool = False) -> WanSpec:
-    """`start_image` makes TI2V-5B, which does both tasks, an image-to-video model."""
+    """`start_image` makes TI2V-5B or Fun-Control, which can do without one, an image-to-video model."""
     model = model or str(ASSETS / "toy-wan")
+    local = _local_transformers(model)
+    if len(local) == 2 and base_model is None:
+        base_model = _released_base(model, local["transformer"])
     if base_model is None and Path(model).expanduser().is_file():
         raise UserError(
             f"--model {model} is only a transformer. Name its VAE and text encoder's pipeline as --base-model."
@@ -42,30 +73,36 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
         )
     transformers = {name: folder / name for name, found in classes.items() if found}
     if base_model:
-        path = Path(model).expanduser().resolve()
-        if not path.exists():
+        if not local:
             raise UserError(f"--model {model}: no such file. With --base-model, it names a local transformer.")
         head_size = sources.read_json(next(iter(transformers.values())) / "config.json")["attention_head_dim"]
-        transformers = {"transformer": path}
-        config = names.infer_config(weight_files.open_weights(path, names.NAMING).shapes, head_size)
+        transformers = local
+        config = names.infer_config(weight_files.open_weights(local["transformer"], names.NAMING).shapes, head_size)
     else:
         config = sources.read_json(next(iter(transformers.values())) / "config.json")
 
     vae = sources.read_json(folder / "vae" / "config.json")
     channels, scale = vae.get("z_dim", 16), vae.get("scale_factor_spatial", 8)
     temporal_scale = vae.get("scale_factor_temporal", 4)
-    image_channels = config["in_channels"] == 2 * channels + temporal_scale
+    control = config["in_channels"] == 3 * channels + temporal_scale
+    image_channels = control or config["in_channels"] == 2 * channels + temporal_scale
     if not (image_channels or config["in_channels"] == channels) or config.get("pos_embed_seq_len"):
         raise UserError(
             f"{model} takes {config['in_channels']} input channels beside a VAE of {channels}, or a last frame, so it "
-            "is not a text- or image-to-video model for that VAE. Check --model and --base-model."
+            "is no text-to-video, image-to-video or Wan 2.2 Fun-Control model for that VAE. Check --model and --base-model."
         )
     both_tasks = bool(index.get("expand_timesteps"))
     if start_image and not (image_channels or both_tasks):
         raise UserError(f"{model} is a text-to-video model and takes no start image. Use an I2V model or TI2V-5B.")
 
-    boundary = index.get("boundary_ratio") if len(transformers) == 2 else None
-    settings = _released_settings(both_tasks, image_channels, experts=index.get("boundary_ratio") is not None)
+    boundary = None
+    if len(transformers) == 2:  # a --base-model's boundary may be another task's
+        boundary = (None if base_model else index.get("boundary_ratio")) or released_boundary(image_channels)
+        if not 0 < boundary < 1:
+            raise UserError(
+                f"boundary_ratio in {folder / 'model_index.json'} must lie between 0 and 1, not {boundary}."
+            )
+    settings = _released_settings(both_tasks, image_channels, experts=bool(boundary or index.get("boundary_ratio")))
     hints = sources.read_hints(folder)
     settings = {"large_shift": settings["shift"], "low_noise_guidance": settings["guidance"], **settings, **hints}
     settings["large_shift"] = hints.get("shift", settings["large_shift"])
@@ -77,8 +114,9 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
         config=config,
         transformers=transformers,
         identity=hub_id if hub_id and not base_model else sources.fingerprint(*transformers.values()),
-        needs_image=image_channels or start_image,
+        needs_image=start_image or (image_channels and not control),
         image_channels=image_channels,
+        control=control,
         boundary=boundary,
         latent_channels=channels,
         spatial_scale=scale,
@@ -86,6 +124,30 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
         temporal_scale=temporal_scale,
         **settings,
     )
+
+
+def released_boundary(image: bool) -> float:
+    return 0.9 if image else 0.875
+
+
+def _local_transformers(model: str) -> dict[str, Path]:
+    """What `model` holds if it is no pipeline: two experts in the layout of Wan's authors, or one transformer."""
+    path = Path(model).expanduser().resolve()
+    experts = {"transformer": path / "high_noise_model", "transformer_2": path / "low_noise_model"}
+    missing = [folder for folder in experts.values() if not folder.is_dir()]
+    if len(missing) == 1:
+        raise UserError(f"--model {model} lacks {missing[0].name}/. Download both experts, even to train one.")
+    return experts if not missing else {"transformer": path} if path.exists() else {}
+
+
+def _released_base(model: str, expert: Path) -> str:
+    """The authors' layout keeps its VAE and text encoder in formats of its own. This pipeline has the same two."""
+    config = names.infer_config(weight_files.open_weights(expert, names.NAMING).shapes, head_dim=1)
+    if (config["out_channels"], config["text_dim"]) != (16, 4096):
+        raise UserError(f"--model {model} has no released model's sizes. Name its VAE's pipeline as --base-model.")
+    base = f"Wan-AI/Wan2.2-{'T2V' if config['in_channels'] == 16 else 'I2V'}-A14B-Diffusers"
+    console.say(f"The VAE and text encoder come from {base}; --base-model names another pipeline.")
+    return base
 
 
 def _released_settings(both_tasks: bool, image: bool, experts: bool) -> dict[str, Any]:

@@ -1,23 +1,30 @@
 """Wan's forward pass (Wan team, "Wan: Open and Advanced Large-Scale Video Generative Models")."""
 
 import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
-from torch import Tensor
+from torch import Tensor, nn
 
-from reeltune.common.attention import Attention
+from reeltune.common.attention import Attention, Grid
+from reeltune.common.errors import UserError
 from reeltune.common.models import rope
 from reeltune.common.models.layers import Adapters, linear
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.models.wan import names
 from reeltune.common.models.wan.block import Pass, WanBlock
+from reeltune.common.models.wan.spec import WanSpec
+from reeltune.common.sparse import Sparse, SparseConfig
 from reeltune.kernels.norm_modulate import norm_modulate
 
 TEXT_TOKENS = 512
 """Wan attends to this many text tokens, the zero padding included."""
+GATE = "to_gate_compress"
+"""Sparse attention's gate, under the name that FastWan's checkpoints use."""
 
 
 class WanTransformer(Transformer, WanTransformer3DModel):
@@ -25,9 +32,46 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
     fp32_weights = tuple(WanTransformer3DModel._keep_in_fp32_modules)
 
+    spec: WanSpec
+
     def adopt(self) -> None:
         for block in self.blocks:
             block.__class__ = WanBlock
+        if self.spec.control:
+            channels, patch = self.spec.latent_channels, tuple(self.config.patch_size[1:])
+            self.ref_conv = nn.Conv2d(channels, self.proj_out.in_features, patch, patch, device="meta")
+
+    @property
+    def gated(self) -> bool:
+        return GATE in self.always_adapted
+
+    def add_gates(self) -> None:
+        """Give each block sparse attention's gate: the checkpoint's, or zeros. A LoRA made afterwards adapts it."""
+        if self.gated:
+            return
+        self.always_adapted = (GATE,)
+        for number, block in enumerate(self.blocks):
+            width = block.attn1.to_q.in_features
+            block.add_module(GATE, nn.Linear(width, width, device="meta").requires_grad_(False))
+            for name, parameter in block.to_gate_compress.named_parameters(f"blocks.{number}.{GATE}"):
+                self.fresh[name] = partial(_stored_or_zeros, self.files, name, parameter.shape)
+
+    def use_sparsity(self, sparsity: float | None) -> None:
+        SparseConfig(sparsity).check_sparsity()
+        if sparsity is not None:
+            self.add_gates()
+        elif self.gated:
+            raise _needs_sparsity()
+        self.sparsity = sparsity
+
+    def make_room(self, names: Iterable[str]) -> None:
+        if any(GATE in name for name in names):
+            self.add_gates()
+
+    def check_files(self) -> None:
+        if not self.gated and any(GATE in name for name in self.files()):  # a Hub model, whose keys show only now
+            raise _needs_sparsity()
+        super().check_files()
 
     def units(self) -> list[WanBlock]:
         return list(self.blocks)
@@ -38,12 +82,13 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         sigma: Tensor,
         conditioning: Tensors,
         adapters: Adapters | None = None,
-        attention: Attention | None = None,
+        attention: Attention | Sparse | None = None,
     ) -> Tensor:
         """The fp32 velocity at `sigma`, which is [batch] or, a level for each frame, [batch, frames].
 
         `conditioning` has `text`, and for image-to-video either `condition` (extra input channels, beside CLIP's
         `image_embeds` on Wan 2.1) or `first_frame` (TI2V-5B: a clean latent that takes the place of frame 0).
+        Fun-Control has `condition`, and perhaps `reference`: one latent frame, which joins the clip in front.
         """
         adapters = self.adapters if adapters is None else adapters
         sigma = sigma.reshape(len(latents), -1)
@@ -52,15 +97,13 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             sigma = F.pad(sigma.expand(-1, latents.shape[2])[:, 1:], (1, 0))
         if "condition" in conditioning:
             latents = torch.cat([latents, conditioning["condition"]], 1)
+        reference = conditioning.get("reference")
+        if reference is not None and sigma.shape[1] > 1:
+            sigma = torch.cat([sigma[:, :1], sigma], 1)
 
         with torch.autocast(latents.device.type, enabled=False):
-            patches = self._patchify(latents.to(self.compute_dtype))
-            grid = patches.shape[1], patches.shape[2], patches.shape[3]
+            x, grid = self._embed_clip(latents, reference)
             tokens = math.prod(grid)
-            weight, bias = self.patch_embedding.weight.flatten(1), self.patch_embedding.bias
-            x = F.linear(
-                self.sequence.split(patches.flatten(1, 3), 1), weight.to(patches.dtype), bias.to(patches.dtype)
-            )
             time, block_time = self._embed_time(self._local_sigmas(sigma, tokens, x.shape[1]), adapters)
             text, text_bias = self._embed_text(conditioning["text"], adapters)
             image = self._embed_image(conditioning["image_embeds"], adapters) if self.config.image_dim else None
@@ -71,7 +114,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
                 grid=grid,
                 rope=self.sequence.split(angles, 0),
                 text_bias=text_bias,
-                attention=attention or dense,
+                attention=attention or (dense if self.sparsity is None else Sparse(self.sparsity)),
                 dense=dense,
                 sequence=self.sequence,
                 adapters=adapters,
@@ -81,7 +124,19 @@ class WanTransformer(Transformer, WanTransformer3DModel):
 
             shift, scale = (self.scale_shift_table.to(time.dtype) + time[:, :, None]).unbind(2)
             x = linear(norm_modulate(x, 1 + scale, shift, self.norm_out.eps), self.proj_out, adapters)
-            return self._unpatchify(self.sequence.gather(x, 1, tokens).unflatten(1, grid)).float()
+            x = self.sequence.gather(x, 1, tokens).unflatten(1, grid)
+            return self._unpatchify(x if reference is None else x[:, 1:]).float()
+
+    def _embed_clip(self, latents: Tensor, reference: Tensor | None) -> tuple[Tensor, Grid]:
+        """This rank's tokens, and the whole grid."""
+        patches = self._patchify(latents.to(self.compute_dtype))
+        frames, height, width = patches.shape[1:4]
+        if reference is None:
+            x = _convolve(self.sequence.split(patches.flatten(1, 3), 1), self.patch_embedding)
+            return x, (frames, height, width)
+        front = _convolve(self._patchify(reference.to(self.compute_dtype)), self.ref_conv)
+        x = torch.cat([front, _convolve(patches, self.patch_embedding)], 1)
+        return self.sequence.split(x.flatten(1, 3), 1), (frames + 1, height, width)
 
     def _patchify(self, latents: Tensor) -> Tensor:
         """[batch, *grid, channels * patch], in the order of the patch convolution's weights."""
@@ -130,3 +185,20 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         x = norm_modulate(image.to(self.compute_dtype), first.weight, first.bias, first.eps)
         x = linear(F.gelu(linear(x, embedder.ff.net[0].proj, adapters)), embedder.ff.net[2], adapters)
         return norm_modulate(x, last.weight, last.bias, last.eps)
+
+
+def _needs_sparsity() -> UserError:
+    return UserError(
+        f"These weights were trained with sparse attention (they have {GATE}), and dense attention would ignore a part "
+        "of them. Pass the --sparsity that they were trained with; FastWan's is 0.8 for 1.3B and 0.9 for 14B."
+    )
+
+
+def _convolve(patches: Tensor, layer: nn.Conv2d | nn.Conv3d) -> Tensor:
+    """A convolution whose stride is its size is a linear layer on patches."""
+    assert layer.bias is not None
+    return F.linear(patches, layer.weight.flatten(1).to(patches.dtype), layer.bias.to(patches.dtype))
+
+
+def _stored_or_zeros(files: Callable[[], Mapping[str, Tensor]], name: str, shape: torch.Size) -> Tensor:
+    return files()[name] if name in files() else torch.zeros(shape)
