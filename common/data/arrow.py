@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -48,19 +49,22 @@ def choose_split(splits: Collection[str], source: str, wanted: Wanted) -> str:
     raise UserError(f"{source} has no split {wanted.split or usual[0]}. It has: {names}. Choose with {flag}.")
 
 
-def in_split(files: list[str], root: str, wanted: Wanted) -> list[str]:
-    """Splits are folders (`train/a.mp4`, `data/train/0.tar`) or begin a shard's name (`data/train-00.parquet`)."""
+def outside_split(files: list[str], root: str, wanted: Wanted) -> set[str]:
+    """Splits are folders (`train/a.mp4`, `data/train/0.tar`) or begin a table's name (`data/train-00.parquet`)."""
     names = "|".join(map(re.escape, ["train", *_HELD_OUT, *filter(None, [wanted.split])]))
-    pattern = re.compile(rf"(?:data/)?({names})/|(?:.*/)?({names})(?:[-_.][^/]*)?\.(?:parquet|arrow|tar)$")
-    splits = [match and (match[1] or match[2]) for path in files for match in [pattern.match(path, len(root) + 1)]]
-    found = set(filter(None, splits))
-    if not wanted.split and "train" not in found and (None in splits or not found):
-        return files  # a folder named `test` among others is only a folder
+    pattern = re.compile(rf"(?:data/)?({names})/|(?:.*/)?({names})(?:[-_.][^/]*)?\.(?:parquet|arrow|tar|csv|jsonl)$")
+    splits = {path: match[1] or match[2] for path in files if (match := pattern.match(path, len(root) + 1))}
+    found = set(splits.values())
+    loose = {path for path in files if path not in splits and suffix(path) in MEDIA_SUFFIXES | {".parquet", ".tar"}}
+    if not wanted.split and (not found or (loose and (len(found) == 1 or "train" not in found))):
+        return set()  # a folder named `test` or `train` among others is only a folder
     chosen = choose_split(found, root, wanted)
-    loose = sum(split is None and suffix(path) in MEDIA_SUFFIXES for path, split in zip(files, splits, strict=True))
+    others = {path for path, split in splits.items() if split != chosen}
+    if all(suffix(path) not in MEDIA_SUFFIXES | {".tar"} for path in splits):
+        return others | {path for path in loose if suffix(path) == ".parquet"}  # the tables may name the loose clips
     if loose:
-        console.warn(f"{root}: {loose} clips outside the split {chosen} are left out. Give their folder as --data too.")
-    return [path for path, split in zip(files, splits, strict=True) if split == chosen]
+        console.warn(f"{root}: {len(loose):,} files are in no split and are left out, such as {min(loose)}.")
+    return others | loose
 
 
 @contextmanager
@@ -107,12 +111,13 @@ def read_table(path: str, columns: Collection[str], cache_folder: Path) -> list[
 
 
 def _others(wanted: Wanted) -> set[str]:
-    return {name for column in wanted.other_media for name in index.spellings(column)}
+    return {"scene_id", *(name for column in wanted.other_media for name in index.spellings(column))}
 
 
 def _records(dataset: Any, wanted: Collection[str]) -> list[text.Record]:
     """The `wanted` columns' values, with a Cell in place of anything bulky; the other columns hold None."""
     import pyarrow as pa
+    import pyarrow.compute as pc
 
     table = dataset.data
     stamp = cache.key(*(file_stamp(file["filename"]) for file in dataset.cache_files))
@@ -132,11 +137,11 @@ def _records(dataset: Any, wanted: Collection[str]) -> list[text.Record]:
                 Cell(column, i, (tuple(shape), str(dtypes[i]) if dtypes else "float32")) if shape and valid else None
                 for i, (shape, valid) in enumerate(zip(shapes, values.is_valid().to_pylist(), strict=True))
             ]
-        elif pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-            parts = dict(zip([field.name for field in kind], values.flatten(), strict=True))
-            paths = parts["path"].to_pylist() if "path" in parts else [None] * len(values)
-            embedded = parts["bytes"].is_valid().to_pylist()
-            columns[name] = [Cell(column, i) if embedded[i] else path for i, path in enumerate(paths)]
+        elif _is_media(kind):
+            columns[name] = _media(column)
+        elif _is_media(getattr(kind, "value_type", None)):  # the shots of a scene
+            shots = iter(_media(Column(table, stored, stamp, flat=True)))
+            columns[name] = [list(islice(shots, n or 0)) for n in pc.list_value_length(values).to_pylist()]
         elif "string" in str(kind) or pa.types.is_primitive(kind) or any(name in g for g in index.CAPTION_COLUMNS):
             columns[name] = values.to_pylist()
         else:  # bare bytes, or an array of latents
@@ -145,3 +150,15 @@ def _records(dataset: Any, wanted: Collection[str]) -> list[text.Record]:
     if len(table):
         found[:1] = [dict.fromkeys(names) | (found[0] if found else {})]  # so that messages can list every column
     return found
+
+
+def _is_media(kind: Any) -> bool:
+    """`datasets` stores a video or an image as a struct of `bytes` and `path`."""
+    return hasattr(kind, "get_field_index") and kind.get_field_index("bytes") >= 0
+
+
+def _media(column: Column) -> list[Cell | str | None]:
+    parts = dict(zip([field.name for field in column.values.type], column.values.flatten(), strict=True))
+    embedded = parts["bytes"].is_valid().to_pylist()
+    paths = parts["path"].to_pylist() if "path" in parts else [None] * len(embedded)
+    return [Cell(column, i) if embedded[i] else path for i, path in enumerate(paths)]

@@ -72,7 +72,7 @@ def clips(jobs: Mapping[str, Job], encoder: Encoder, store: cache.Cache, world: 
         writer = stack.enter_context(ThreadPoolExecutor(1))
         encode = None
         writing: Future[None] | None = None
-        for key, pixels in workers.ahead(decode, jobs, min(4, workers.thread_count())):
+        for key, pixels in workers.ahead(decode, jobs, workers.thread_count()):
             if pixels is not None:
                 if encode is None:  # not sooner: files that are broken would load the VAE at every start
                     with world.unhurried("loading the VAE"):

@@ -1,9 +1,10 @@
 """From the records of an index or a dataset to rows: which column is which, and which file a path means."""
 
+import json
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,9 +152,12 @@ def to_rows(records: Sequence[text.Record], source: str, find: Finder, wanted: W
     )
 
     rows = []
-    for number, record in enumerate(records, 1):
-        row = Row(f"{source}, row {number}")
+    for row, record in _shots(records, source, clip_columns, caption_column):
         rows.append(row)
+        if filled(record.get("scene_id")):
+            row.scene = f"{find.bases[0]}/{record['scene_id']}"
+        if row.fault:
+            continue
         try:
             if clip_columns:
                 column = next((name for name in clip_columns if filled(record.get(name))), None)
@@ -177,6 +181,39 @@ def to_rows(records: Sequence[text.Record], source: str, find: Finder, wanted: W
         except Unusable as fault:
             row.fault = fault.with_traceback(None)
     return rows
+
+
+def _shots(
+    records: Sequence[text.Record], source: str, clip_columns: list[str], caption_column: str | None
+) -> Iterator[tuple[Row, text.Record]]:
+    """A record whose clip is a list is a scene, and gives a row for each shot."""
+    for number, record in enumerate(records, 1):
+        name = f"{source}, row {number}"
+        clips = record.get(clip_columns[0]) if clip_columns else None
+        if not isinstance(clips, list) or not clips:
+            yield Row(name), record
+            continue
+        captions = record.get(caption_column or "")
+        if not isinstance(captions, list) or len(clips) == 1:
+            captions = [captions] * len(clips)
+        if len(captions) != len(clips):
+            fault = Unusable(f"it has {len(clips)} clips and {len(captions)} captions", "Give each shot one caption.")
+            yield Row(name, fault=fault), record
+            continue
+        for shot, (clip, caption) in enumerate(zip(clips, captions, strict=True), 1):
+            yield (
+                Row(f"{name}, shot {shot}", scene=name),
+                record | {clip_columns[0]: clip, caption_column or "": caption},
+            )
+
+
+def json_caption(file: File, name: str, wanted: Wanted) -> tuple[str, ...]:
+    try:
+        with file.open() as stream:
+            record = {text.column_name(k): v for k, v in json.loads(text.decode(stream.read(2**24))).items()}
+    except (OSError, ValueError, AttributeError, RecursionError):
+        raise Unusable("its .json file cannot be read as a JSON object", 'Write {"caption": "..."}.') from None
+    return text.captions(record.get(wanted.caption(record, f"the .json file of {name}") or ""))
 
 
 def _sidecar(row: Row, missing: Unusable) -> Unusable | None:

@@ -36,13 +36,13 @@ def prepare(cfg: DataConfig, encoder: Encoder, world: World, *, prompts_only_ok:
     """Every rank calls this. Each encoder is loaded only if there is work for it, and is freed again."""
     cfg.check(encoder.spec)
     store = cache.Cache(cfg.cache_folder())
-    plan = _from_first_rank(world, "reading the data", lambda: _plan(cfg, encoder, store, world, prompts_only_ok))
+    plan = from_first_rank(world, "reading the data", lambda: _plan(cfg, encoder, store, world, prompts_only_ok))
     if not cfg.dry_run and (plan.texts or plan.jobs):
         _encode(plan, cfg, encoder, store, world)
     return Clips(cfg, encoder, world, store, plan.samples, plan.requests)
 
 
-def _heartbeat(world: World, phase: str) -> Callable[[], None]:
+def heartbeat(world: World, phase: str) -> Callable[[], None]:
     """Cheap enough to call for every row."""
     last = 0.0
 
@@ -55,7 +55,7 @@ def _heartbeat(world: World, phase: str) -> Callable[[], None]:
     return alive
 
 
-def _from_first_rank(world: World, phase: str, work: Callable[[], T]) -> T:
+def from_first_rank(world: World, phase: str, work: Callable[[], T]) -> T:
     """One rank looks at the files, so the ranks cannot disagree about them. All end with its error."""
     if world.size == 1:
         return work()
@@ -71,40 +71,49 @@ def _from_first_rank(world: World, phase: str, work: Callable[[], T]) -> T:
     return shared
 
 
-def _plan(cfg: DataConfig, encoder: Encoder, store: cache.Cache, world: World, prompts_only_ok: bool) -> Plan:
-    alive = _heartbeat(world, "reading the data")
-    size = cfg.clip_size(encoder.spec)
-    requests = prompts.read(cfg.prompts, encoder, size, store.folder) if cfg.prompts and cfg.sample_every else []
+def read_rows(
+    cfg: DataConfig, encoder: Encoder, store: cache.Cache, world: World, prompts_only_ok: bool
+) -> list[tuple[Row, dict[str, survey.Seen]]]:
+    """Every row of --data and --val-data, the rejected ones too, with what its media hold."""
     others = tuple(name for name in (*encoder.required_media, *encoder.optional_media) if name != "image")
     listed = [(source, repeats, False) for source, repeats in cfg.sources()]
     listed += [(str(cfg.val_data), 1, True)] if cfg.val_data else []
-    rows, samples = [], []
+    surveyed: list[tuple[Row, dict[str, survey.Seen]]] = []
     for source, repeats, held_out in listed:
-        wanted = Wanted(
-            cfg.val_split if held_out else cfg.split, held_out, cfg.video_column, cfg.caption_column, others
-        )
+        split = cfg.val_split if held_out else cfg.split
         with world.unhurried("reading the data"):  # a download may take any time
-            found = _read(source, wanted, store)
-        if not prompts_only_ok and any(not row.media and not row.fault for row in found):
+            rows = _read(source, Wanted(split, held_out, cfg.video_column, cfg.caption_column, others), store)
+        if not prompts_only_ok and any(not row.media and not row.fault for row in rows):
             raise UserError(
                 f"{source} has captions but no clips, and this recipe trains on clips. "
                 "Give the folder that holds them, or name their column with --video-column."
             )
-        for row in found:
+        for row in rows:
             row.repeats, row.held_out = repeats, held_out
             _caption(row, (cfg.trigger or "").strip())
-        name = f"{os.path.abspath(source)}|{wanted.split}|{held_out}"
-        for row, seen in zip(found, survey.survey(found, name, store, encoder.spec.fps, alive), strict=True):
-            try:
-                samples += [] if row.fault else buckets.cut(row, seen, encoder, size, cfg.buckets)
-            except Unusable as fault:
-                row.fault = fault.with_traceback(None)
-        rows += found
+        name = f"{os.path.abspath(source)}|{split}|{held_out}"
+        seen = survey.survey(rows, name, store, encoder.spec.fps, heartbeat(world, "reading the data"))
+        surveyed += zip(rows, seen, strict=True)
+    return surveyed
+
+
+def _plan(cfg: DataConfig, encoder: Encoder, store: cache.Cache, world: World, prompts_only_ok: bool) -> Plan:
+    alive = heartbeat(world, "reading the data")
+    size = cfg.clip_size(encoder.spec)
+    requests = prompts.read(cfg.prompts, encoder, size, store.folder) if cfg.prompts and cfg.sample_every else []
+    rows, samples = [], []
+    for row, seen in read_rows(cfg, encoder, store, world, prompts_only_ok):
+        rows.append(row)
+        try:
+            samples += [] if row.fault else buckets.cut(row, seen, encoder, size, cfg.buckets)
+        except Unusable as fault:
+            row.fault = fault.with_traceback(None)
+        alive()
     if len({bool(sample.media) for sample in samples}) > 1:
         raise UserError("Some sources have clips and some only prompts. Give one kind.")
 
     samples.sort(key=lambda s: (s.row.captions, s.content, s.start, s.key))  # the same order in every layout
-    _hold_out(samples, cfg.holdout)
+    hold_out(samples, cfg.holdout)
     _report(cfg, rows, samples)
     if cfg.sample_every:
         requests = _requests(requests, samples, encoder, size)
@@ -152,7 +161,7 @@ def _caption(row: Row, trigger: str) -> None:
         row.fault = Unusable("its caption is empty", "Write one, or give --trigger.")
 
 
-def _hold_out(samples: list[Sample], holdout: float) -> None:
+def hold_out(samples: list[Sample], holdout: float) -> None:
     """Whole clips are held out, chosen by content, so no window or copy of one is trained on."""
     contents = sorted({sample.content for sample in samples if not sample.row.held_out})
     if holdout and contents:
@@ -197,7 +206,7 @@ def _encode(plan: Plan, cfg: DataConfig, encoder: Encoder, store: cache.Cache, w
     failed = {key: fault for part in world.gather_objects(own, "encoding") for key, fault in part.items()}
 
     if world.size > 1:
-        alive = _heartbeat(world, "checking the cache")
+        alive = heartbeat(world, "checking the cache")
         keys = [*(plan.jobs.keys() - failed.keys()), *(encode.text_key(encoder, text) for text in plan.texts)]
         if any(world.gather_objects(bool(store.missing(keys, alive)), "checking the cache")):
             raise UserError(f"Not every process sees the cache {store.root}. Put --cache on a shared file system.")

@@ -80,13 +80,18 @@ class Column:
     table: Any
     name: str
     stamp: str
+    flat: bool = False
+    """Whether the column holds lists, whose items are then counted through."""
 
     @cached_property
     def values(self) -> Any:
-        return self.table.column(self.name)
+        import pyarrow.compute
+
+        values = self.table.column(self.name)
+        return pyarrow.compute.list_flatten(values) if self.flat else values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Column, (self.table, self.name, self.stamp)
+        return Column, (self.table, self.name, self.stamp, self.flat)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,3 +125,7 @@ class Row:
     fault: Unusable | None = None
     repeats: int = 1
     held_out: bool = False
+    scene: str | None = None
+    """Shared by the shots of one scene, whose rows are consecutive and in order."""
+    blocks: int | None = None
+    """How long a shot is to last, where the source says."""

@@ -1,6 +1,5 @@
 """Recognising the layout of a --data source and reading it into rows."""
 
-import json
 import os
 import re
 import tarfile
@@ -9,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from reeltune.common import console
-from reeltune.common.data import arrow, index, text
+from reeltune.common.data import arrow, index, scenes, text
 from reeltune.common.data.index import Finder, Uncaptioned, Wanted, fold
 from reeltune.common.data.rows import LATENT_SUFFIXES, MEDIA_SUFFIXES, File, Row, Unusable, suffix
 from reeltune.common.errors import UserError
@@ -23,7 +22,7 @@ def read(source: str, wanted: Wanted, cache: Path) -> list[Row]:
     path = os.path.abspath(os.path.expanduser(source))
     if not source.strip() or not os.path.exists(path):
         path = arrow.download(source, "--val-data" if wanted.held_out else "--data")
-    return _folder(path, wanted, cache) if os.path.isdir(path) else _file(path, wanted, cache)
+    return scenes.gathered(_folder(path, wanted, cache) if os.path.isdir(path) else _file(path, wanted, cache))
 
 
 def _file(path: str, wanted: Wanted, cache: Path) -> list[Row]:
@@ -75,9 +74,16 @@ def _litter(name: str) -> bool:
 
 
 def _folder(root: str, wanted: Wanted, cache: Path) -> list[Row]:
-    if os.path.isfile(os.path.join(root, "dataset_dict.json")) or os.path.isfile(os.path.join(root, "state.json")):
+    names = set(os.listdir(root))
+    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
         return arrow.read_saved(root, _finder(root), wanted)
-    files = arrow.in_split(_walk(root), root, wanted)
+    everything = _walk(root)
+    others = arrow.outside_split(everything, root, wanted)
+    rows = _files([path for path in everything if path not in others], root, wanted, cache)
+    return [row for row in rows if row.name not in others]  # one index may name the clips of all splits
+
+
+def _files(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row]:
     by_suffix = defaultdict(list)
     for path in files:
         by_suffix[suffix(path)].append(path)
@@ -85,6 +91,8 @@ def _folder(root: str, wanted: Wanted, cache: Path) -> list[Row]:
     indexes = _indexes(files)
 
     if not indexes:
+        if rows := scenes.read_longlive(files, root, wanted):
+            return rows
         if tables := by_suffix[".parquet"] or by_suffix[".arrow"]:
             if clips:
                 console.say(f"{root}: reading its {suffix(tables[0])} files, not the loose clips beside them.")
@@ -151,11 +159,14 @@ def _two_lists(path: str, wanted: Wanted) -> list[Row]:
     partners = [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if fold(name) in CAPTION_LISTS]
     if len(partners) > 1:
         raise UserError(f"{' and '.join(partners)} could both be the captions of {path}. Move one away.")
-    clips = text.read_lines(path)
+    clips = _untitled(text.read_lines(path), wanted)
     if not partners:
         records = [{"video": clip} for clip in clips if clip]
     else:
-        captions = text.read_lines(partners[0])
+        captions = _untitled(text.read_lines(partners[0]), wanted)
+        names = [line for line in clips if line]
+        if len(names) == sum(map(bool, captions)) + 1 and suffix(names[0]) not in MEDIA_SUFFIXES:
+            clips = names[1:]  # a title; above captions, one cannot be told from a caption
         full = [line for line in clips if line], [line for line in captions if line]
         if len(full[0]) == len(full[1]):
             clips, captions = full
@@ -166,6 +177,11 @@ def _two_lists(path: str, wanted: Wanted) -> list[Row]:
             )
         records = [{"video": a, "caption": b} for a, b in zip(clips, captions, strict=True) if a or b]
     return index.to_rows(records, path, _finder(folder), Wanted(other_media=wanted.other_media))
+
+
+def _untitled(lines: list[str], wanted: Wanted) -> list[str]:
+    """Without the column name that a spreadsheet puts first."""
+    return lines[1:] if text.column_name(lines[0].rstrip(":")) in wanted.known() else lines
 
 
 def _merge(path: str, wanted: Wanted) -> list[Row]:
@@ -229,7 +245,7 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
                     caption.stamp()  # refuses what is not a regular file
                 row.captions = text.read_caption(caption)
             elif f"{key}.json" in beside:
-                row.captions = _json_caption(beside[f"{key}.json"], name, wanted)
+                row.captions = index.json_caption(beside[f"{key}.json"], name, wanted)
             if not row.captions:
                 where = f"Write one in {os.path.basename(stem)}.txt, or give --trigger."
                 raise Uncaptioned("its caption file is empty" if caption else "it has no caption", where)
@@ -238,12 +254,3 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
         except OSError as error:
             row.fault = Unusable(f"its caption cannot be read ({error.strerror})", "Check the file.")
     return rows
-
-
-def _json_caption(file: File, name: str, wanted: Wanted) -> tuple[str, ...]:
-    try:
-        with file.open() as stream:
-            record = {text.column_name(k): v for k, v in json.loads(text.decode(stream.read(2**24))).items()}
-    except (ValueError, AttributeError, RecursionError):
-        raise Unusable("its .json file is not a JSON object", 'Write {"caption": "..."}.') from None
-    return text.captions(record.get(wanted.caption(record, f"the .json file of {name}") or ""))

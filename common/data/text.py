@@ -22,14 +22,17 @@ _MARKS = (  # the UTF-32 mark begins with the UTF-16 one
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# Left by captioning scripts: terminal colours, control characters, and in JSON half of a surrogate pair.
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff]")
 _TOO_LONG = f"the caption is longer than {MAX_CAPTION:,} characters", "Shorten it; models read a few hundred words."
 
 
 def decode(raw: bytes) -> str:
     """Unicode text with plain newlines. Legacy encodings cannot be told apart, so they are refused."""
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in raw[:200]:  # UTF-16 without its mark: ASCII has a zero in every other byte
-        encoding = "utf-16-le" if raw[1:200:2].count(0) > raw[0:200:2].count(0) else "utf-16-be"
+    even, odd = raw[0:400:2].count(0), raw[1:400:2].count(0)
+    if encoding == "utf-8" and max(even, odd) > 1 + 4 * min(even, odd):  # unmarked UTF-16: ASCII's high bytes are zero
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -39,9 +42,7 @@ def decode(raw: bytes) -> str:
             "so the text is probably in a legacy encoding such as Windows-1252 or GBK",
             "Save it as UTF-8.",
         ) from None
-    if "\0" in text:
-        raise Unusable("it holds zero bytes, so it is not text", "Save it as plain UTF-8 text.")
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
 
 
 def read_text(path: str | Path) -> str:
@@ -84,7 +85,8 @@ def captions(value: Any) -> tuple[str, ...]:
         text = "" if item is None else str(item)
         if len(text) > MAX_CAPTION:
             raise Unusable(*_TOO_LONG)
-        if text := " ".join(text.encode(errors="replace").decode().split()):  # JSON can spell half a surrogate pair
+        text = _INVISIBLE.sub("", text)
+        if text := " ".join(text.split()):
             found.append(text)
     return tuple(found)
 

@@ -1,5 +1,6 @@
 """The one reader of clips, which shows what a player would, and the writer of samples."""
 
+import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -105,7 +106,7 @@ def _probe_video(media: Media) -> Info:
             for packet in container.demux(stream):
                 if frame is None:
                     frame = next(iter(packet.decode()), None)
-                time = packet.dts if packet.pts is None else packet.pts
+                time = packet.dts if packet.pts is None or container.format.name == "avi" else packet.pts
                 if packet.size and not packet.is_discard and not packet.is_corrupt:
                     count += 1
                     if time is not None:
@@ -148,15 +149,19 @@ def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[flo
         with _open(media) as (container, stream):
             stream.codec_context.thread_count = 2
             stream.thread_type = "AUTO"
-            counted = container.format.name == "avi"  # it stores no presentation times
-            if seek := start > back and not counted:
+            if seek := start > back:
                 container.seek(int((info.origin + start - back) / stream.time_base), stream=stream)
-            time, step = None, info.seconds / info.count
-            for frame in container.decode(stream):
-                if seek and time is None and (frame.time is None or frame.time - info.origin > start + info.slack):
+            packets = container.demux(stream)
+            time, following = None, 0.0
+            if counted := container.format.name == "avi":  # it stores no presentation times: count from the keyframe
+                key = next(packets)
+                packets = itertools.chain([key], packets)
+                following = float((key.dts or 0) * stream.time_base) - info.origin if seek else 0.0
+            for frame in (frame for packet in packets for frame in packet.decode()):
+                now = following if counted or frame.time is None else frame.time - info.origin
+                if seek and time is None and (now > start + info.slack or (frame.time is None and not counted)):
                     break
-                following = 0.0 if time is None else time + step
-                time = following if counted or frame.time is None else frame.time - info.origin
+                time, following = now, now + info.seconds / info.count
                 yield time, frame
             if time is not None or not seek:
                 return
@@ -176,6 +181,8 @@ def read(media: Media, info: Info, size: tuple[int, int, int], fps: float, start
         for k, frame in enumerate(_shown(timed, [(start + k) / fps + info.slack for k in range(frames)], info)):
             clip[k] = clip[k - 1] if frame is previous else _fit(frame, info, height, width, scaler)
             previous = frame
+            if getattr(frame, "is_corrupt", False):  # the decoder has painted over what it could not read
+                raise Unusable(f"it is damaged at {(start + k) / fps:.1f} s", "Copy or export it again.")
     return clip
 
 
@@ -238,20 +245,26 @@ def _one_field(frame: av.VideoFrame) -> av.VideoFrame:
 
 
 def write_video(path: Path, frames: Any, fps: float) -> None:
-    """Write uint8 [frames, height, width, 3], a tensor or an array, as an H.264 file that browsers play."""
-    pixels = np.asarray(frames.cpu() if hasattr(frames, "cpu") else frames)
+    """Write an H.264 file that browsers play.
+
+    `frames` is uint8 [frames, height, width, 3], a tensor or an array, or an iterator of such pieces, which are
+    encoded as they come.
+    """
+    pieces = frames if isinstance(frames, Iterator) else [frames]
+    pixels = (picture for piece in pieces for picture in np.asarray(piece.cpu() if hasattr(piece, "cpu") else piece))
+    first = next(pixels)
     with (
         files.atomic(Path(path)) as draft,
         av.open(str(draft), "w", format="mp4", options={"movflags": "faststart"}) as container,
     ):
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "16"})
-        stream.height, stream.width = pixels.shape[1:3]
+        stream.height, stream.width = first.shape[:2]
         stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = 1  # BT.709
         context.color_range = ColorRange.MPEG
         scaler = VideoReformatter()
-        for picture in pixels:
+        for picture in itertools.chain([first], pixels):
             frame = scaler.reformat(
                 av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24"),
                 format=stream.pix_fmt,

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from reeltune.common.data import text
+from reeltune.common.data import index, sources, text
 from reeltune.common.errors import UserError
 from tests.data.helpers import Encoder, clip, grey, pool, prepare, report, write
 
@@ -113,6 +113,17 @@ def videofolder(root):
     clip(root / "test", "other.mp4", "held out")
 
 
+def one_index_for_all_splits(root):
+    indexed("metadata.csv", as_csv(records(prefix="train/")) + "test/other.mp4,held out\n", "train")(root)
+    clip(root / "test", "other.mp4", None)
+
+
+def titled_lists(root):
+    two_lists(root)
+    for name, title in (("videos.txt", "My clips\n"), ("prompt.txt", "Prompt\n")):
+        save(root / name, title + (root / name).read_text())
+
+
 def webdataset(root, caption=lambda words: (".txt", words)):
     root.mkdir()
     for number, (name, path) in enumerate(clips_in(root.parent / "elsewhere").items()):
@@ -141,9 +152,31 @@ def latent_files(root):
         save(root / f"{number}.txt", caption)
 
 
+def longlive(root):
+    for number, (name, caption) in zip((1, 2, 10), CAPTIONS.items(), strict=True):
+        write(root / f"video/walk/{number}.mp4", pixels(name))
+        save(root / f"caption/walk/{number}.json", json.dumps({"caption": caption}))
+    save(root / "caption/walk/global.json", json.dumps({"caption": "the whole scene"}))
+    save(root / "caption/walk/shot_durations.txt", "3, 1 2\n")
+
+
+def embedded_scene(root):
+    parquet(root / "a.parquet", [{"video": [row["video"] for row in embedded(root)], "caption": [*CAPTIONS.values()]}])
+
+
+SCENES = {
+    "LongLive": longlive,
+    "a list of paths": indexed("metadata.jsonl", json.dumps({"video": [*CAPTIONS], "caption": [*CAPTIONS.values()]})),
+    "a list of embedded clips": embedded_scene,
+    "scene_id": indexed("metadata.csv", as_csv([row | {"scene_id": 7} for row in records()])),
+}
 CLEAN = as_csv(records("file_name"))
-LAYOUTS = {
+LAYOUTS = SCENES | {
     "nested": lambda root: sidecars(root, ("x", "x/y", "test")),
+    "a folder of trains": lambda root: sidecars(root, ("train", "car", "car")),
+    "one index for all splits": one_index_for_all_splits,
+    "titled lists": titled_lists,
+    "stray zero and colours": indexed("metadata.csv", CLEAN.replace("red", "\x1b[31mred\x1b[0m\0")),
     "upper case and litter": littered,
     "metadata.csv": indexed("metadata.csv", CLEAN),
     "videofolder with splits": videofolder,
@@ -203,6 +236,20 @@ def test_every_layout_gives_the_same_batches(tmp_path, expected, layout):
     assert [entry["samples"] for entry in report(tmp_path).values()] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("layout", SCENES)
+def test_the_shots_of_a_scene_keep_their_order(tmp_path, layout):
+    SCENES[layout](tmp_path / "data")
+    rows = sources.read(str(tmp_path / "data"), index.Wanted(), tmp_path / "cache")
+    assert [row.captions[0] for row in rows] == [*CAPTIONS.values()]
+    assert rows[0].scene and len({row.scene for row in rows}) == 1
+
+
+def test_longlive_captions_alone_are_prompts_with_durations(tmp_path):
+    longlive(tmp_path)
+    rows = sources.read(str(tmp_path / "caption"), index.Wanted(), tmp_path / "cache")
+    assert [(row.media, row.blocks, row.fault) for row in rows] == [({}, blocks, None) for blocks in (3, 1, 2)]
+
+
 def test_a_hub_id_is_read_from_the_hubs_cache(tmp_path, expected, monkeypatch):
     from huggingface_hub import constants
 
@@ -230,7 +277,7 @@ def test_an_imagefolder_and_its_parquet_agree(tmp_path):
         assert torch.equal(batch.latents, torch.full((1, 3, 1, 4, 4), 90.0))
 
 
-@pytest.mark.parametrize("make", [parquet_splits, saved, videofolder])
+@pytest.mark.parametrize("make", [parquet_splits, saved, videofolder, one_index_for_all_splits])
 def test_splits(tmp_path, make):
     make(root := tmp_path / "data")
     assert len(prepare(tmp_path, root, split="test")) == 1
@@ -238,6 +285,12 @@ def test_splits(tmp_path, make):
     assert (len(clips), clips.eval_name, len(list(clips.at_fixed_noise([0.5])))) == (3, "val_loss", 1)
     with pytest.raises(UserError, match=r"no split dev. It has: test, train"):
         prepare(tmp_path, root, split="dev")
+
+
+def test_tables_named_after_splits(tmp_path):
+    root = indexed("train.csv", as_csv(records()[:2]))(tmp_path / "data")
+    save(root / "test.csv", as_csv(records()[2:]))
+    assert (len(prepare(tmp_path, root)), len(prepare(tmp_path, root, split="test"))) == (2, 1)
 
 
 def test_ambiguous_or_unusual_columns_ask_for_a_flag(tmp_path):

@@ -84,7 +84,7 @@ def squeezed(path):
     return store(path, scene(width=48), more=lambda s: setattr(s.codec_context, "sample_aspect_ratio", Fraction(2)))
 
 
-def hdr(path, transfer, told=True):
+def hdr(path, transfer, **wrong):
     """The scene with SDR white at 203 nits, in BT.2020 primaries."""
     to_2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
     nits = 203 * (scene() / 255) ** 2.4 @ to_2020.T
@@ -95,7 +95,7 @@ def hdr(path, transfer, told=True):
         light = nits / 1000 * (nits / 1000 @ [0.2627, 0.6780, 0.0593])[..., None] ** (-0.2 / 1.2)
         high = 0.17883277 * np.log(np.maximum(12 * light - 0.28466892, 1e-9)) + 0.55991073
         signal = np.where(light <= 1 / 12, np.sqrt(3 * light), high)
-    return store(path, signal, 9, bits=10, tags={"color_trc": transfer, "color_primaries": 9} if told else None)
+    return store(path, signal, 9, bits=10, tags={"color_trc": transfer, "color_primaries": 9} | wrong)
 
 
 def animation(path, **options):
@@ -173,21 +173,25 @@ def test_the_scene_decodes_the_same(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "mislabel",
+    ("like", "mislabel"),
     [
-        lambda p: store(p, matrix=6, tags={"colorspace": 1}),
-        lambda p: store(p, matrix=1, tags={"colorspace": 6}),
-        lambda p: store(p, full=True, tags={"color_range": 1}),
-        lambda p: store(p, tags={"color_range": 2}),
-        lambda p: turned(p, 180, told=False),
-        lambda p: turned(p, 0, mirror=True, told=False),
-        lambda p: hdr(p, 16, told=False),
-        lambda p: hdr(p, 18, told=False),
-        lambda p: store(p, fps=20),
+        ("b-frames.mp4", lambda p: store(p, matrix=6, tags={"colorspace": 1})),
+        ("b-frames.mp4", lambda p: store(p, matrix=1, tags={"colorspace": 6})),
+        ("b-frames.mp4", lambda p: store(p, full=True, tags={"color_range": 1})),
+        ("b-frames.mp4", lambda p: store(p, tags={"color_range": 2})),
+        ("b-frames.mp4", lambda p: turned(p, 180, told=False)),
+        ("b-frames.mp4", lambda p: turned(p, 0, mirror=True, told=False)),
+        ("b-frames.mp4", lambda p: store(p, fps=20)),
+        ("pq.mp4", lambda p: hdr(p, 16, color_trc=1)),
+        ("pq.mp4", lambda p: hdr(p, 16, color_primaries=1)),
+        ("pq.mp4", lambda p: hdr(p, 16, colorspace=1)),
+        ("pq.mp4", lambda p: hdr(p, 16, color_range=2)),
+        ("hlg.mov", lambda p: hdr(p, 18, color_trc=1)),
     ],
 )
-def test_a_wrong_matrix_range_turn_curve_or_speed_exceeds_every_tolerance(tmp_path, mislabel):
-    assert error(decode(mislabel(tmp_path / "a.mp4"))) > 1.5 * max(tolerance for _, tolerance in WAYS.values())
+def test_a_wrong_matrix_range_turn_curve_or_speed_exceeds_the_tolerance(tmp_path, like, mislabel):
+    """`b-frames.mp4` has the loosest tolerance of the formats that are not HDR."""
+    assert error(decode(mislabel(tmp_path / "a.mp4"))) > 1.5 * WAYS[like][1]
 
 
 @pytest.mark.parametrize("ending", ["jpg", "png", "webp"])
@@ -220,7 +224,7 @@ def test_a_wider_clip_is_cropped_in_the_middle(tmp_path):
     assert (decode(write(tmp_path / "a.mp4", scene()), (FRAMES, 64, 32)) == scene()[:, :, 32:64]).all()
 
 
-@given(st.sampled_from([5, 12, 16, 24, 25, 30, 60]), st.sampled_from(["mp4", "mkv", "ts"]), st.integers(0, 20))
+@given(st.sampled_from([5, 12, 16, 24, 25, 30, 60]), st.sampled_from(["mp4", "mkv", "ts", "avi"]), st.integers(0, 20))
 def test_any_window_shows_the_frames_of_its_instants(tmp_path_factory, fps, ending, start):
     path = write(tmp_path_factory.mktemp("v") / f"a.{ending}", grey(0, 2 * fps, 16, 16), fps, options=X264 | {"g": "7"})
     shown = decode(path, (9, 16, 16), start)[:, 0, 0, 0] / 2 / fps
@@ -248,6 +252,15 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch, playlist):
         decode(tmp_path / "list.mp4")
 
 
+def test_damage_in_the_middle_is_not_trained_on(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (FRAMES, 64, 64, 3), np.uint8)
+    raw = bytearray(store(tmp_path / "a.mp4", noise, options=LOSSY).read_bytes())
+    raw[len(raw) // 2 : len(raw) // 2 + 600] = b"\xff" * 600
+    (tmp_path / "a.mp4").write_bytes(raw)
+    with pytest.raises(Unusable, match="damaged"):
+        decode(tmp_path / "a.mp4")
+
+
 def test_frames_past_the_limit_are_refused(tmp_path, monkeypatch):
     Image.fromarray(scene()[0]).save(tmp_path / "a.png")
     monkeypatch.setattr(pictures, "MAX_PIXELS", HEIGHT * WIDTH - 1)
@@ -256,8 +269,9 @@ def test_frames_past_the_limit_are_refused(tmp_path, monkeypatch):
             video.probe(File(str(path)), 16)
 
 
-def test_written_samples_are_tagged_and_read_back(tmp_path):
-    video.write_video(tmp_path / "new/a.mp4", scene(), 16)
+@pytest.mark.parametrize("whole", [True, False])
+def test_written_samples_are_tagged_and_read_back(tmp_path, whole):
+    video.write_video(tmp_path / "new/a.mp4", scene() if whole else iter(np.split(scene(), [1, 5])), 16)
     with av.open(str(tmp_path / "new/a.mp4")) as container:
         frames = list(container.decode(video=0))
     assert (len(frames), frames[0].format.name, frames[0].colorspace) == (FRAMES, "yuv420p", 1)

@@ -1,0 +1,51 @@
+"""A clip as blocks of latent frames, each with its prompt."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Script:
+    """All that a causal model is told about a batch of clips."""
+
+    sizes: tuple[int, ...]
+    """Each block's latent frames."""
+    text: Tensor
+    """[batch, prompts, tokens, width], padded with zeros."""
+    prompts: tuple[int, ...]
+    """Each block's place in `text`."""
+    cuts: frozenset[int] = frozenset()
+    """The blocks that open a shot, other than the first."""
+    first_frame: Tensor | None = None
+    """[batch, channels, 1, height, width]: a latent frame that is given, not predicted."""
+
+    @property
+    def spans(self) -> list[slice]:
+        """Each block's frames."""
+        return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(self.sizes)])))
+
+    @property
+    def given(self) -> int:
+        """How many frames are given."""
+        return int(self.first_frame is not None)
+
+    def per_frame(self, per_block: Tensor) -> Tensor:
+        """[batch, blocks], or [batch] for all blocks alike, as [batch, frames]."""
+        columns = per_block.reshape(len(per_block), -1).expand(-1, len(self.sizes)).split(1, 1)
+        return torch.cat([column.expand(-1, size) for column, size in zip(columns, self.sizes, strict=True)], 1)
+
+    def impose(self, latents: Tensor) -> Tensor:
+        """Latents that begin at the clip's first frame, with the given frame in its place."""
+        return latents if self.first_frame is None else torch.cat([self.first_frame, latents[:, :, 1:]], 2)
+
+    def saying(self, text: Tensor) -> "Script":
+        """The same blocks under one prompt [1, tokens, width], such as the negative one."""
+        text = text.to(self.text.device)[:, None].expand(len(self.text), -1, -1, -1)
+        return replace(self, text=text, prompts=(0,) * len(self.sizes))
+
+    def to(self, device: torch.device) -> "Script":
+        first_frame = None if self.first_frame is None else self.first_frame.to(device, non_blocking=True)
+        return replace(self, text=self.text.to(device, non_blocking=True), first_frame=first_frame)
