@@ -65,6 +65,21 @@ def write_configs(name: str, folder: Path) -> Path:
     return folder
 
 
+def write_hunyuan_configs(folder: Path) -> Path:
+    """Likewise for HunyuanVideo, whose released sizes are its classes' defaults."""
+    with torch.device("meta"):
+        parts = {
+            "transformer": diffusers.HunyuanVideoTransformer3DModel(),
+            "vae": diffusers.AutoencoderKLHunyuanVideo(),
+        }
+    parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0)
+    for component, part in parts.items():
+        part.save_config(folder / component)
+    index = {component: ["diffusers", type(part).__name__] for component, part in parts.items()}
+    (folder / "model_index.json").write_text(json.dumps({"_class_name": "HunyuanVideoPipeline", **index}))
+    return folder
+
+
 def write_pipeline(name: str, folder: Path, /, text_layers: int = 1) -> None:
     """Write a whole Wan pipeline. Its text encoder has the real width, but few layers and a small vocabulary."""
     from transformers import ByT5Tokenizer, UMT5Config, UMT5EncoderModel

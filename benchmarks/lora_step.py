@@ -1,15 +1,18 @@
 """One LoRA step (forward, backward, clipping, AdamW): ours, stock diffusers + peft, and stock with compiled blocks.
 
     python -m benchmarks.lora_step --model wan-1.3b
+    python -m benchmarks.lora_step --model wan-1.3b --sparsity 0.9 --peers stock
+    python -m benchmarks.lora_step --model hunyuan --peers stock
+    python -m benchmarks.lora_step --model hunyuan --frames 125 --peers
 
-All three have the same random weights, adapted layers and inputs, so their first losses agree. The exit status is 1
-if a target is missed.
+All three have the same random weights, adapted layers and inputs, so their first losses agree. With --sparsity, ours
+also adapts the gates and the peers stay dense. The exit status is 1 if a target is missed.
 """
 
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -24,23 +27,39 @@ from torch import Tensor, nn
 
 from benchmarks import full_size, timing
 from reeltune.common import memory, schedulers
-from reeltune.common.models import lora, wan
+from reeltune.common.models import hunyuan, lora, wan
 from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.spec import Spec
+from reeltune.common.models.transformer import Transformer
 
 TEXT_TOKENS = 60
-TARGETS = {("wan-1.3b", 81): (1.6, 16.0), ("wan-14b", 81): (1.35, 70.0)}
-"""At 480x832, by model and frames: the least speed against stock, and the most GiB."""
+TARGETS: dict[tuple[str, int, float | None], tuple[float | None, float]] = {
+    ("wan-1.3b", 81, None): (1.6, 16.0),
+    ("wan-1.3b", 81, 0.9): (3.0, 70.0),
+    ("wan-14b", 81, None): (1.35, 70.0),
+    ("hunyuan", 49, None): (1.7, 48.0),
+    ("hunyuan", 125, None): (None, 75.0),
+}
+"""At 480x832 and rank 32, by model, frames and sparsity: the least speed against stock, and the most GiB."""
+OURS: dict[str, type[Transformer]] = {"wan": wan.WanTransformer, "hunyuan": hunyuan.HunyuanTransformer}
+STOCK = {"wan": diffusers.WanTransformer3DModel, "hunyuan": diffusers.HunyuanVideoTransformer3DModel}
+_DEPTHS = {"num_layers", "num_single_layers"}
 
 Velocity = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Config:
-    model: Literal["wan-1.3b", "wan-14b"] = "wan-1.3b"
-    frames: int = 81
+    model: Literal["wan-1.3b", "wan-14b", "hunyuan"] = "wan-1.3b"
+    frames: int | None = None
+    """Default: 81 for Wan, 49 for HunyuanVideo."""
     height: int = 480
     width: int = 832
     rank: int = 32
+    sparsity: float | None = None
+    """Give ours sparse attention (Wan only)."""
+    depth: float = 1.0
+    """The share of the blocks to build, for sizes at which the whole model does not fit. Targets need all of them."""
     memory_gb: tuple[float, ...] = ()
     """Time ours under each of these caps. Default: the target's, or else 70."""
     peers: tuple[Literal["stock", "compiled"], ...] = ("stock", "compiled")
@@ -67,43 +86,64 @@ def training_step(model: nn.Module, velocity: Velocity, shape: tuple[int, ...], 
     return step
 
 
-def ours(cfg: Config, spec: Any, text: Tensor, cap_gib: float) -> timing.Step:
-    model = wan.WanTransformer.skeleton(spec)
+def ours(cfg: Config, spec: Spec, text: Tensor, cap_gib: float) -> timing.Step:
+    model: Any = OURS[spec.family].skeleton(spec)
     weights = full_size.random_weights(model, text.device)
     model.files, model.compute_dtype = lambda: weights, torch.bfloat16
+    if cfg.sparsity is not None:
+        model.use_sparsity(cfg.sparsity)
     lora.make_trainable(model, ModelConfig(rank=cfg.rank)).load_weights(text.device)
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     model.activation_budget = memory.activation_budget(text.device, cap_gib, 3 * trained)
-    shape = spec.latent_shape(cfg.frames, cfg.height, cfg.width)
-    return training_step(model, lambda x, sigma: model(x, sigma, {"text": text}), shape, text.device)
+    conditioning = {"text": text, "text_lengths": torch.tensor([TEXT_TOKENS]), "pooled": _pooled(text)}
+    return training_step(model, lambda x, sigma: model(x, sigma, conditioning), _shape(cfg, spec), text.device)
 
 
-def stock(cfg: Config, spec: Any, text: Tensor, compiled: bool) -> timing.Step:
-    model = full_size.stock(diffusers.WanTransformer3DModel, spec.config, text.device)
-    targets = list(wan.WanTransformer.lora_targets)
+def stock(cfg: Config, spec: Spec, text: Tensor, compiled: bool) -> timing.Step:
+    model = full_size.stock(STOCK[spec.family], dict(spec.config), text.device)
+    targets = list(OURS[spec.family].lora_targets)
     model.add_adapter(LoraConfig(r=cfg.rank, lora_alpha=cfg.rank, target_modules=targets))
     cast_training_params(model)
     model.enable_gradient_checkpointing()
     if compiled:
         model.compile_repeated_blocks()
-    padded = F.pad(text, (0, 0, 0, 512 - TEXT_TOKENS))
+    if spec.family == "wan":  # the text as each stock pipeline passes it
+        conditioning = [F.pad(text, (0, 0, 0, 512 - TEXT_TOKENS))]
+    else:
+        mask = F.pad(torch.ones_like(text[..., 0]), (0, 256 - TEXT_TOKENS))
+        guidance = torch.tensor([1000.0], device=text.device)
+        conditioning = [F.pad(text, (0, 0, 0, 256 - TEXT_TOKENS)), mask, _pooled(text), guidance]
 
     def velocity(x: Tensor, sigma: Tensor) -> Tensor:
         with torch.autocast(x.device.type, torch.bfloat16):
-            return model(x.bfloat16(), 1000 * sigma, padded).sample
+            return model(x.bfloat16(), 1000 * sigma, *conditioning).sample
 
-    return training_step(model, velocity, spec.latent_shape(cfg.frames, cfg.height, cfg.width), text.device)
+    return training_step(model, velocity, _shape(cfg, spec), text.device)
+
+
+def read_spec(cfg: Config) -> Spec:
+    with tempfile.TemporaryDirectory() as folder:
+        if cfg.model == "hunyuan":
+            spec = hunyuan.read_spec(str(full_size.write_hunyuan_configs(Path(folder))))
+        else:
+            spec = wan.read_spec(str(full_size.write_configs(cfg.model, Path(folder))))
+    depths = {key: max(1, round(cfg.depth * spec.config[key])) for key in spec.config.keys() & _DEPTHS}
+    return replace(spec, config={**spec.config, **depths})
 
 
 def main(cfg: Config) -> bool:
+    if cfg.model == "hunyuan" and cfg.sparsity is not None:
+        sys.exit("--sparsity is for Wan only.")
     memory.avoid_fragmentation()
-    device = torch.device("cuda")
-    with tempfile.TemporaryDirectory() as folder:
-        spec = wan.read_spec(str(full_size.write_configs(cfg.model, Path(folder))))
+    device, spec = torch.device("cuda"), read_spec(cfg)
+    frames = cfg.frames or spec.frames
     text = torch.randn(1, TEXT_TOKENS, 4096, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
-    target = TARGETS.get((cfg.model, cfg.frames)) if (cfg.height, cfg.width, cfg.rank) == (480, 832, 32) else None
+    usual = (cfg.height, cfg.width, cfg.rank, cfg.depth) == (480, 832, 32, 1)
+    target = TARGETS.get((cfg.model, frames, cfg.sparsity)) if usual else None
+    blocks = sum(spec.config[key] for key in spec.config.keys() & _DEPTHS)
     print(
-        f"{cfg.model} at {cfg.frames}x{cfg.height}x{cfg.width}, rank {cfg.rank}: {torch.cuda.get_device_name()}, torch {torch.__version__}"
+        f"{cfg.model}, {blocks} blocks, {frames}x{cfg.height}x{cfg.width}, rank {cfg.rank}, sparsity {cfg.sparsity}: "
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     )
 
     peers: dict[str, timing.Result] = {}
@@ -114,12 +154,21 @@ def main(cfg: Config) -> bool:
     for cap in cfg.memory_gb or (target[1] if target else 70.0,):
         results.append(timing.measure(partial(ours, cfg, spec, text, cap), cfg.repeats, cfg.profile))
         timing.report(f"ours within {cap:g} GiB", results[-1], peers.get("stock"))
-    if not target or "stock" not in peers:
+    if not target or (target[0] and "stock" not in peers):
         return True
     speed, most = target
-    met = any(peers["stock"].seconds / r.seconds >= speed and r.peak_gib <= most for r in results)
-    print(f"Target, {speed}x stock in at most {most:g} GiB: {'met' if met else 'MISSED'}")
+    met = any(r.peak_gib <= most and (not speed or peers["stock"].seconds / r.seconds >= speed) for r in results)
+    print(f"Target, {f'{speed}x stock' if speed else 'a step'} in at most {most:g} GiB: {'met' if met else 'MISSED'}")
     return met
+
+
+def _shape(cfg: Config, spec: Spec) -> tuple[int, ...]:
+    return spec.latent_shape(cfg.frames or spec.frames, cfg.height, cfg.width)
+
+
+def _pooled(text: Tensor) -> Tensor:
+    """Stands in for CLIP's summary, which only HunyuanVideo reads."""
+    return text[:, 0, :768]
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class Lora:
 
     layers: dict[str, Factors]
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Parameters that were trained whole, such as the sparse gate. The base model need not have them."""
+    """Parameters that were trained whole beside the adapters. The base model need not have them."""
     deltas: dict[str, Tensor] = field(default_factory=dict)
     """Amounts to add to parameters: biases, norms and convolutions, in some ComfyUI files."""
     metadata: dict[str, Any] = field(default_factory=dict)
