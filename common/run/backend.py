@@ -67,14 +67,14 @@ class Backend:
         """Into how many parts the weights, and the optimizer's state, are divided."""
         return 1, 1
 
-    def load(self, device: torch.device | None = None) -> None:
+    def load(self) -> None:
         for part in (*self.raw.units(), None):
-            self.load_part(part, device)
+            self.load_part(part)
         self.parameters = dict(self.raw.named_parameters())
 
-    def load_part(self, part: nn.Module | None, device: torch.device | None = None) -> None:
+    def load_part(self, part: nn.Module | None) -> None:
         self.world.alive("loading the model")
-        self.raw.load_weights(device or self.world.device, part)
+        self.raw.load_weights(self.world.device, part)
 
     def train(self, names: list[str], make_optimizer: MakeOptimizer) -> tuple[torch.optim.Optimizer, list[Piece]]:
         """An optimizer for the parameters `names`, and this rank's pieces of them."""

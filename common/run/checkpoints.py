@@ -14,9 +14,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
 
 from reeltune.common import console, files
 from reeltune.common.errors import UserError
@@ -31,6 +33,15 @@ EXPORTS = ("lora", "model")
 _MANIFEST = "checkpoint.json"
 
 
+class Kept(Protocol):
+    """State that differs from rank to rank, and so cannot move to another layout."""
+
+    def state(self) -> Mapping[str, Tensor]: ...
+
+    def restore(self, state: dict[str, Tensor] | None) -> None:
+        """`None` if the checkpoint has none for this number of processes and --sp-size."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -41,7 +52,7 @@ class Checkpoint:
         return self.manifest["step"]
 
     def reader(self) -> tensors.Reader:
-        return tensors.Reader(self.path / "state", self.manifest["files"])
+        return _reader(self.path, self.manifest["files"])
 
 
 def step_name(step: int) -> str:
@@ -79,7 +90,7 @@ def newest(folder: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
     return None, []
 
 
-def restore(checkpoint: Checkpoint, roles: Sequence[Role], world: World) -> None:
+def restore(checkpoint: Checkpoint, roles: Sequence[Role], kept: Mapping[str, Kept], world: World) -> None:
     saved, reader = checkpoint.manifest["roles"], checkpoint.reader()
     if saved.keys() != {role.name for role in roles}:
         raise UserError(
@@ -101,15 +112,25 @@ def restore(checkpoint: Checkpoint, roles: Sequence[Role], world: World) -> None
             reader.read_into(values, f"{role.name}/{piece.name}/{source}", piece.start)
             world.alive("reading the checkpoint")
         role.resume(saved[role.name]["updates"])
+    for name, holder in kept.items():
+        found = [file for file in checkpoint.manifest["files"] if file.startswith(f"{_kept_stem(name, world)}-")]
+        state = {k: v.clone() for file in found for k, v in load_file(checkpoint.path / "state" / file).items()}
+        holder.restore(state or None)
 
 
 def save(
-    folder: Path, step: int, roles: Sequence[Role], world: World, notes: Mapping[str, Any], metadata: Mapping[str, Any]
+    folder: Path,
+    step: int,
+    roles: Sequence[Role],
+    kept: Mapping[str, Kept],
+    world: World,
+    notes: Mapping[str, Any],
+    metadata: Mapping[str, Any],
 ) -> Path:
     """Write a checkpoint with its export. `notes` join the manifest, and `metadata` the exported files."""
     path, phase = folder / "checkpoints" / step_name(step), f"saving step {step}"
     with _draft(path, world, phase) as draft:
-        written = _write_state(draft, roles, world, phase, lambda role, kind: True)
+        written = _write_state(draft, _pieces(roles), kept, world, phase)
         with together(world, phase):
             if world.rank == 0:
                 _export(draft, written, roles, world, metadata)
@@ -123,7 +144,7 @@ def save_weights(folder: Path, step: int, roles: Sequence[Role], world: World, m
     """Write an export alone."""
     path, phase = folder / "exports" / step_name(step), f"exporting step {step}"
     with _draft(path, world, phase) as draft:
-        written = _write_state(draft, roles, world, phase, lambda role, kind: kind == _exported_kind(role))
+        written = _write_state(draft, _pieces(roles, exported_only=True), {}, world, phase)
         with together(world, phase):
             if world.rank == 0:
                 _export(draft, written, roles, world, metadata)
@@ -158,27 +179,33 @@ def _draft(path: Path, world: World, phase: str) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_state(draft: Path, roles: Sequence[Role], world: World, phase: str, wanted: Any) -> tensors.Files:
-    pieces = (
-        (f"{role.name}/{piece.name}/{kind}", piece.start, values)
-        for role in roles
-        for kind, piece, values in role.state()
-        if piece.owned and wanted(role, kind)
-    )
+def _write_state(
+    draft: Path, pieces: Iterator[tuple[str, Tensor]], kept: Mapping[str, Kept], world: World, phase: str
+) -> tensors.Files:
     with together(world, phase):
-        mine = tensors.write(draft / "state", _finite(pieces), world, phase)
-        for name, expected in mine.items():
-            if fault := tensors.fault(draft / "state" / name, expected):
-                raise OSError(f"{fault} right after it was written")
-            world.alive(phase)
+        mine = tensors.write(draft / "state", f"rank{world.rank:04}", pieces, world, phase)
+        for name, holder in kept.items():
+            mine |= tensors.write(draft / "state", _kept_stem(name, world), holder.state().items(), world, phase)
     return {name: entry for theirs in world.gather_objects(mine, phase) for name, entry in theirs.items()}
 
 
-def _finite(pieces: Iterator[tuple[str, int, Any]]) -> Iterator[tuple[str, int, Any]]:
-    for name, start, values in pieces:
-        if not values.isfinite().all():
-            raise UserError(f"{name} is not finite, so it was not saved. Lower --lr; the last checkpoint is intact.")
-        yield name, start, values
+def _pieces(roles: Sequence[Role], exported_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+    for role in roles:
+        for kind, piece, values in role.state():
+            if piece.owned and (kind == _exported_kind(role) or not exported_only):
+                name = f"{role.name}/{piece.name}/{kind}"
+                if not values.isfinite().all():
+                    raise UserError(f"{name} is not finite, so nothing was saved. Lower --lr, and resume.")
+                yield f"{name}@{piece.start}", values
+
+
+def _reader(folder: Path, written: tensors.Files) -> tensors.Reader:
+    return tensors.Reader(folder / "state", [name for name in written if name.startswith("rank")])
+
+
+def _kept_stem(name: str, world: World) -> str:
+    """The layout is part of the name, so another layout finds nothing."""
+    return f"kept-{name}-rank{world.rank:04}of{world.size}-sp{world.sequence.size}"
 
 
 def _exported_kind(role: Role) -> str | None:
@@ -188,7 +215,7 @@ def _exported_kind(role: Role) -> str | None:
 def _export(
     draft: Path, written: tensors.Files, roles: Sequence[Role], world: World, metadata: Mapping[str, Any]
 ) -> None:
-    reader = tensors.Reader(draft / "state", written)
+    reader = _reader(draft, written)
     for role in roles:
         if role.export is None:
             continue

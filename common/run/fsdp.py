@@ -67,7 +67,7 @@ class Fsdp2(_Sharded):
         layout = setup.accelerator.parallelism_config
         return (layout.dp_shard_size,) * 2 if layout else (setup.world.size,) * 2
 
-    def load(self, device: torch.device | None = None) -> None:
+    def load(self) -> None:
         plugin = self.setup.accelerator.state.fsdp_plugin
         self.mesh = self._mesh()
         options: dict[str, Any] = {
@@ -126,7 +126,7 @@ class Fsdp1(_Sharded):
             return (min(torch.cuda.device_count(), setup.world.size) or setup.world.size,) * 2
         return (1, 1) if _strategy(setup) == ShardingStrategy.NO_SHARD else (setup.world.size,) * 2
 
-    def load(self, device: torch.device | None = None) -> None:
+    def load(self) -> None:
         plugin, dtype = self.setup.accelerator.state.fsdp_plugin, self.gather_dtype()
         shards, size = self.shards(self.setup)[0], self.world.size
         hybrid = "HYBRID" in _strategy(self.setup).name

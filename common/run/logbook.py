@@ -59,12 +59,12 @@ class Logbook:
                 console.say(f"step {step}/{self._steps}: {text}")
             self._last_said = time.monotonic()
 
-    def videos(self, step: int, captions: Mapping[Path, str]) -> None:
+    def videos(self, step: int, name: str, captions: Mapping[Path, str]) -> None:
         if self._accelerator.trackers:
             import wandb
 
             videos = [wandb.Video(str(path), caption=caption, format="mp4") for path, caption in captions.items()]
-            self._accelerator.log({"samples": videos}, step=step)
+            self._accelerator.log({name: videos}, step=step)
 
     def sync(self) -> None:
         """Before a checkpoint: its steps will never be logged again."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from reeltune.common import console
+from reeltune.common import console, memory, offload
 from reeltune.common.memory import GIB
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import fsdp, zero
@@ -20,7 +20,6 @@ _BACKENDS: dict[str, type[Backend]] = {
     "fsdp2": fsdp.Fsdp2,
     "deepspeed": zero.Zero,
 }
-_USABLE = 0.92  # of the memory limit; the rest is for the allocator's slack, batches and libraries' workspaces
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Placement:
         self._setup, self._cfg, self._backend = setup, cfg, _BACKENDS[setup.kind]
         self._placed: dict[Transformer, _Placed] = {}
         self._backends: list[Backend] = []
+        self._turns = offload.Turns(setup.world.device)
         if setup.kind == "deepspeed":
             zero.check(setup)
         elif setup.kind != "replicated":
@@ -85,15 +85,13 @@ class Placement:
     def share_memory(self) -> int:
         """Tell every model how many bytes its activations may take. Ranks must agree, to recompute alike."""
         world, limit = self._setup.world, self._cfg.memory_gb
+        coming = max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
         if world.device.type == "cuda":
-            available = torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
-            room = _USABLE * min(available, limit * GIB if limit else available) - torch.cuda.memory_allocated()
+            room = memory.activation_budget(world.device, limit, coming + self._turns.absent_bytes())
         else:
-            room = (
-                limit * GIB if limit else psutil.virtual_memory().available / 2 / int(os.getenv("LOCAL_WORLD_SIZE", 1))
-            )
-        room -= max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
-        budget = min(world.gather_objects(max(0, int(room)), "planning memory"))
+            share = psutil.virtual_memory().available / 2 / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            room = max(0, int(limit * GIB if limit else share) - coming)
+        budget = min(world.gather_objects(room, "planning memory"))
         for backend in self._backends:
             backend.raw.activation_budget = budget
         return budget
@@ -109,7 +107,10 @@ class Placement:
             for parameter_name, parameter in model.named_parameters():
                 parameter.requires_grad_(parameter_name in wanted)
         backend = self._backend(model, self._setup, self._cfg)
+        self._turns.release()
         backend.load()
+        if takes_turns and self._setup.kind == "replicated":  # the other backends place the weights themselves
+            self._turns.add(model)
         # Each forward pass is a sign of life, so a long sample never looks like a stall.
         model.register_forward_pre_hook(lambda *_: world.alive(world.watchdog.phase))
         world.barrier(f"loading {name}")

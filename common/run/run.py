@@ -40,6 +40,7 @@ class Run:
         self.metadata: dict[str, Any] = {}
         """JSON values that every export carries."""
         self._roles: list[Role] = []
+        self._kept: dict[str, checkpoints.Kept] = {}
         self._logbook: Logbook | None = None
         self._signal = 0
         self._saved = -1
@@ -114,6 +115,10 @@ class Run:
         self._placement.announce(name, self._placement.blank(model), [], ema=False)
         return model if self.cfg.dry_run else self._placement.place(name, model, [], takes_turns).model
 
+    def keep(self, name: str, holder: checkpoints.Kept) -> None:
+        """Save this rank's `holder` in every checkpoint, and restore it on a resume."""
+        self._kept[name] = holder
+
     def steps(self) -> Iterator[int]:
         """The steps still to do. A new run starts with 0, where nothing trains. The last is always saved."""
         if self.cfg.dry_run:
@@ -158,22 +163,31 @@ class Run:
         sampler: samples.Sampler,
         prompts: Sequence[data.Prompt],
         measure: samples.Measure | None = None,
+        *,
+        suffix: str = "",
+        latents: bool = False,
     ) -> dict[str, float]:
-        """Write a video for each prompt, from the same noise at every step. Logs and returns `measure`'s means."""
+        """Write a video, or its `latents`, for each prompt, from the same noise at every step.
+
+        `suffix` tells a second set from the first. Logs and returns the means of what `measure` gives.
+        """
         where = self.folder / "samples" / checkpoints.step_name(step)
+        job = samples.Job(where, sampler, self.cfg.seed, self.spec.fps, measure, suffix, latents)
         made: dict[Path, tuple[str, dict[str, float]]] = {}
         for indices in samples.rounds(prompts, self.world.dp_size):
             if self._stop_signal(f"sampling {where.name}"):
                 break
-            made |= samples.make(
-                where, sampler, prompts, indices, self.world, seed=self.cfg.seed, fps=self.spec.fps, measure=measure
-            )
+            made |= job.run(prompts, indices, self.world)
         measured = [values for _, values in made.values()]
-        means = {name: fmean(values[name] for values in measured) for name in (measured[0] if measured else ())}
+        means = {
+            name + suffix: fmean(values[name] for values in measured) for name in (measured[0] if measured else ())
+        }
         if means:
             self.log(step, means)
-        if self._logbook and made:
-            self._logbook.videos(step, {path: caption for path, (caption, _) in sorted(made.items())})
+        if self._logbook and made and not latents:
+            self._logbook.videos(
+                step, f"samples{suffix}", {path: caption for path, (caption, _) in sorted(made.items())}
+            )
         return means
 
     def save(self, step: int) -> None:
@@ -183,7 +197,7 @@ class Run:
         if self._logbook:
             self._logbook.sync()
         notes = {"identity": self._identity(), "settings": self.cfg.settings(), "data": self._data}
-        path = checkpoints.save(self.folder, step, self._roles, self.world, notes, self.metadata)
+        path = checkpoints.save(self.folder, step, self._roles, self._kept, self.world, notes, self.metadata)
         self._saved = step
         with self._on_first_rank(f"publishing step {step}") as first:
             if first:
@@ -205,7 +219,7 @@ class Run:
         checkpoint, settings = self._checkpoint, self.cfg.settings()
         self._data = folder.data_fingerprint(self.folder)
         if checkpoint:
-            checkpoints.restore(checkpoint, self._roles, self.world)
+            checkpoints.restore(checkpoint, self._roles, self._kept, self.world)
             folder.announce_changes(checkpoint, settings, self._data)
             self._saved = checkpoint.step
             if checkpoint.step >= self.cfg.steps:

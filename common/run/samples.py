@@ -1,10 +1,12 @@
 """Sample videos during training. The sequence groups share the prompts out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from reeltune.common import data, files, rng
@@ -32,31 +34,40 @@ def rounds(prompts: Sequence[data.Prompt], groups: int) -> Iterator[list[int]]:
         yield from (indices[first : first + groups] for first in range(0, len(indices), groups))
 
 
-def make(
-    folder: Path,
-    sampler: Sampler,
-    prompts: Sequence[data.Prompt],
-    indices: list[int],
-    world: World,
-    *,
-    seed: int,
-    fps: int,
-    measure: Measure | None,
-) -> dict[Path, tuple[str, dict[str, float]]]:
-    """Sample one round. Returns, on every rank, each video's caption and measures by its path."""
-    phase = f"sampling {folder.name}"
-    world.alive(phase)
-    index = indices[min(world.dp_rank, len(indices) - 1)]  # a group with no prompt of its own repeats the last
-    prompt, made = prompts[index], {}
-    generator = rng.generator(seed, "sample", index)
-    latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, generator, steps=prompt.steps)
-    with together(world, phase):
-        if world.dp_rank < len(indices) and world.sequence.rank == 0:
-            with world.unhurried(f"decoding {folder.name}"):
-                frames = sampler.decode(latents)
-            path = folder / f"{index:02}.mp4"
-            with files.atomic(path.with_suffix(".txt")) as draft:
-                draft.write_text(prompt.caption, encoding="utf-8")
-            data.write_video(path, frames, fps)
-            made[path] = prompt.caption, dict(measure(frames)) if measure else {}
-    return {path: about for theirs in world.gather_objects(made, phase) for path, about in theirs.items()}
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    sampler: Sampler
+    seed: int
+    fps: int
+    measure: Measure | None
+    suffix: str
+    latents: bool
+
+    def run(
+        self, prompts: Sequence[data.Prompt], indices: list[int], world: World
+    ) -> dict[Path, tuple[str, dict[str, float]]]:
+        """Sample one round. Returns, on every rank, each file's caption and measures by its path."""
+        phase = f"sampling {self.folder.name}"
+        world.alive(phase)
+        index = indices[min(world.dp_rank, len(indices) - 1)]  # a group with no prompt of its own repeats the last
+        prompt, made = prompts[index], {}
+        generator = rng.generator(self.seed, "sample", index)
+        sample = self.sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, generator, steps=prompt.steps)
+        with together(world, phase):
+            if world.dp_rank < len(indices) and world.sequence.rank == 0:
+                path = self.folder / f"{index:02}{self.suffix}.{'safetensors' if self.latents else 'mp4'}"
+                with files.atomic(path.with_suffix(".txt")) as draft:
+                    draft.write_text(prompt.caption, encoding="utf-8")
+                with world.unhurried(f"decoding {self.folder.name}"):
+                    made[path] = prompt.caption, self._write(path, sample)
+        return {path: about for theirs in world.gather_objects(made, phase) for path, about in theirs.items()}
+
+    def _write(self, path: Path, sample: Tensor) -> dict[str, float]:
+        if self.latents:
+            with files.atomic(path) as draft:
+                draft.write_bytes(save({"latents": sample.cpu().contiguous()}, {"format": "pt"}))
+            return {}
+        frames = self.sampler.decode(sample)
+        data.write_video(path, frames, self.fps)
+        return dict(self.measure(frames)) if self.measure else {}

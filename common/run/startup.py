@@ -42,6 +42,8 @@ def start(cfg: TrainConfig) -> Setup:
             log_with="wandb" if cfg.wandb else None,
             kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=2 * cfg.timeout + 60))],
         )
+    except torch.distributed.DistError as error:
+        raise UserError(f"The processes could not connect: {error}\nCheck --main_process_ip and its port.") from None
     except (ValueError, ImportError, RuntimeError, AssertionError) as error:
         if kind == "replicated":
             raise

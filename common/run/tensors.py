@@ -20,13 +20,15 @@ Files = dict[str, dict[str, int]]
 """File name to its `bytes` and `crc32`."""
 
 
-def write(folder: Path, pieces: Iterable[tuple[str, int, Tensor]], world: World, phase: str) -> Files:
-    """Store (name, start, flat values) under the key `name@start`, in files that only this rank writes."""
+def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], world: World, phase: str) -> Files:
+    """Store named tensors in files that start with `stem`, and read each back."""
     written: Files = {}
-    for group in _groups(pieces):
-        data, name = save(group), f"rank{world.rank:04}-{len(written):04}.safetensors"
+    for group in _groups(tensors):
+        data, name = save(group), f"{stem}-{len(written):04}.safetensors"
         write_durably(folder / name, data)
         written[name] = {"bytes": len(data), "crc32": zlib.crc32(data)}
+        if problem := fault(folder / name, written[name]):
+            raise OSError(f"{problem} right after it was written")
         world.alive(phase)
     return written
 
@@ -49,6 +51,8 @@ def fault(path: Path, expected: Mapping[str, int]) -> str | None:
 
 
 class Reader:
+    """Reads flat tensors that were written under the keys `name@start`."""
+
     def __init__(self, folder: Path, files: Iterable[str]) -> None:
         self._parts: dict[str, list[tuple[int, int, Path, str]]] = {}
         self._open: tuple[Path, Any] | None = None
@@ -102,11 +106,11 @@ class Lazy(Mapping[str, Tensor]):
         return len(self._readers)
 
 
-def _groups(pieces: Iterable[tuple[str, int, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     group: dict[str, Tensor] = {}
     size = 0
-    for name, start, values in pieces:
-        group[f"{name}@{start}"] = values.to("cpu", copy=True)
+    for key, values in tensors:
+        group[key] = values.detach().to("cpu", copy=True).contiguous()
         size += values.nbytes
         if size >= _FILE_BYTES:
             yield group

@@ -42,10 +42,11 @@ class Zero(Backend):
     def shards(cls, setup: Setup) -> tuple[int, int]:
         return setup.world.size if _zero(setup)["stage"] == 3 else 1, setup.world.size
 
-    def load(self, device: torch.device | None = None) -> None:
+    def load(self) -> None:
         import deepspeed
 
-        self.stage, self.config = _zero(self.setup)["stage"], self._config()
+        self.stage = _zero(self.setup)["stage"]
+        self.config = self._config()
         self.first_values: dict[nn.Parameter, tuple[int, Tensor]] = {}
         for part in (*self.raw.units(), None):
             self.load_part(part)
@@ -61,6 +62,8 @@ class Zero(Backend):
         if self.stage == 3:
             # Fused code reads its sub-modules' weights without calling them, so they are fetched with their unit.
             deepspeed.utils.set_z3_leaf_modules(self.raw, list({type(unit) for unit in self.raw.units()}))
+            for unit in self.raw.units():
+                unit.register_forward_pre_hook(_demand_input_gradient)
             for parameter in fresh:
                 deepspeed.zero.register_external_parameter(self.raw, parameter)
             if not any(p.requires_grad for p in self.parameters.values()):
@@ -162,6 +165,13 @@ class Zero(Backend):
             "communication_data_type": "fp32",
             "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU too, and needs no compiler
         }
+
+
+def _demand_input_gradient(unit: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 collects a unit's gradients when its inputs' arrive. With none to wait for, it would collect zeros."""
+    if torch.is_grad_enabled() and not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        return inputs[0].detach().requires_grad_(), *inputs[1:]
+    return inputs
 
 
 def _zero(setup: Setup) -> dict[str, Any]:

@@ -1,0 +1,13 @@
+# DeepSpeed ZeRO-2: gradients and optimizer state are sharded; every GPU holds the bf16 weights.
+# Needs `pip install deepspeed`. Set --num_processes to your number of GPUs.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+mixed_precision: bf16
+num_machines: 1
+num_processes: 2
+deepspeed_config:
+  zero_stage: 2
+  offload_optimizer_device: none
+  offload_param_device: none
+  zero3_init_flag: false
+  deepspeed_multinode_launcher: standard

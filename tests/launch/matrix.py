@@ -1,0 +1,127 @@
+"""The launch matrix: every recipe on every layout trains the same model as one process.
+
+A recipe joins with one entry in RECIPES. `pytest tests/launch` runs the cases in its `quick` list, and
+`pytest tests/launch -m ""` runs them all.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tests import tiny, tiny_control, tiny_hunyuan
+from tests.launch.harness import CONFIGS, ROOT, SINGLE, Launch, Layout
+
+HERE = Path(__file__).parent
+GLOBAL_BATCH = 4
+CLIPS = partial(tiny.clip_folder, count=3, size=48)
+
+LAYOUTS = {
+    "single_gpu": SINGLE,
+    "ddp": Layout(CONFIGS / "ddp.yaml"),
+    "ddp_4": Layout(CONFIGS / "ddp.yaml", 4),
+    "fsdp2": Layout(CONFIGS / "fsdp2.yaml", 2, "FSDPModule", 2, 2),
+    "hsdp": Layout(CONFIGS / "hsdp.yaml", 4, "FSDPModule", 2, 2),
+    "fsdp1": Layout(CONFIGS / "fsdp1.yaml", 2, "FullyShardedDataParallel", 2, 2),
+    "zero2": Layout(CONFIGS / "zero2.yaml", 2, "DeepSpeedEngine", 1, 2),
+    "zero3": Layout(CONFIGS / "zero3.yaml", 2, "DeepSpeedEngine", 2, 2),
+    "zero3_offload": Layout(CONFIGS / "zero3_offload.yaml", 2, "DeepSpeedEngine", 2, 2),
+    "multi_node": Layout(CONFIGS / "multi_node.yaml", 2, "FSDPModule", 2, 2),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    script: Path
+    model: Callable[[Path], Path]
+    """Writes a tiny pipeline to the path that it is given. Recipes that pass the same object share the folder."""
+    flags: str = ""
+    """Added to, and overriding, FLAGS."""
+    quick: tuple[tuple[str, int], ...] = ()
+    """The (layout, sp size) cases of the default suite."""
+    data: Callable[[Path], Path] = CLIPS
+    """Three clips for a batch of four; 3 x 3 x 3 tokens, which no group of ranks divides."""
+    sp_sizes: tuple[int, ...] = (1, 2)
+
+
+# Clipping, weight decay, the schedule, the moving average and recomputation (a tiny --memory-gb) are all in play.
+FLAGS = """--height 48 --width 48 --frames 9 --rank 4 --alpha 8 --steps 3 --lr 1e-3 --warmup-steps 1
+--lr-schedule cosine --max-grad-norm 0.05 --ema-decay 0.5 --eval-every 2 --save-every 1 --keep-checkpoints 0
+--sample-every 0 --memory-gb 1e-6 --timeout 120"""
+
+WAN = partial(tiny.wan_folder, num_attention_heads=3)  # two ranks do not divide the heads either
+WAN_LORA = ROOT / "recipes" / "wan_lora.py"
+HUNYUAN = partial(tiny_hunyuan.hunyuan_folder, num_attention_heads=3)
+HUNYUAN_LORA = ROOT / "recipes" / "hunyuan_lora.py"
+WAN22 = ROOT / "recipes" / "wan22_moe_low_high_noise.py"
+SPARSE = "--height 80 --width 80 --sparsity 0.5"  # a grid of 3 x 5 x 5: four tiles, none of them whole
+CONTROL_CLIPS = partial(tiny_control.control_clips, frames=9)
+
+RECIPES = {
+    "wan_lora": Recipe(
+        WAN_LORA,
+        WAN,
+        "--sample-every 3",
+        quick=(("ddp", 1), ("fsdp2", 2), ("hsdp", 2), ("fsdp1", 1), ("zero2", 2), ("zero3", 1), ("zero3_offload", 2)),
+    ),
+    "wan_full": Recipe(
+        WAN_LORA,
+        WAN,
+        "--full",
+        quick=(("ddp", 2), ("fsdp2", 1), ("fsdp1", 2), ("zero2", 1), ("zero3", 2), ("zero3_offload", 1)),
+    ),
+    "hunyuan_lora": Recipe(HUNYUAN_LORA, HUNYUAN, "--sample-every 3", quick=(("ddp", 1), ("fsdp1", 2), ("zero3", 2))),
+    "hunyuan_full": Recipe(HUNYUAN_LORA, HUNYUAN, "--full", quick=(("hsdp", 2),)),
+    "wan22_sparse_lora": Recipe(
+        WAN22,
+        partial(WAN, variant="moe"),
+        f"{SPARSE} --sparsity-ramp 2 --steps 4 --switch-every 1 --sample-every 4",
+        quick=(("fsdp2", 2), ("zero3", 1)),
+        data=partial(tiny.clip_folder, count=3, size=80),
+    ),
+    "wan22_control_full": Recipe(  # only some batches have a reference image, so only they reach ref_conv
+        WAN22,
+        tiny_control.control_pipeline,
+        f"{SPARSE} --full --experts low --steps 4",
+        quick=(("fsdp1", 2),),
+        data=CONTROL_CLIPS,
+    ),
+    "two_adapters": Recipe(
+        HERE / "two_roles.py", WAN, "--steps 4", quick=(("ddp", 1), ("fsdp2", 2), ("fsdp1", 1), ("zero3", 1))
+    ),
+    "two_models": Recipe(HERE / "two_roles.py", WAN, "--steps 4 --full", quick=(("fsdp2", 1), ("zero3", 2))),
+}
+
+
+class Bench:
+    """The models, clips and single-process references of a test session, each made once."""
+
+    def __init__(self, root, gpu=False):
+        self.root, self.gpu, self._made = root, gpu, {}
+        rows = [{"caption": f"a {colour} square", "num_inference_steps": 2} for colour in ("red", "green", "blue")]
+        (root / "prompts.json").write_text(json.dumps({"data": rows}))
+
+    def argv(self, recipe, output, layout=SINGLE, sp=1, flags=""):
+        return [
+            *(recipe.script, "--model", self._once(recipe.model), "--data", self._once(recipe.data)),
+            *("--prompts", self.root / "prompts.json", "--cache", self.root / "cache", "--output", output),
+            *("--sp-size", sp, "--grad-accum", GLOBAL_BATCH * sp // layout.processes),
+            *f"{FLAGS} {recipe.flags} {flags}".split(),
+        ]
+
+    def launch(self, recipe, output, layout=SINGLE, sp=1, flags="", **options):
+        return Launch(layout, self.argv(recipe, output, layout, sp, flags), gpu=self.gpu, **options)
+
+    def reference(self, recipe, flags=""):
+        """The folder of the same run in one process."""
+        if (recipe, flags) not in self._made:
+            output = self.root / f"reference-{len(self._made)}"
+            self.launch(recipe, output, flags=flags).succeed()
+            self._made[recipe, flags] = output
+        return self._made[recipe, flags]
+
+    def _once(self, make):
+        if make not in self._made:
+            self._made[make] = make(self.root / f"input-{len(self._made)}")
+        return self._made[make]

@@ -1,0 +1,32 @@
+from importlib.util import find_spec
+
+import pytest
+
+from tests.launch import compare
+from tests.launch.harness import CONFIGS
+from tests.launch.matrix import LAYOUTS, RECIPES
+
+
+def cases():
+    for name, recipe in RECIPES.items():
+        every = [(layout, sp) for layout in LAYOUTS for sp in recipe.sp_sizes if layout != "single_gpu"]
+        for layout, sp in dict.fromkeys([*recipe.quick, *every]):
+            marks = [] if (layout, sp) in recipe.quick else [pytest.mark.exhaustive]
+            if layout.startswith("zero") and not find_spec("deepspeed"):
+                marks.append(pytest.mark.skip(reason="needs deepspeed"))
+            yield pytest.param(recipe, LAYOUTS[layout], sp, marks=marks, id=f"{name}-{layout}-sp{sp}")
+
+
+@pytest.mark.parametrize(("recipe", "layout", "sp"), list(cases()))
+def test_trains_the_same_model_as_one_process(bench, tmp_path, recipe, layout, sp):
+    reference = bench.reference(recipe)
+    launch = bench.launch(recipe, tmp_path, layout, sp).succeed()
+    compare.assert_layout(launch.held, layout, sp, full="--full" in recipe.flags)
+    compare.assert_same_training(tmp_path, reference)
+    assert "Overriding" not in launch.output
+
+
+def test_every_shipped_config_is_in_the_matrix_and_the_default_suite():
+    assert {layout.yaml for layout in LAYOUTS.values()} == set(CONFIGS.iterdir())
+    quick = {layout for recipe in RECIPES.values() for layout, _ in recipe.quick}
+    assert quick >= {"ddp", "fsdp2", "hsdp", "fsdp1", "zero2", "zero3", "zero3_offload"}
