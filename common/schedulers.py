@@ -20,7 +20,7 @@ def shift(u: Level, amount: float) -> Level:
 
 def draw_sigma(uniform: Tensor, density: Density, amount: float, low: float = 0.0, high: float = 1.0) -> Tensor:
     """Turn uniform draws into shifted noise levels in [low, high), keeping the density's shape on that range."""
-    ends = shift(torch.tensor([low, high], dtype=torch.float64), 1 / amount)
+    ends = shift(torch.tensor([low, high], dtype=torch.float64), 1 / amount).clamp(0, 1)
     if density == "logit-normal":
         ends = torch.special.ndtr(ends.logit())
     start, stop = ends.tolist()
