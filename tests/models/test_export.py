@@ -8,7 +8,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import export, families, lora, lora_files
+from reeltune.common.models import export, families, lora, lora_files, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.weight_files import open_weights
 from tests import tiny, tiny_hunyuan
@@ -79,15 +79,27 @@ def test_two_adapters_sum_into_one_file_beside_whole_tensors_and_metadata(tiny_w
     style = build(tiny_wan, rank=2, lora_targets=("to_q", "proj_out"))
     export.write(style, train(style), tmp_path / "style")
     model = lora.apply(build(tiny_wan), tmp_path / "style", adapter="style")
-    gate = {"blocks.0.to_gate_compress.weight": torch.randn(32, 32)}
-    weights = train(model) | {name: p.data for name, p in model.named_parameters() if ".style." in name} | gate
+    whole = {"blocks.0.extra.weight": torch.randn(32, 32)}
+    weights = train(model) | {name: p.data for name, p in model.named_parameters() if ".style." in name} | whole
     export.write(model, weights, tmp_path, adapter=("style", "default"), metadata={"timesteps": [1000, 757]})
 
     pipeline = DiffusionPipeline.from_pretrained(tiny_wan)
     pipeline.load_lora_weights(tmp_path / "lora", weight_name=lora_files.DIFFUSERS_FILE)
     assert same(model, pipeline.transformer)
-    torch.testing.assert_close(lora_files.read(tmp_path, model, model.naming).tensors, gate)
+    torch.testing.assert_close(lora_files.read(tmp_path, model, model.naming).tensors, whole)
     assert lora_files.read_metadata(tmp_path)["timesteps"] == [1000, 757]
+
+
+def test_stock_diffusers_loads_the_dense_part_of_a_sparse_lora(tiny_wan, tmp_path):
+    model = wan.WanTransformer.skeleton(wan.read_spec(str(tiny_wan)))
+    model.use_sparsity(0.5)
+    export.write(model, train(lora.make_trainable(model, ModelConfig(rank=4, alpha=10))), tmp_path)
+    for file in (lora_files.DIFFUSERS_FILE, lora_files.COMFYUI_FILE):
+        assert "blocks.1.to_gate_compress" in lora_files.read(tmp_path / "lora" / file, model, model.naming).layers
+    pipeline = DiffusionPipeline.from_pretrained(tiny_wan)
+    pipeline.load_lora_weights(tmp_path / "lora", weight_name=lora_files.DIFFUSERS_FILE)
+    model.sparsity = None
+    assert same(model, pipeline.transformer)
 
 
 def test_each_experts_lora_has_its_own_folder(folders, tmp_path):
