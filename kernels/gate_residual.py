@@ -3,11 +3,9 @@
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, row_options, uses_triton
+from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, row_options, tl, triton, uses_triton
 
 
 def gate_residual(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:

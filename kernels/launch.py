@@ -1,10 +1,21 @@
 """What the row-wise kernels share: when they run, and how a row's width maps to a launch."""
 
+import importlib.util
 import os
+from typing import TYPE_CHECKING
+from unittest.mock import MagicMock
 
 import torch
-import triton
 from torch import Tensor
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if TYPE_CHECKING or HAS_TRITON:
+    import triton
+    import triton.language as tl
+else:  # macOS and Windows: kernel files take both names from here, so they still import, and only the twins run
+    triton = tl = MagicMock()
+
+__all__ = ["tl", "triton"]
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -14,7 +25,7 @@ SUMMED_ROWS = 32
 
 def uses_triton(x: Tensor) -> bool:
     """Triton serves GPUs, and its interpreter serves tests. Everything else takes the plain PyTorch twins."""
-    return x.is_cuda or INTERPRETED
+    return HAS_TRITON and (x.is_cuda or INTERPRETED)
 
 
 def warps(block: int) -> int:

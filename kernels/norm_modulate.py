@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, row_options, uses_triton
+from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, row_options, tl, triton, uses_triton
 
 
 def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:

@@ -3,11 +3,9 @@
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from reeltune.kernels.launch import SUMMED_ROWS, uses_triton, warps
+from reeltune.kernels.launch import SUMMED_ROWS, tl, triton, uses_triton, warps
 
 
 def qk_norm_rope(x: Tensor, weight: Tensor, rope: Tensor | None, eps: float) -> Tensor:

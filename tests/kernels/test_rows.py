@@ -17,3 +17,11 @@ def test_kernels_equal_their_twins():
 def test_kernels_is_not_an_import_name():
     """transformers imports a package called `kernels`; with an __init__.py here, ours would shadow it."""
     assert not (Path(__file__).parents[2] / "kernels" / "__init__.py").exists()
+
+
+def test_every_kernel_file_imports_without_triton():
+    """Triton has no build for macOS or Windows."""
+    names = [path.stem for path in (Path(__file__).parents[2] / "kernels").glob("*.py")]
+    code = f"import sys; sys.modules['triton'] = None; from reeltune.kernels import {', '.join(names)}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

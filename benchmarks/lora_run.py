@@ -1,0 +1,84 @@
+"""The whole LoRA recipe on real footage with a full-size Wan 1.3B of random weights, beside the step benchmark.
+
+    python -m benchmarks.lora_run --data clips/ --work /scratch/lora-run
+
+The clips need 81 frames at 16 a second, and captions. The exit status is 1 if a check fails.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import av
+import torch
+import tyro
+from diffusers import WanPipeline
+
+from benchmarks import full_size, lora_step, timing
+from reeltune.common import memory
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Config:
+    data: Path
+    work: Path
+    """Takes the model, the cache and the run. The model and the cache are reused if they are there."""
+    steps: int = 10
+    memory_gb: float = 16.0
+
+
+def recipe_command(cfg: Config, output: Path, steps: int) -> list[str]:
+    model, prompts = cfg.work / "model", cfg.work / "prompts.json"
+    if not model.exists():
+        full_size.write_pipeline("wan-1.3b", model)
+        torch.cuda.empty_cache()
+    prompts.write_text(json.dumps({"data": [{"caption": "a street", "num_inference_steps": 1}]}))
+    flags = {"model": model, "data": cfg.data, "output": output, "cache": cfg.work / "cache", "prompts": prompts}
+    launch = [sys.executable, "-m", "accelerate.commands.launch", str(ROOT / "recipes" / "wan_lora.py")]
+    return [*launch, *(f"--{k}={v}" for k, v in flags.items()), f"--steps={steps}", f"--memory-gb={cfg.memory_gb}"]
+
+
+def check(cfg: Config, run: Path) -> bool:
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    before, after = json.loads((run / "metrics_step0.json").read_text()), lines[-1]
+    with av.open(str(max(run.glob("samples/*/*.mp4")))) as video:
+        sizes = [(frame.height, frame.width) for frame in video.decode(video=0)]
+
+    step = lora_step.Config()
+    text = torch.randn(1, lora_step.TEXT_TOKENS, 4096, device="cuda", dtype=torch.bfloat16)
+    alone = timing.measure(partial(lora_step.ours, step, lora_step.read_spec(step), text, cfg.memory_gb), 2)
+    seconds = statistics.median(line["seconds"] for line in lines[1:])
+
+    pipeline = WanPipeline.from_pretrained(cfg.work / "model", text_encoder=None, vae=None, torch_dtype=torch.bfloat16)
+    pipeline.load_lora_weights(run / "lora", weight_name="pytorch_lora_weights.safetensors")
+    trained = sum(bool(p.any()) for name, p in pipeline.transformer.named_parameters() if "lora_B" in name)
+
+    losses = before["train_clips_loss"], after["train_clips_loss"]
+    checks = {
+        f"the loss at fixed noise falls: {losses[0]:.3f} to {losses[1]:.3f}": losses[1] < losses[0],
+        f"a sample is written: {len(sizes)} frames of {sizes[0]}": sizes == [(480, 832)] * 81,
+        f"stock diffusers loads the LoRA: {trained} trained layers": trained == 300,
+        f"a step takes {seconds:.3f} s, the benchmark's {alone.seconds:.3f} s": seconds <= 1.03 * alone.seconds,
+        f"peak memory is {after['memory_gib']:.1f} GiB": after["memory_gib"] <= cfg.memory_gb,
+    }
+    for claim, holds in checks.items():
+        print("ok    " if holds else "FAILED", claim)
+    return all(checks.values())
+
+
+def main(cfg: Config) -> bool:
+    memory.avoid_fragmentation()
+    if (run := cfg.work / "run").exists():
+        sys.exit(f"{run} is left from an earlier run. Delete it, or pick another --work.")
+    subprocess.run(recipe_command(cfg, run, cfg.steps), check=True)
+    return check(cfg, run)
+
+
+if __name__ == "__main__":
+    sys.exit(not main(tyro.cli(Config)))
