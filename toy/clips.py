@@ -14,6 +14,7 @@ DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 KNOWN_SHAPES = ("circle", "square", "triangle")
 CONCEPT = "ring"  # the VAEs learn to draw it; the bundled transformers never see it
 SHAPES = (*KNOWN_SHAPES, CONCEPT)
+WORDS = ("a", "moving", *COLOURS, *SHAPES, *DIRECTIONS)
 SPEEDS = (1.0, 2.0)  # pixels a frame
 MARGIN = 11  # a centre bounces this many pixels from the edge
 RUN_UP = 12  # and travels at least this far first, so that every clip shows its direction

@@ -3,10 +3,12 @@
 python -m toy.make wan        # minutes on a GPU
 python -m toy.make hunyuan
 python -m toy.make demo       # the demo clips; seconds on a CPU
+python -m toy.make hints      # only each toy's reeltune.json, after a change to its DEFAULTS
 """
 
 import importlib
 import json
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,67 +23,77 @@ from diffusers import AutoModel
 from reeltune import ASSETS
 from reeltune.common import console, data, files, rng
 from reeltune.common.run import cli
-from toy import clips, vae
+from toy import clips, hunyuan, vae, wan
 
+FAMILIES: dict[str, ModuleType] = {"wan": wan, "hunyuan": hunyuan}
 DEMO_CLIPS = 48
+CLIP_SETS = {"clips": (6144, clips.FRAMES, clips.SIZE), "stills": (256, 1, clips.SIZE), "large": (1536, 49, 128)}
+"""What the transformers learn from: count, frames and size."""
 PRETRAINING = (
-    "--full --lr-schedule cosine --warmup-steps 100 --betas 0.9 0.98 --max-grad-norm 0.1 --precision fp32 "
-    "--sample-every 0 --eval-every 0 --save-every 1000"
+    "--full --shift 5 --lr-schedule cosine --warmup-steps 100 --betas 0.9 0.98 --max-grad-norm 0.1 "
+    "--sample-every 0 --eval-every 0 --save-every 2000"
 )
 
 
 @dataclass(frozen=True)
 class Config:
-    what: tyro.conf.Positional[Literal["wan", "hunyuan", "demo"]]
+    what: tyro.conf.Positional[Literal["wan", "hunyuan", "demo", "hints"]]
     work: Path = Path("runs/toy")
-    """Holds each family's VAE, latents and training run."""
+    """Holds each family's VAE, latents and training runs."""
     assets: Path = ASSETS
     """Where the result goes."""
     seed: int = 0
-    vae_steps: int = 6000
-    vae_seconds: float = 3600
-    """Train the VAE for fewer steps if they would take longer than this."""
-    steps: int = 6000
-    """The transformer's."""
-    batch_size: int = 256
-    lr: float = 2e-3
+    vae_steps: int = 2000
     data_share: float = 1.0
     """Make only this share of the training clips, for a trial."""
+    flags: str = ""
+    """Added to the recipe's flags in every stage: --flags="--steps 10 --batch-size 2"."""
 
 
 def main(cfg: Config) -> None:
     if cfg.what == "demo":
         write_demo(cfg.assets / "demo", cfg.seed)
-        return
-    family, work = importlib.import_module(f"toy.{cfg.what}"), cfg.work / cfg.what
+    elif cfg.what == "hints":
+        for name, family in FAMILIES.items():
+            if (cfg.assets / f"toy-{name}").is_dir():
+                write_hints(cfg.assets / f"toy-{name}", family, family.DEFAULTS)
+    else:
+        make_toy(cfg, FAMILIES[cfg.what], cfg.work / cfg.what)
+
+
+def make_toy(cfg: Config, family: ModuleType, work: Path) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     if not (work / "vae").exists():
         torch.manual_seed(cfg.seed)
         codec = family.Codec()
-        vae.train(codec, cfg.vae_steps, cfg.vae_seconds, cfg.seed, device)
+        vae.train(codec, cfg.vae_steps, cfg.seed, device)
         with files.atomic(work / "vae") as draft:
             codec.finish().save_pretrained(draft)
-    if not (work / "untrained").exists():
+    model = work / "untrained"
+    if not model.exists():
         torch.manual_seed(cfg.seed)
-        with files.atomic(work / "untrained") as draft:
+        with files.atomic(model) as draft:
             family.pipeline(family.VAE.from_pretrained(work / "vae")).save_pretrained(draft)
             write_hints(draft, family, defaults={})
-    if not (work / "latents.arrow").exists():
-        write_latents(work / "latents.arrow", family, family.VAE.from_pretrained(work / "vae").to(device), cfg)
 
     recipe = importlib.import_module(f"recipes.{family.RECIPE}")
-    flags = f"{PRETRAINING} {family.TRAINING_FLAGS} --steps {cfg.steps} --batch-size {cfg.batch_size} --lr {cfg.lr}"
-    paths = {"model": "untrained", "data": "latents.arrow", "output": "run", "cache": "cache"}
-    arguments = [*flags.split(), f"--seed={cfg.seed}", *(f"--{flag}={work / name}" for flag, name in paths.items())]
-    recipe.main(cli.parse(recipe.Config, arguments))
-    ship(work / "untrained", work / "run" / "model" / "transformer", cfg.assets / f"toy-{cfg.what}", family)
+    for number, (repeats, flags) in enumerate(family.STAGES, 1):
+        tables, output = [work / f"{name}.arrow" for name in repeats], work / f"stage-{number}"
+        for table in tables:
+            if not table.exists():
+                write_latents(table, family, family.VAE.from_pretrained(work / "vae").to(device), cfg)
+        arguments = [f"--model={model}", f"--output={output}", f"--cache={work / 'cache'}", f"--seed={cfg.seed}"]
+        arguments += ["--data", *map(str, tables), "--repeats", *map(str, repeats.values())]
+        recipe.main(cli.parse(recipe.Config, [*arguments, *shlex.split(f"{PRETRAINING} {flags} {cfg.flags}")]))
+        model = output / "model"
+    ship(work / "untrained", model / "transformer", cfg.assets / f"toy-{cfg.what}", family)
 
 
-def write_demo(folder: Path, seed: int) -> None:
+def write_demo(folder: Path, seed: int = 0, frames: int = clips.FRAMES, size: int = clips.SIZE) -> None:
     prompts = clips.prompts(DEMO_CLIPS, (clips.CONCEPT,))
-    videos = clips.render(clips.stage(prompts, clips.FRAMES, clips.SIZE, rng.generator(seed, "demo")))
+    videos = clips.render(clips.stage(prompts, frames, size, rng.generator(seed, "demo")))
     with files.atomic(folder) as draft:
         for number, (prompt, video) in enumerate(zip(prompts, videos, strict=True)):
             data.write_video(draft / f"{number:02d}.mp4", video, clips.FPS)
@@ -97,18 +109,17 @@ def write_hints(folder: Path, family: ModuleType, defaults: dict[str, Any]) -> N
 @torch.no_grad()
 def write_latents(path: Path, family: ModuleType, trained_vae: Any, cfg: Config) -> None:
     """Encode the transformer's clips in large batches, into a table that --data reads."""
+    count, frames, size = CLIP_SETS[path.stem]
+    prompts = clips.prompts(max(1, round(count * cfg.data_share)), still=frames == 1)
     rows = []
-    for count, frames, size in family.TRAINING_CLIPS:
-        prompts = clips.prompts(max(1, round(count * cfg.data_share)), still=frames == 1)
-        batch = max(1, min(256, 2**25 // (frames * size**2)))
-        for first in range(0, len(prompts), batch):
-            some = prompts[first : first + batch]
-            scenes = clips.stage(some, frames, size, rng.generator(cfg.seed, frames, size, first))
-            latents = family.encode(trained_vae, vae.to_pixels(clips.render(scenes.to(trained_vae.device))))
-            rows += [
-                {"caption": prompt.caption, "latents_bytes": array.tobytes(), "latents_shape": list(array.shape)}
-                for prompt, array in zip(some, latents.cpu().numpy(), strict=True)
-            ]
+    for first in range(0, len(prompts), batch := min(128, 2**25 // (frames * size**2))):
+        some = prompts[first : first + batch]
+        scenes = clips.stage(some, frames, size, rng.generator(cfg.seed, path.stem, first))
+        latents = family.encode(trained_vae, vae.to_pixels(clips.render(scenes.to(trained_vae.device))))
+        rows += [
+            {"caption": prompt.caption, "latents_bytes": array.tobytes(), "latents_shape": list(array.shape)}
+            for prompt, array in zip(some, latents.cpu().numpy(), strict=True)
+        ]
     table = pa.Table.from_pylist(rows)
     with files.atomic(path) as draft, pa.ipc.new_stream(str(draft), table.schema) as writer:
         writer.write_table(table)
@@ -118,7 +129,7 @@ def ship(untrained: Path, transformer: Path, folder: Path, family: ModuleType) -
     """Put the pipeline together, with the transformer stored in fp16 to keep the repository small."""
     with files.atomic(folder) as draft:
         shutil.copytree(untrained, draft, ignore=shutil.ignore_patterns("transformer"))
-        torch.nn.Module.half(AutoModel.from_pretrained(transformer)).save_pretrained(draft / "transformer")
+        torch.nn.Module.half(AutoModel.from_pretrained(str(transformer))).save_pretrained(draft / "transformer")
         for config in draft.glob("*/config.json"):  # diffusers notes where it last loaded a model from
             entries = {key: value for key, value in json.loads(config.read_text()).items() if key != "_name_or_path"}
             config.write_text(json.dumps(entries, indent=2) + "\n")

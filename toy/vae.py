@@ -1,11 +1,10 @@
 """Trains a toy VAE.
 
-Left to itself, a small VAE finds a code that a small transformer needs hours to learn. So the encoder is also pulled
+Left to itself, a small VAE may find a code that is hard for a small transformer. So the encoder is also pulled
 toward a guide: a smooth bump at the shape's centre, with the colour and the kind of shape in its channels.
 """
 
 import itertools
-import time
 from typing import Any, Protocol
 
 import torch
@@ -51,19 +50,15 @@ def guide(scenes: clips.Scenes) -> Tensor:
     return BUMP_HEIGHT * code[:, :, None, None, None] * (y[..., :, None] * x[..., None, :])[:, None]
 
 
-def train(codec: Codec, steps: int, seconds: float, seed: int, device: torch.device, lr: float = 0.02) -> None:
-    """Train on fresh scenes. The learning rate reaches zero after `steps` or `seconds`, whichever comes first."""
+def train(codec: Codec, steps: int, seed: int, device: torch.device, lr: float = 0.02) -> None:
+    """Every step has fresh scenes."""
     codec.vae.to(device)
     weights = [p for p in codec.vae.parameters() if p.requires_grad]
     muon = Muon([p for p in weights if _is_kernel(p)])
     adam = torch.optim.Adam([p for p in weights if not _is_kernel(p)], betas=(0.9, 0.98), fused=True)
     noise = torch.Generator(device).manual_seed(seed)
-    start = time.monotonic()
-    for step, (count, frames, size) in enumerate(itertools.cycle(codec.batches), 1):
-        progress = max((step - 1) / steps, (time.monotonic() - start) / seconds)
-        if progress >= 1:
-            break
-        rate = lr * min(step / 30, 1, (1 - progress) / 0.8)
+    for step, (count, frames, size) in zip(range(1, steps + 1), itertools.cycle(codec.batches)):
+        rate = lr * min(step / 30, 1, (1 - (step - 1) / steps) / 0.8)
         adam.param_groups[0]["lr"] = rate / 8
         scenes = clips.anything(count, frames, size, rng.generator(seed, step)).to(device)
         pixels, target = to_pixels(clips.render(scenes)), guide(scenes)
@@ -82,9 +77,7 @@ def train(codec: Codec, steps: int, seconds: float, seed: int, device: torch.dev
         codec.vae.zero_grad()
         if step % (40 * len(codec.batches)) == 1:
             psnr = 10 * torch.log10(4 / pixel_error.detach())
-            elapsed = time.monotonic() - start
-            console.say(f"step {step}  {elapsed:.0f} s  PSNR {psnr:.1f} dB  latent error {latent_error.detach():.5f}")
-    console.say(f"Trained the VAE for {step - 1} steps.")
+            console.say(f"VAE step {step}/{steps}: PSNR {psnr:.1f} dB, latent error {latent_error.detach():.5f}")
 
 
 def _as_if_compressed(pixels: Tensor, noise: torch.Generator) -> Tensor:

@@ -9,18 +9,22 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, patchi
 from torch import Tensor, nn
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
-from toy import clips, vae
+from toy import clips, head_start, vae
 
 RECIPE = "wan_lora"
 TEXT_WIDTH = 32
-WORDS = ("a", "moving", *clips.COLOURS, *clips.SHAPES, *clips.DIRECTIONS)
 # Arbitrary, but as far from 0 and 1 as a released VAE's, so that code which mishandles them fails on the toy too.
 LATENTS_MEAN = (-0.8, 1.5, 0.6, -1.2, 0.9, -0.5, 1.1, -1.6)
 LATENTS_STD = (2.5, 1.5, 2.0, 3.0, 1.75, 2.25, 1.25, 2.75)
 SHIFT = 3.0
 VAE = AutoencoderKLWan
-TRAINING_CLIPS = ((7680, 33, 64), (768, 1, 64), (1536, 49, 128))  # count, frames, size
-TRAINING_FLAGS = "--caption-dropout 0.1"
+STAGES = (  # how often each set of clips is repeated, and the recipe's flags
+    (
+        {"clips": 1, "stills": 1},
+        "--steps 3000 --batch-size 128 --lr 5e-3 --min-lr-ratio 0.4 --caption-dropout 0.1 --precision fp32",
+    ),
+    ({"clips": 1, "stills": 2, "large": 3}, "--steps 3000 --batch-size 64 --lr 2.5e-3 --caption-dropout 0.1"),
+)
 HINTS: dict[str, Any] = {"shift": SHIFT, "sample_steps": 20, "guidance": 2.0}
 DEFAULTS: dict[str, Any] = {
     "steps": 300,
@@ -106,7 +110,7 @@ def _double_frames(upsampler: WanResample, x: Tensor) -> Tensor:
 
 def pipeline(trained_vae: AutoencoderKLWan, layers: int = 5) -> WanPipeline:
     """The whole pipeline around a trained VAE, with an untrained transformer."""
-    pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((f"▁{word}", -1.0) for word in WORDS)]
+    pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((f"▁{word}", -1.0) for word in clips.WORDS)]
     pieces += [(letter, -10.0) for letter in "▁" + string.ascii_letters + string.digits + string.punctuation]
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=SHIFT)
     return WanPipeline(
@@ -132,7 +136,6 @@ def _text_encoder(vocabulary: int) -> UMT5EncoderModel:
 
 @torch.no_grad()
 def _transformer(layers: int) -> WanTransformer3DModel:
-    """Starts where the first thousand steps would otherwise have to take it."""
     model = WanTransformer3DModel(
         num_attention_heads=2,
         attention_head_dim=64,
@@ -143,25 +146,14 @@ def _transformer(layers: int) -> WanTransformer3DModel:
         ffn_dim=384,
         num_layers=layers,
     )
-    # A constant in the stream keeps the layer norms nearly linear, so the noise can pass through unharmed.
-    nn.init.normal_(model.patch_embedding.bias, std=1.0)
-    nn.init.zeros_(model.proj_out.weight)
-    nn.init.zeros_(model.proj_out.bias)
+    head_start.quiet_ends(model.patch_embedding, model.proj_out)
     text = model.condition_embedder.text_embedder
     for linear in (text.linear_1, text.linear_2):
         nn.init.kaiming_normal_(linear.weight)
         nn.init.zeros_(linear.bias)
     for index, block in enumerate(model.blocks):
         block.scale_shift_table[:, [2, 5]] += 1  # open gates
-        # Equal biases on queries and keys turn RoPE into a preference for near tokens. A head's channels rotate with
-        # time, then height, then width, fastest first.
-        near = torch.zeros(2, 64)
-        near[0, 24:28] = near[0, 44:48] = near[0, 2:4] = 1.5  # the same place, at any time
-        near[1, 0:4] = 1.5  # the same time, in any place
-        if index % 2:
-            near[1, 24:28] = near[1, 44:48] = 1.0  # the nearest tokens
-        block.attn1.to_q.bias.copy_(near.flatten())
-        block.attn1.to_k.bias.copy_(near.flatten())
+        head_start.attend_nearby(block.attn1, index)
         # Opposite biases keep 500 tokens of padding, whose keys are the bias alone, from drowning out six words.
         away = torch.randn(128).sign()
         block.attn2.to_q.bias.copy_(away)

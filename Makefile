@@ -1,0 +1,37 @@
+# Each target sets up .venv on first use. Pass flags as in: make demo ARGS="--steps 600"
+PYTHON ?= python3
+VENV ?= .venv
+PIP = "$(VENV)/bin/python" -m pip
+TORCH := $(or $(shell sed -n 's/^torch==\([0-9.]*\).*/\1/p' requirements.txt),2.13.0)
+
+.PHONY: demo test test-all
+
+demo: $(VENV)/.requirements
+	"$(VENV)/bin/accelerate" launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
+		recipes/wan_lora.py --output runs/demo $(ARGS)
+
+test: $(VENV)/.requirements-dev
+	"$(VENV)/bin/python" -m pytest $(ARGS)
+
+test-all: $(VENV)/.requirements-dev
+	"$(VENV)/bin/python" -m pytest -m "" $(ARGS)
+
+$(VENV)/.requirements: requirements.txt pyproject.toml | $(VENV)/.torch
+	$(PIP) install -r requirements.txt
+	@touch $@
+
+$(VENV)/.requirements-dev: requirements-dev.txt $(VENV)/.requirements
+	$(PIP) install -r requirements-dev.txt
+	@touch $@
+
+# On Linux the usual torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from wherever pip is set up
+# to look, or else from PyTorch.
+$(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	"$(VENV)/bin/python" -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv "$(VENV)"
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1 && ! $(PIP) show -q torch 2>/dev/null; then \
+		echo "No NVIDIA GPU found: installing the CPU build of torch $(TORCH)."; \
+		$(PIP) install "torch==$(TORCH)+cpu" 2>/dev/null \
+			|| $(PIP) install "torch==$(TORCH)" --index-url https://download.pytorch.org/whl/cpu; \
+	fi
+	@touch $@
