@@ -22,31 +22,22 @@ HEAD_SIZES = (32, 64, 128)
 class Tuning:
     step: int
     """Rows walked at a time."""
-    packed_step: int
     stages: int
     """Depth of the pipeline."""
     tma: bool = False
     """Whether whole tiles come through Hopper's copy engine."""
-    hold: bool = False
-    """Whether the program's own tile stays in registers."""
-    registers: int | None = None
-    ahead: bool = False
 
-    def options(self) -> dict[str, Any]:
-        shape = {"STEP": self.step, "PACKED_STEP": self.packed_step, "AHEAD": self.ahead, "HOLD": self.hold}
-        return {**shape, "num_warps": 4, "num_stages": self.stages, "maxnreg": self.registers}
+    def options(self) -> dict[str, int]:
+        return {"STEP": self.step, "num_stages": self.stages, "num_warps": 4}
 
 
 HOPPER = {
-    "forward": Tuning(64, 64, 3, tma=True),
-    "backward_queries": Tuning(64, 64, 3, tma=True, hold=True),
-    "backward_keys": Tuning(64, 64, 2, tma=True),
+    "forward": Tuning(64, 3, tma=True),
+    "backward_queries": Tuning(64, 3, tma=True),
+    "backward_keys": Tuning(64, 2, tma=True),
 }
-OTHERS = {
-    "forward": Tuning(64, 64, 3),
-    "backward_queries": Tuning(32, 32, 3),
-    "backward_keys": Tuning(32, 32, 3),
-}
+"""Each is the deepest pipeline with which two programs fit on a multiprocessor."""
+OTHERS = {"forward": Tuning(64, 3), "backward_queries": Tuning(32, 3), "backward_keys": Tuning(32, 3)}
 """Within the 99 KiB of shared memory that sm_86 and sm_89 give a program."""
 
 

@@ -147,18 +147,18 @@ def _spread(base: Tensor | None, factor: Tensor | None, per_tile: Tensor, tiles:
 
 
 @triton.jit
-def head_index():
+def head_index() -> tl.tensor:
     return (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
 
 
 @triton.jit
-def tile_index():
+def tile_index() -> tl.tensor:
     """This program's place in a contiguous [batch, heads, tiles, ...] tensor."""
     return head_index() * tl.num_programs(0) + tl.program_id(0)
 
 
 @triton.jit
-def in_raster(X, strides, Tokens, D: tl.constexpr):
+def in_raster(X: tl.tensor, strides: tl.tuple, Tokens: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """[64, D] pointers to this program's tile of a [batch, tokens, heads, D] tensor."""
     tokens = tl.load(Tokens + tl.program_id(0) * 64 + tl.arange(0, 64)).to(tl.int64)
     X += tl.program_id(2).to(tl.int64) * strides[0] + tl.program_id(1).to(tl.int64) * strides[2]
@@ -166,23 +166,26 @@ def in_raster(X, strides, Tokens, D: tl.constexpr):
 
 
 @triton.jit
-def in_tiled(X, D: tl.constexpr):
+def in_tiled(X: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """[64, D] pointers to this program's tile of a contiguous [batch, heads, slots, D] tensor."""
     return X + tile_index() * (64 * D) + (tl.arange(0, 64)[:, None] * D + tl.arange(0, D)[None, :])
 
 
 @triton.jit
-def real_rows(Sizes):
+def real_rows(Sizes: tl.tensor) -> tl.tensor:
     return tl.arange(0, 64)[:, None] < tl.load(Sizes + tl.program_id(0))
 
 
 @triton.jit
-def _by_tile(X, x_strides, Out, Tokens, D: tl.constexpr):
+def _by_tile(X: tl.tensor, x_strides: tl.tuple, Out: tl.tensor, Tokens: tl.tensor, D: tl.constexpr) -> None:
     tl.store(in_tiled(Out, D), tl.load(in_raster(X, x_strides, Tokens, D)))
 
 
 @triton.jit
-def _sum_tiles(X, x_strides, Factor, factor_strides, Out, Tokens, Sizes, D: tl.constexpr):
+def _sum_tiles(
+    X: tl.tensor, x_strides: tl.tuple, Factor: tl.tensor, factor_strides: tl.tuple, Out: tl.tensor, Tokens: tl.tensor,
+    Sizes: tl.tensor, D: tl.constexpr,
+) -> None:  # fmt: skip
     real = real_rows(Sizes)
     x = tl.load(in_raster(X, x_strides, Tokens, D), real, other=0.0).to(tl.float32)
     if Factor is not None:
@@ -192,8 +195,9 @@ def _sum_tiles(X, x_strides, Factor, factor_strides, Out, Tokens, Sizes, D: tl.c
 
 @triton.jit
 def _spread_tiles(
-    Base, base_strides, Factor, factor_strides, Out, out_strides, PerTile, Tokens, Sizes, D: tl.constexpr
-):
+    Base: tl.tensor, base_strides: tl.tuple, Factor: tl.tensor, factor_strides: tl.tuple, Out: tl.tensor,
+    out_strides: tl.tuple, PerTile: tl.tensor, Tokens: tl.tensor, Sizes: tl.tensor, D: tl.constexpr,
+) -> None:  # fmt: skip
     x = tl.broadcast_to(tl.load(PerTile + tile_index() * D + tl.arange(0, D))[None, :], (64, D))
     if Factor is not None:
         x *= tl.load(in_raster(Factor, factor_strides, Tokens, D)).to(tl.float32)

@@ -1,8 +1,10 @@
 """The Triton kernels behind `block_sparse.py`.
 
 A program holds one tile and walks the tiles paired with it: first the whole ones, with no mask, then the chunks of
-the edge tiles, packed side by side. What is walked comes from a copy in tile order; what is held is read and written
-in raster order. Logits are the same fp32 products, scaled afterwards, in all three kernels, and are in base 2.
+the edge tiles, packed side by side. What is walked comes from a copy in tile order, and results are written in raster
+order. Logits are the same fp32 products, scaled afterwards, in all three kernels, and are in base 2.
+
+A piece is `first slot * 128 + real tokens`, so `piece >> 13` is its tile and `piece >> 11` its chunk.
 """
 
 import triton
@@ -12,7 +14,10 @@ from reeltune.kernels.block_sparse_tiles import head_index, in_raster, in_tiled,
 
 
 @triton.jit(do_not_specialize=["row_stride", "column_stride", "whole", "pieces", "width"])
-def list_pieces(Paired, row_stride, column_stride, Pieces, whole, pieces, Walks, width, BLOCK: tl.constexpr):
+def list_pieces(
+    Paired: tl.tensor, row_stride: int, column_stride: int, Pieces: tl.tensor, whole: int, pieces: int,
+    Walks: tl.tensor, width: int, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Turn one row of a [tiles, tiles] map into a walk: two counts, the whole tiles, the chunks, four empty chunks."""
     tiles = tl.num_programs(0)
     Paired += head_index() * tiles * tiles + tl.program_id(0) * row_stride
@@ -32,7 +37,7 @@ def list_pieces(Paired, row_stride, column_stride, Pieces, whole, pieces, Walks,
 
 
 @triton.jit
-def _leg(Walks, width, PACKED: tl.constexpr, STEP: tl.constexpr):
+def _leg(Walks: tl.tensor, width: int, PACKED: tl.constexpr, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Where this program's whole tiles, or its chunks, are listed, and how many steps they take."""
     Walk = Walks + tile_index() * width
     whole = tl.load(Walk)
@@ -43,7 +48,15 @@ def _leg(Walks, width, PACKED: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
-def _step(Leg, i, tile, A, B, a_blocks, b_blocks, PACKED: tl.constexpr, STEP: tl.constexpr, D: tl.constexpr):
+def _whole_tile(Leg: tl.tensor, i: int, STEP: tl.constexpr) -> tl.tensor:
+    return tl.load(Leg + i // (64 // STEP)) >> 13
+
+
+@triton.jit
+def _step(
+    Leg: tl.tensor, i: int, tile: tl.tensor, A: tl.tensor, B: tl.tensor, a_blocks: tl.tensor_descriptor,
+    b_blocks: tl.tensor_descriptor, PACKED: tl.constexpr, STEP: tl.constexpr, D: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Step `i`'s [STEP, D] rows of two tensors in tile order, their slots, and which of them are real."""
     lane = tl.arange(0, STEP)
     head = head_index() * tl.num_programs(0) * 64
@@ -54,7 +67,7 @@ def _step(Leg, i, tile, A, B, a_blocks, b_blocks, PACKED: tl.constexpr, STEP: tl
         slots = (piece >> 11) * 16 + lane % 16
         real = lane % 16 < (piece & 127)
     else:
-        first = (tile >> 13) * 64 + i % (64 // STEP) * STEP
+        first = tile * 64 + i % (64 // STEP) * STEP
         slots = first + lane
         real = lane >= 0
     if not PACKED and a_blocks is not None:
@@ -68,34 +81,29 @@ def _step(Leg, i, tile, A, B, a_blocks, b_blocks, PACKED: tl.constexpr, STEP: tl
 
 
 @triton.jit
-def _in_registers(x, WANTED: tl.constexpr):
-    """Triton keeps a loaded operand in shared memory, and the result of a product in registers."""
-    if WANTED:
-        identity = (tl.arange(0, 64)[:, None] == tl.arange(0, 64)[None, :]).to(tl.float32).to(x.dtype)
-        x = tl.dot(identity, x).to(x.dtype)
-    return x
+def _in_registers(x: tl.tensor) -> tl.tensor:
+    """On Hopper, Triton keeps a loaded operand in shared memory, and the result of a product in registers."""
+    identity = (tl.arange(0, 64)[:, None] == tl.arange(0, 64)[None, :]).to(tl.float32).to(x.dtype)
+    return tl.dot(identity, x).to(x.dtype)
 
 
 @triton.jit(do_not_specialize=["width"])
 def forward(
-    Q, q_strides, K, V, k_blocks, v_blocks, Out, out_strides, Lse, Tokens, Sizes, Walks, width,
-    D: tl.constexpr, STEP: tl.constexpr, PACKED_STEP: tl.constexpr, AHEAD: tl.constexpr, HOLD: tl.constexpr,
-):  # fmt: skip
+    Q: tl.tensor, q_strides: tl.tuple, K: tl.tensor, V: tl.tensor, k_blocks: tl.tensor_descriptor,
+    v_blocks: tl.tensor_descriptor, Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, Tokens: tl.tensor,
+    Sizes: tl.tensor, Walks: tl.tensor, width: int, D: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     SCALE: tl.constexpr = 1.4426950408889634 * D**-0.5
-    q = _in_registers(tl.load(in_raster(Q, q_strides, Tokens, D)), HOLD)
+    q = tl.load(in_raster(Q, q_strides, Tokens, D))
     top = tl.full([64], float("-inf"), tl.float32)
     total = tl.zeros([64], tl.float32)
     out = tl.zeros([64, D], tl.float32)
     for packed in tl.static_range(2):
-        Leg, steps = _leg(Walks, width, packed, PACKED_STEP if packed else STEP)
-        ahead = tl.load(Leg)
-        for i in tl.range(steps):
-            if AHEAD and not packed:
-                tile = ahead
-                ahead = tl.load(Leg + (i + 1) // (64 // STEP))
-            else:
-                tile = tl.load(Leg + i // (64 // STEP))
-            k, v, _, real = _step(Leg, i, tile, K, V, k_blocks, v_blocks, packed, PACKED_STEP if packed else STEP, D)
+        Leg, steps = _leg(Walks, width, packed, STEP)
+        tile = _whole_tile(Leg, 0, STEP)
+        for i in range(steps):
+            k, v, _, real = _step(Leg, i, tile, K, V, k_blocks, v_blocks, packed, STEP, D)
+            tile = _whole_tile(Leg, i + 1, STEP)  # a step early: 8% faster on an H100, here and for the queries
             s = tl.dot(q, tl.trans(k))
             if packed:
                 s = tl.where(real[None, :], s, float("-inf"))
@@ -111,10 +119,11 @@ def forward(
 
 @triton.jit(do_not_specialize=["width"])
 def backward_queries(
-    Q, q_strides, DOut, dout_strides, K, V, k_blocks, v_blocks, Out, DQ, out_strides, Lse,
-    TiledQ, TiledDOut, Delta, Tokens, Sizes, Walks, width,
-    D: tl.constexpr, STEP: tl.constexpr, PACKED_STEP: tl.constexpr, AHEAD: tl.constexpr, HOLD: tl.constexpr,
-):  # fmt: skip
+    Q: tl.tensor, q_strides: tl.tuple, DOut: tl.tensor, dout_strides: tl.tuple, K: tl.tensor, V: tl.tensor,
+    k_blocks: tl.tensor_descriptor, v_blocks: tl.tensor_descriptor, Out: tl.tensor, DQ: tl.tensor,
+    out_strides: tl.tuple, Lse: tl.tensor, TiledQ: tl.tensor, TiledDOut: tl.tensor, Delta: tl.tensor, Tokens: tl.tensor,
+    Sizes: tl.tensor, Walks: tl.tensor, width: int, D: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
     """Writes DQ, and on the way what `backward_keys` walks: TiledQ, TiledDOut and Delta."""
     SCALE: tl.constexpr = 1.4426950408889634 * D**-0.5
     q = tl.load(in_raster(Q, q_strides, Tokens, D))
@@ -124,19 +133,15 @@ def backward_queries(
     tl.store(in_tiled(TiledQ, D), q)
     tl.store(in_tiled(TiledDOut, D), dout)
     tl.store(Delta + tile_index() * 64 + tl.arange(0, 64), delta)
-    q = _in_registers(q, HOLD)
-    dout = _in_registers(dout, HOLD)
+    if k_blocks is not None:  # Hopper: leaves shared memory for two programs of three stages, which is 25% faster
+        q, dout = _in_registers(q), _in_registers(dout)
     dq = tl.zeros([64, D], tl.float32)
     for packed in tl.static_range(2):
-        Leg, steps = _leg(Walks, width, packed, PACKED_STEP if packed else STEP)
-        ahead = tl.load(Leg)
-        for i in tl.range(steps):
-            if AHEAD and not packed:
-                tile = ahead
-                ahead = tl.load(Leg + (i + 1) // (64 // STEP))
-            else:
-                tile = tl.load(Leg + i // (64 // STEP))
-            k, v, _, real = _step(Leg, i, tile, K, V, k_blocks, v_blocks, packed, PACKED_STEP if packed else STEP, D)
+        Leg, steps = _leg(Walks, width, packed, STEP)
+        tile = _whole_tile(Leg, 0, STEP)
+        for i in range(steps):
+            k, v, _, real = _step(Leg, i, tile, K, V, k_blocks, v_blocks, packed, STEP, D)
+            tile = _whole_tile(Leg, i + 1, STEP)
             s = tl.dot(q, tl.trans(k))
             dp = tl.dot(dout, tl.trans(v))
             if packed:
@@ -148,9 +153,11 @@ def backward_queries(
 
 @triton.jit(do_not_specialize=["width"])
 def backward_keys(
-    K, V, Q, DOut, q_blocks, dout_blocks, Lse, Delta, DK, DV, out_strides, Tokens, Sizes, Walks, width,
-    D: tl.constexpr, STEP: tl.constexpr, PACKED_STEP: tl.constexpr, AHEAD: tl.constexpr, HOLD: tl.constexpr,
-):  # fmt: skip
+    K: tl.tensor, V: tl.tensor, Q: tl.tensor, DOut: tl.tensor, q_blocks: tl.tensor_descriptor,
+    dout_blocks: tl.tensor_descriptor, Lse: tl.tensor, Delta: tl.tensor, DK: tl.tensor, DV: tl.tensor,
+    out_strides: tl.tuple, Tokens: tl.tensor, Sizes: tl.tensor, Walks: tl.tensor, width: int, D: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:  # fmt: skip
     """All inputs are in tile order. A tile that no query chose has an empty walk, and gets zeros."""
     SCALE: tl.constexpr = 1.4426950408889634 * D**-0.5
     k = tl.load(in_tiled(K, D))
@@ -158,29 +165,18 @@ def backward_keys(
     dk = tl.zeros([64, D], tl.float32)
     dv = tl.zeros([64, D], tl.float32)
     for packed in tl.static_range(2):
-        Leg, steps = _leg(Walks, width, packed, PACKED_STEP if packed else STEP)
-        ahead = tl.load(Leg)
-        for i in tl.range(steps):
-            if AHEAD and not packed:
-                tile = ahead
-                ahead = tl.load(Leg + (i + 1) // (64 // STEP))
-            else:
-                tile = tl.load(Leg + i // (64 // STEP))
-            q, dout, slots, real = _step(
-                Leg, i, tile, Q, DOut, q_blocks, dout_blocks, packed, PACKED_STEP if packed else STEP, D
-            )
+        Leg, steps = _leg(Walks, width, packed, STEP)
+        for i in range(steps):
+            tile = _whole_tile(Leg, i, STEP)
+            q, dout, slots, real = _step(Leg, i, tile, Q, DOut, q_blocks, dout_blocks, packed, STEP, D)
             lse = tl.load(Lse + slots)
             delta = tl.load(Delta + slots)
             s = tl.dot(k, tl.trans(q))
-            if HOLD:
-                dp = tl.dot(v, tl.trans(dout))
             if packed:
                 s = tl.where(real[None, :], s, float("-inf"))
             p = tl.exp2(s * SCALE - lse[None, :])
             dv = tl.dot(p.to(dout.dtype), dout, dv)
-            if not HOLD:
-                dp = tl.dot(v, tl.trans(dout))
-            ds = p * (dp - delta[None, :])
+            ds = p * (tl.dot(v, tl.trans(dout)) - delta[None, :])
             dk = tl.dot(ds.to(q.dtype), q, dk)
     real_keys = real_rows(Sizes)
     tl.store(in_raster(DK, out_strides, Tokens, D), dk * D**-0.5, real_keys)

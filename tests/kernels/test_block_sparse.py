@@ -17,7 +17,7 @@ from tests.kernels.sparse_cases import CASES, Case, check, operator_errors
 
 HERE = Path(__file__).parent
 CPU = torch.device("cpu")
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 113}  # Hopper has 227, but its speed needs room for two programs
 grids = st.tuples(st.integers(1, 9), st.integers(1, 9), st.integers(1, 9))
 
 
