@@ -55,8 +55,10 @@ def outside_split(files: list[str], root: str, wanted: Wanted) -> set[str]:
     pattern = re.compile(rf"(?:data/)?({names})/|(?:.*/)?({names})(?:[-_.][^/]*)?\.(?:parquet|arrow|tar|csv|jsonl)$")
     splits = {path: match[1] or match[2] for path in files if (match := pattern.match(path, len(root) + 1))}
     found = set(splits.values())
+    if not found and not wanted.split:
+        return set()
     loose = {path for path in files if path not in splits and suffix(path) in MEDIA_SUFFIXES | {".parquet", ".tar"}}
-    if not wanted.split and (not found or (loose and (len(found) == 1 or "train" not in found))):
+    if not wanted.split and loose and (len(found) == 1 or "train" not in found):
         return set()  # a folder named `test` or `train` among others is only a folder
     chosen = choose_split(found, root, wanted)
     others = {path for path, split in splits.items() if split != chosen}

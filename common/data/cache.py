@@ -2,7 +2,9 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,12 +45,30 @@ class Cache:
         return f"{self.folder}/{key[:2]}/{key}.safetensors"
 
     def missing(self, keys: Iterable[str], alive: Callable[[], None]) -> set[str]:
-        """Writes are atomic, but a power cut or a partial copy can still leave an entry short."""
-        absent = set()
+        """Writes are atomic, but a power cut or a partial copy can still leave an entry short.
+
+        An entry is opened once to see that it is whole. After that, its size is enough.
+        """
+        shards = defaultdict(list)
         for key in keys:
-            if not _whole(self.path(key)):
-                absent.add(key)
-            alive()
+            shards[key[:2]].append(key)
+        absent = set()
+        for shard, members in shards.items():
+            sizes, learnt = self.recall(f"sizes-{shard}"), False
+            for key in members:
+                try:
+                    size = os.stat(path := self.path(key)).st_size
+                except OSError:
+                    absent.add(key)
+                    continue
+                if sizes.get(key) != size:
+                    if _whole(path):
+                        sizes[key], learnt = size, True
+                    else:
+                        absent.add(key)
+                alive()
+            if learnt:
+                self.remember(f"sizes-{shard}", sizes)
         return absent
 
     def save(self, key: str, tensors: "Tensors") -> None:
@@ -76,7 +96,8 @@ class Cache:
             return {}
 
     def remember(self, name: str, facts: dict[str, Any]) -> None:
-        self._write(self.folder / "files" / f"{name}.json", json.dumps(facts).encode())
+        with suppress(UserError):  # it only saves time, and a full cache may be read-only
+            self._write(self.folder / "files" / f"{name}.json", json.dumps(facts).encode())
 
     def _write(self, path: Path, content: bytes) -> None:
         try:

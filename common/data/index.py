@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from reeltune.common.data import text
@@ -36,6 +36,7 @@ class Wanted:
     video_column: str | None = None
     caption_column: str | None = None
     other_media: tuple[str, ...] = ()
+    caption_files: text.CaptionFiles = field(default_factory=text.CaptionFiles)
 
     def known(self) -> set[str]:
         chosen = [text.column_name(name) for name in (self.video_column, self.caption_column) if name]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from reeltune.common import console
-from reeltune.common.data import buckets, cache, encode, prompts, report, sources, survey
+from reeltune.common.data import buckets, cache, encode, prompts, report, sources, survey, text
 from reeltune.common.data.buckets import Sample
 from reeltune.common.data.clips import Clips, spread
 from reeltune.common.data.config import DataConfig
@@ -81,8 +81,12 @@ def read_rows(
     surveyed: list[tuple[Row, dict[str, survey.Seen]]] = []
     for source, repeats, held_out in listed:
         split = cfg.val_split if held_out else cfg.split
+        name = f"{os.path.abspath(source)}|{split}|{held_out}"
+        captions = text.CaptionFiles(store.recall(cache.key(name, "captions")))
         with world.unhurried("reading the data"):  # a download may take any time
-            rows = _read(source, Wanted(split, held_out, cfg.video_column, cfg.caption_column, others), store)
+            rows = _read(source, Wanted(split, held_out, cfg.video_column, cfg.caption_column, others, captions), store)
+        if captions.current != captions.known:
+            store.remember(cache.key(name, "captions"), captions.current)
         if not prompts_only_ok and any(not row.media and not row.fault for row in rows):
             raise UserError(
                 f"{source} has captions but no clips, and this recipe trains on clips. "
@@ -91,7 +95,6 @@ def read_rows(
         for row in rows:
             row.repeats, row.held_out = repeats, held_out
             _caption(row, (cfg.trigger or "").strip())
-        name = f"{os.path.abspath(source)}|{split}|{held_out}"
         seen = survey.survey(rows, name, store, encoder.spec.fps, heartbeat(world, "reading the data"))
         surveyed += zip(rows, seen, strict=True)
     return surveyed
@@ -205,11 +208,10 @@ def _encode(plan: Plan, cfg: DataConfig, encoder: Encoder, store: cache.Cache, w
     own = encode.clips(mine, encoder, store, world)
     failed = {key: fault for part in world.gather_objects(own, "encoding") for key, fault in part.items()}
 
-    if world.size > 1:
-        alive = heartbeat(world, "checking the cache")
-        keys = [*(plan.jobs.keys() - failed.keys()), *(encode.text_key(encoder, text) for text in plan.texts)]
-        if any(world.gather_objects(bool(store.missing(keys, alive)), "checking the cache")):
-            raise UserError(f"Not every process sees the cache {store.root}. Put --cache on a shared file system.")
+    keys = [*(plan.jobs.keys() - failed.keys()), *(encode.text_key(encoder, caption) for caption in plan.texts)]
+    unseen = store.missing(keys, heartbeat(world, "checking the cache"))
+    if any(world.gather_objects(bool(unseen), "checking the cache")):
+        raise UserError(f"Not every process sees the cache {store.root}. Put --cache on a shared file system.")
     if not failed:
         return
     for request in plan.requests:

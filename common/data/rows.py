@@ -22,7 +22,9 @@ MEDIA_SUFFIXES = VIDEO_SUFFIXES | PICTURE_SUFFIXES | LATENT_SUFFIXES
 
 
 def suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
+    """As os.path.splitext finds it, in lower case, but fast enough to ask of every file several times."""
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > name.rfind("/") + 1 else ""
 
 
 class Unusable(UserError):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from reeltune.common.data import text
 from reeltune.common.data.index import Uncaptioned, Wanted, json_caption
-from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Unusable
+from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Unusable, suffix
 
 _SHOT = re.compile(r"(?:(video|caption)/)([^/]+)/(\d+)(\.\w+)")
 
@@ -15,6 +15,8 @@ _SHOT = re.compile(r"(?:(video|caption)/)([^/]+)/(\d+)(\.\w+)")
 def read_longlive(files: Sequence[str], root: str, wanted: Wanted) -> list[Row]:
     """`video/<scene>/<n>.mp4` with `caption/<scene>/<n>.json`, or the captions alone. Empty for any other layout."""
     base = os.path.dirname(root) if os.path.basename(root) == "caption" else root
+    if not os.path.isdir(os.path.join(base, "caption")):
+        return []
     clips: dict[tuple[str, int], str] = {}
     captions: dict[tuple[str, int], str] = {}
     strays = []
@@ -22,7 +24,7 @@ def read_longlive(files: Sequence[str], root: str, wanted: Wanted) -> list[Row]:
         match = _SHOT.fullmatch(path, len(base) + 1)
         if match and match[1] == "caption" and match[4].lower() == ".json":
             captions[match[2], int(match[3])] = path
-        elif os.path.splitext(path)[1].lower() in MEDIA_SUFFIXES:
+        elif suffix(path) in MEDIA_SUFFIXES:
             if match and match[1] == "video" and (match[2], int(match[3])) not in clips:
                 clips[match[2], int(match[3])] = path
             else:

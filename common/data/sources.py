@@ -224,8 +224,9 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
     beside: dict[str, File] = {}
     clips = []
     for name, file in files.items():
-        stem, ending = os.path.splitext(name)
-        if (ending := ending.lower()) in (".txt", ".caption", ".json"):
+        ending = suffix(name)
+        stem = name[: -len(ending)]
+        if ending in (".txt", ".caption", ".json"):
             beside[fold(name)] = file
         elif ending in MEDIA_SUFFIXES and suffix(stem)[1:] in (*wanted.other_media, *index.ALIASES):
             beside[fold(stem)] = file
@@ -241,9 +242,7 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
         try:
             endings = (f"{ending}.txt", ".txt", ".txt.txt", ".caption", ".caption.txt", ".prompt.txt")
             if caption := next((beside[key + e] for e in endings if key + e in beside), None):
-                if caption.span is None:
-                    caption.stamp()  # refuses what is not a regular file
-                row.captions = text.read_caption(caption)
+                row.captions = wanted.caption_files.read(caption)
             elif f"{key}.json" in beside:
                 row.captions = index.json_caption(beside[f"{key}.json"], name, wanted)
             if not row.captions:

@@ -9,7 +9,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from reeltune.common.data.rows import MAX_CAPTION, MEDIA_SUFFIXES, Media, Unusable, suffix
+from reeltune.common.data import cache
+from reeltune.common.data.rows import MAX_CAPTION, MEDIA_SUFFIXES, File, Unusable, suffix
 
 Record = dict[str, Any]
 TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
@@ -59,11 +60,12 @@ def read_lines(path: str | Path) -> list[str]:
     return [line.strip() for line in read_text(path).rstrip().split("\n")]
 
 
-def read_caption(file: Media) -> tuple[str, ...]:
+def read_caption(file: File) -> tuple[str, ...]:
     limit = 4 * MAX_CAPTION + 4
     try:
         with file.open() as stream:
-            raw = stream.read(limit + 1)
+            raw = stream.read(4096)  # asking for the limit at once would allocate it for every file
+            raw += stream.read(limit) if len(raw) == 4096 else b""
     except OSError as error:
         raise Unusable(f"its caption cannot be read ({error.strerror})", "Check the file's permissions.") from None
     if len(raw) > limit:
@@ -73,6 +75,19 @@ def read_caption(file: Media) -> tuple[str, ...]:
     except Unusable as fault:
         raise fault.about("its caption file") from None
     return captions(text)
+
+
+class CaptionFiles:
+    """Reads caption files, but for those that are as they were when `known` was this object's `current`."""
+
+    def __init__(self, known: dict[str, Any] | None = None) -> None:
+        self.known = known or {}
+        self.current: dict[str, Any] = {}
+
+    def read(self, file: File) -> tuple[str, ...]:
+        stamp = cache.key(file.stamp())
+        found = self.current[stamp] = self.known.get(stamp) or list(read_caption(file))
+        return tuple(found)
 
 
 def captions(value: Any) -> tuple[str, ...]:

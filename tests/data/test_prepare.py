@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from reeltune.common import data
-from reeltune.common.data import buckets, video
+from reeltune.common.data import buckets, text, video
 from reeltune.common.errors import UserError
 from reeltune.common.parallel import World
 from tests.data.helpers import CPU, Encoder, clip, embed, grey, prepare, report, write
@@ -120,6 +120,7 @@ def test_only_what_changed_is_encoded_again(tmp_path, folder, monkeypatch):
     assert work() == (["", "clip 0", "clip 1", "clip 2"], 3)
     with monkeypatch.context() as patch:
         patch.delattr(video, "probe")  # a remembered file is not opened
+        patch.delattr(text, "read_caption")
         assert work() == ([], 0)
     assert work(shutil.copytree(folder, tmp_path / "moved")) == ([], 0)
     assert len(set(fingerprints)) == 1
