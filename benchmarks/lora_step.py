@@ -2,6 +2,7 @@
 
     python -m benchmarks.lora_step --model wan-1.3b
     python -m benchmarks.lora_step --model wan-1.3b --sparsity 0.9 --peers stock
+    python -m benchmarks.lora_step --model wan-14b --base-precision fp8 --peers stock
     python -m benchmarks.lora_step --model hunyuan --peers stock
     python -m benchmarks.lora_step --model hunyuan --frames 125 --peers
 
@@ -26,7 +27,7 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from benchmarks import full_size, timing
-from reeltune.common import memory, schedulers
+from reeltune.common import memory, quant, schedulers
 from reeltune.common.models import hunyuan, lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
@@ -41,6 +42,7 @@ TARGETS: dict[tuple[str, int, float | None], tuple[float | None, float]] = {
     ("hunyuan", 125, None): (None, 75.0),
 }
 """At 480x832 and rank 32, by model, frames and sparsity: the least speed against stock, and the most GiB."""
+FP8_TARGETS: dict[tuple[str, int, float | None], tuple[float | None, float]] = {("wan-14b", 81, None): (1.55, 70.0)}
 OURS: dict[str, type[Transformer]] = {"wan": wan.WanTransformer, "hunyuan": hunyuan.HunyuanTransformer}
 STOCK = {"wan": diffusers.WanTransformer3DModel, "hunyuan": diffusers.HunyuanVideoTransformer3DModel}
 _DEPTHS = {"num_layers", "num_single_layers"}
@@ -58,6 +60,8 @@ class Config:
     rank: int = 32
     sparsity: float | None = None
     """Give ours sparse attention (Wan only)."""
+    base_precision: quant.Precision = "bf16"
+    """Of our frozen weights. The peers stay in bf16."""
     depth: float = 1.0
     """The share of the blocks to build, for sizes at which the whole model does not fit. Targets need all of them."""
     memory_gb: tuple[float, ...] = ()
@@ -92,7 +96,8 @@ def ours(cfg: Config, spec: Spec, text: Tensor, cap_gib: float) -> timing.Step:
     model.files, model.compute_dtype = lambda: weights, torch.bfloat16
     if cfg.sparsity is not None:
         model.use_sparsity(cfg.sparsity)
-    lora.make_trainable(model, ModelConfig(rank=cfg.rank)).load_weights(text.device)
+    lora.make_trainable(model, ModelConfig(rank=cfg.rank)).use_precision(cfg.base_precision, text.device)
+    model.load_weights(text.device)
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     model.activation_budget = memory.activation_budget(text.device, cap_gib, 3 * trained)
     conditioning = {"text": text, "text_lengths": torch.tensor([TEXT_TOKENS]), "pooled": _pooled(text)}
@@ -139,11 +144,12 @@ def main(cfg: Config) -> bool:
     frames = cfg.frames or spec.frames
     text = torch.randn(1, TEXT_TOKENS, 4096, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     usual = (cfg.height, cfg.width, cfg.rank, cfg.depth) == (480, 832, 32, 1)
-    target = TARGETS.get((cfg.model, frames, cfg.sparsity)) if usual else None
+    targets = {"bf16": TARGETS, "fp8": FP8_TARGETS}.get(cfg.base_precision, {})
+    target = targets.get((cfg.model, frames, cfg.sparsity)) if usual else None
     blocks = sum(spec.config[key] for key in spec.config.keys() & _DEPTHS)
     print(
-        f"{cfg.model}, {blocks} blocks, {frames}x{cfg.height}x{cfg.width}, rank {cfg.rank}, sparsity {cfg.sparsity}: "
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+        f"{cfg.model}, {blocks} blocks, {frames}x{cfg.height}x{cfg.width}, rank {cfg.rank}, sparsity {cfg.sparsity}, "
+        f"base in {cfg.base_precision}: {torch.cuda.get_device_name()}, torch {torch.__version__}"
     )
 
     peers: dict[str, timing.Result] = {}

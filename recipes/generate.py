@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from reeltune.common import console, data, distill, offload, rng
+from reeltune.common import card, console, data, distill, ladder, offload, rng
 from reeltune.common.attention import Backend
 from reeltune.common.errors import UserError
 from reeltune.common.models import families, lora, lora_files, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
+from reeltune.common.quant import Precision, describe
 from reeltune.common.run import launch
 from reeltune.common.run.finished import read_run
 
@@ -56,6 +57,8 @@ class Config:
     """Picks the starting noise."""
     attention: Backend = "auto"
     """The dense attention kernel; auto takes the fastest present."""
+    base_precision: Precision | None = None
+    """Of the blocks' linear layers. Default: the run's, or bf16."""
     sparsity: float | None = None
     """Of Wan's sparse attention. Default: what the weights were trained with."""
     control_video: Path | None = None
@@ -81,7 +84,7 @@ def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
     if folder is None:
         return cfg
     run = read_run(folder)
-    names = ("frames", "height", "width", "negative_prompt")
+    names = ("frames", "height", "width", "negative_prompt", "base_precision")
     cfg = replace(cfg, **{name: run.settings.get(name) for name in names if getattr(cfg, name) is None})
     if run.settings["full"] and trained:
         if cfg.model:
@@ -111,6 +114,10 @@ def read_spec(cfg: Config, experts: bool) -> Any:
     return wan.with_experts(spec) if experts else spec
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[str, Any]]:
     """A transformer with its LoRAs but no weights yet, and what its files say about how it was trained."""
     dit = families.named(spec.family).build(spec, ModelConfig(full=True, attention=cfg.attention), component)
@@ -121,6 +128,7 @@ def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[st
     for path in cfg.lora:
         metadata |= lora_files.read_metadata(path)
     dit.use_sparsity(metadata.get("sparsity") if cfg.sparsity is None else cfg.sparsity)
+    dit.use_precision(cfg.base_precision or "bf16", best_device())
     return dit, metadata
 
 
@@ -146,13 +154,19 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
 
 
-def load(dits: list[Transformer], device: torch.device) -> None:
-    """Two experts take turns on a GPU."""
-    turns = offload.Turns(device) if len(dits) > 1 and device.type == "cuda" else None
-    for dit in dits:
-        dit.load_weights("cpu" if turns else device)
-        if turns:
-            turns.add(dit)
+def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.device) -> None:
+    """On a GPU, two experts take turns, and blocks that do not fit are streamed from the host."""
+    turns, streamed = len(dits) > 1 and device.type == "cuda", (0,) * len(dits)
+    if device.type == "cuda":
+        demands = [dit.demand(latent_shape, takes_turns=turns) for dit in dits]
+        room = max(card.limit(device) - 16 * card.GIB, card.limit(device) // 2)  # the VAE needs the rest
+        plan = ladder.choose(demands, room, card.host_limit())
+        console.say(str(plan))
+        streamed = plan.streamed
+    shuttle = offload.Shuttle(device)
+    for dit, count in zip(dits, streamed, strict=True):
+        shuttle.load(dit, turns)
+        shuttle.stream(dit, count)
 
 
 def main(cfg: Config) -> None:
@@ -163,11 +177,13 @@ def main(cfg: Config) -> None:
     cfg, spec, dits, timesteps = build_all(cfg)
     family = families.named(spec.family)
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = best_device()
     for component, dit in dits.items():
         dit.compute_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         attention = f"{dit.dense(device)} attention" if dit.sparsity is None else f"sparsity {dit.sparsity:g}"
         console.say(f"{component}: on {device} in {dit.compute_dtype}, with {attention}.")
+        if dit.base_precision != "bf16":
+            console.say(f"{component}: {describe(dit.units())}")
     (prompt,) = data.encode_prompts(
         family.Encoder(spec),
         device,
@@ -178,7 +194,7 @@ def main(cfg: Config) -> None:
         negative_prompt=cfg.negative_prompt or "",
         media={"image": cfg.image, "control_video": cfg.control_video, "reference_image": cfg.reference_image},
     )
-    load(list(dits.values()), device)
+    load(list(dits.values()), prompt.latent_shape, device)
     sampler = family.Sampler(spec, *dits.values())
     if timesteps:
         sampler = distill.FewStepSampler(lambda sigma: dits[spec.component_at(sigma)], timesteps, sampler)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from reeltune.common.attention import Backend
+from reeltune.common.quant import Precision
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,13 @@ class ModelConfig:
     """Endings of the names of the linear layers to adapt, such as `to_q ffn.net.2`. Default: the family's."""
     init_lora: Path | None = None
     """Start from this LoRA file, in any format that convert_lora.py reads."""
+    base_precision: Precision = "bf16"
+    """Of the blocks' linear layers. fp8 halves their memory and nvfp4 quarters it; bf16 quantises nothing."""
     seed: int = 0
     """Every random number of a run follows from this."""
     attention: Backend = "auto"
     """The dense attention kernel; auto takes the fastest present."""
     memory_gb: float | None = None
     """GiB of GPU memory to stay within; more memory means less recomputation. Default: what is free."""
+    memory_plan: Literal["auto", "keep", "recompute", "offload", "stream", "lean"] = "auto"
+    """How to fit the GPU; auto takes the fastest plan that does. No plan changes the result."""

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reeltune.common import quant
+
 Adapters = tuple[str, ...]
 """The adapters that act in one forward pass. It is an argument, not model state, so recomputation sees the same."""
 
@@ -22,12 +24,23 @@ def linears(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple
     downs: list[Tensor] = []
     for layer in layers:
         base = getattr(layer, "base_layer", layer)
+        if isinstance(base, quant.Linear):
+            return _quantised(x, layers, adapters)
         down, up = _update(layer, adapters) if base is not layer else ([], [])
         downs += down
         weights += [base.weight, base.bias, _join(up, 1)]
     if not downs:
         return tuple(F.linear(x, _cast(w, x), _cast(b, x)) for w, b in zip(weights[::3], weights[1::3], strict=True))
     return _LoraLinears.apply(x, _join(downs, 0), *weights)
+
+
+def _quantised(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple[Tensor, ...]:
+    bases: list[Any] = [getattr(layer, "base_layer", layer) for layer in layers]
+    if not all(isinstance(base, quant.Linear) and base.format == bases[0].format for base in bases):
+        return tuple(linear(x, layer, adapters) for layer in layers)
+    updates = [([], []) if isinstance(layer, quant.Linear) else _update(layer, adapters) for layer in layers]
+    down = _join([down for downs, _ in updates for down in downs], 0)
+    return quant.linears(x, bases, down, [_join(ups, 1) for _, ups in updates])
 
 
 def _update(layer: Any, adapters: Adapters) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,5 +1,6 @@
 """What every family's transformer offers to the rest of the project, on top of its diffusers class."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import attention, memory
+from reeltune.common import attention, ladder, memory, quant
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources, weight_files
 from reeltune.common.models.layers import Adapters
@@ -41,8 +42,13 @@ class Transformer(_Module):
     sequence: SequenceGroup
     activation_budget: int | None
     """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
+    rung: memory.Rung = "keep"
+    """What else a pass may do when even the least exceeds that budget."""
     sparsity: float | None = None
     """Of calls that name no attention; None is dense. After `use_sparsity` it may be set at any time."""
+    base_precision: quant.Precision = "bf16"
+    draws: quant.Draws
+    """Keys the stochastic rounding of NVFP4 gradients."""
     adapters: Adapters
     """The adapters that act when a call names none."""
     files: Callable[[], weight_files.Weights]
@@ -57,7 +63,7 @@ class Transformer(_Module):
             model = cls.from_config(dict(spec.config))  # type: ignore[attr-defined]
         model.spec, model.component, model.backend = spec, component, backend
         model.compute_dtype, model.sequence, model.activation_budget = torch.float32, SequenceGroup(), 0
-        model.adapters, model.fresh = (), {}
+        model.adapters, model.fresh, model.draws = (), {}, quant.Draws()
         model.files = cache(partial(_open, spec, component, cls.naming))
         model.adopt()
         for module in model.modules():
@@ -77,6 +83,13 @@ class Transformer(_Module):
         if sparsity is not None:
             raise UserError("Only Wan models have sparse attention. Leave out --sparsity.")
 
+    def use_precision(self, precision: quant.Precision, device: torch.device, masters: bool = False) -> None:
+        """Quantise the blocks' linear layers for `device`: after all adapters are added, before any weights load."""
+        if precision != self.base_precision:
+            assert self.base_precision == "bf16", "a model is quantised once"
+            quant.convert(self.units(), precision, masters, device, self.draws)
+            self.base_precision = precision
+
     def units(self) -> list[Any]:
         """The blocks in running order. Each has a `footprint`, and reads its weights only inside its own forward."""
         raise NotImplementedError
@@ -94,9 +107,22 @@ class Transformer(_Module):
     def keeps(self, tokens: int) -> list[memory.Keep]:
         """What each block keeps for its backward pass, with this many tokens in this rank's batch."""
         footprints = [block.footprint for block in self.units()]
-        return memory.plan(footprints, tokens * self.compute_dtype.itemsize, self.activation_budget)
+        return memory.plan(footprints, tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung)
+
+    def demand(self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False) -> ladder.Demand:
+        """What the model asks of one device's memory, for a batch of this shape and with `state` bytes of optimizer."""
+        sizes = {p: p.numel() * self.stored_dtype(name, p).itemsize for name, p in self.named_parameters()}
+        movable = [sum(sizes[p] for p in unit.parameters() if not p.requires_grad) for unit in self.units()]
+        patch = self.spec.size_multiple // self.spec.spatial_scale
+        tokens = math.prod(latent_shape) // self.spec.latent_channels // patch**2
+        token_bytes = -(-tokens // self.sequence.size) * self.compute_dtype.itemsize
+        footprints = [unit.footprint for unit in self.units()]
+        fixed = sum(sizes.values()) - sum(movable) + state
+        return ladder.Demand(fixed, movable, footprints, token_bytes, state > 0, takes_turns)
 
     def stored_dtype(self, name: str, parameter: nn.Parameter) -> torch.dtype:
+        if quant.is_stored(name, parameter):
+            return parameter.dtype
         exact = parameter.requires_grad or not set(name.split(".")).isdisjoint(self.fp32_weights)
         return torch.promote_types(self.compute_dtype, torch.float32) if exact else self.compute_dtype
 
@@ -105,6 +131,8 @@ class Transformer(_Module):
         self.check_files()
         prefix = next(name for name, module in self.named_modules() if module is (part or self))
         for owner, module in (part or self).named_modules(prefix=prefix):
+            if isinstance(module, quant.Linear) and module.stored and module.weight.is_meta:
+                module.load(self.first_value(f"{owner}.weight")(), self.compute_dtype, device)
             for leaf, parameter in list(module.named_parameters(recurse=False)):
                 if parameter.is_meta:
                     name = f"{owner}.{leaf}".lstrip(".")
@@ -122,7 +150,7 @@ class Transformer(_Module):
         if self.__dict__.get("_checked"):  # blocks that are already sharded would no longer show their shapes
             return
         found = self.files().shapes
-        wanted = {_file_name(name): tuple(parameter.shape) for name, parameter in self.named_parameters()}
+        wanted = {_file_name(name): shape for name, shape in quant.file_shapes(self).items()}
         faults = [f"{name} is missing" for name in wanted if name not in found and name not in self.fresh]
         faults += [f"{name} has no place in the model" for name in found if name not in wanted]
         faults += [f"{n} is {found[n]}, not {s}" for n, s in wanted.items() if found.get(n, s) != s]

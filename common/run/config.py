@@ -115,6 +115,8 @@ class TrainConfig(ModelConfig, DataConfig):
         for name, holds, wanted in rules:
             if not holds:
                 raise UserError(f"{flag(name)} is {getattr(self, name)}; it must be {wanted}.")
+        if self.full and self.base_precision == "fp8":
+            raise UserError("--base-precision fp8 is for frozen weights. With --full, use nvfp4 or leave it out.")
 
 
 def flag(name: str) -> str:

@@ -1,12 +1,13 @@
 """Putting models on the devices, and sharing out the memory that is left."""
 
-import os
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-import psutil
 import torch
 
-from reeltune.common import console, memory, offload
+from reeltune.common import card, console, ladder, memory, offload, quant
+from reeltune.common.errors import UserError
+from reeltune.common.errors import UserError
 from reeltune.common.memory import GIB
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import fsdp, zero
@@ -29,12 +30,28 @@ class _Placed:
     backend: Backend
 
 
+@dataclass
+class _Want:
+    """What the roles on one model ask for besides its weights."""
+
+    takes_turns: bool
+    state: int = 0
+    """Bytes of gradients, moments and moving averages on one device."""
+
+
 class Placement:
     def __init__(self, setup: Setup, cfg: TrainConfig) -> None:
         self._setup, self._cfg, self._backend = setup, cfg, _BACKENDS[setup.kind]
         self._placed: dict[Transformer, _Placed] = {}
         self._backends: list[Backend] = []
-        self._turns = offload.Turns(setup.world.device)
+        self._shuttle = offload.Shuttle(setup.world.device)
+        self._wants: dict[Transformer, _Want] = {}
+        self._host_room = card.host_limit()
+        if cfg.base_precision != "bf16" and not cfg.full and setup.kind in ("fsdp1", "deepspeed"):
+            raise UserError(
+                f"FSDP1 and DeepSpeed hold all weights in one dtype, so not a base in {cfg.base_precision}. Use "
+                "accelerate_configs/fsdp2.yaml or ddp.yaml, or leave out --base-precision."
+            )
         if setup.kind == "deepspeed":
             zero.check(setup)
         elif setup.kind != "replicated":
@@ -68,36 +85,79 @@ class Placement:
         self._placed[model] = _Placed(blank, self._load(name, model, trained, takes_turns))
         return self._placed[model].backend
 
-    def announce(self, name: str, model: Transformer, trained: list[str], ema: bool) -> None:
+    def announce(self, name: str, model: Transformer, trained: list[str], ema: bool, takes_turns: bool) -> None:
         """Say what trains, with which attention kernel, and what its weights and state will take on each device."""
+        shared, want = model in self._wants, self._wants.setdefault(model, _Want(takes_turns))
+        model = self.blank(model)
         self._configure(model)
         parameters = dict(model.named_parameters())
         count = sum(parameters[name].numel() for name in trained)
         weight_shards, state_shards = self._backend.shards(self._setup)
         weights = sum(p.numel() * model.stored_dtype(name, p).itemsize for name, p in parameters.items())
         state = 4 * count * (4 if ema else 3)
+        want.state += state // state_shards
+        own = "weights that it shares" if shared and (self._backend.shares_roles or not trained) else "weights"
         console.say(
-            f"{name}: {count:,} of {sum(p.numel() for p in parameters.values()):,} parameters train; "
+            f"{name}: {count:,} of {sum(map(math.prod, quant.file_shapes(model).values())):,} parameters train; "
             f"attention {model.dense(self._setup.world.device)}; per process about {_size(weights / weight_shards)} "
-            f"of weights and {_size(state / state_shards)} of gradients and optimizer state"
+            f"of {own} and {_size(state / state_shards)} of gradients and optimizer state"
         )
+        if model.base_precision != "bf16":
+            console.say(f"{name}: {quant.describe(model.units())}")
 
-    def share_memory(self) -> int:
-        """Tell every model how many bytes its activations may take. Ranks must agree, to recompute alike."""
-        world, limit = self._setup.world, self._cfg.memory_gb
+    def plan_memory(self, latent_shape: tuple[int, ...] | None) -> None:
+        """Choose and print the memory plan for batches up to this shape, and set the loaded models to it."""
+        world, cfg = self._setup.world, self._cfg
+        plan = self._plan(latent_shape) if latent_shape else None
+        if plan and (world.device.type == "cuda" or cfg.dry_run or cfg.memory_plan != "auto"):
+            console.say(str(plan))
+        if cfg.dry_run:
+            return
+        if self._setup.kind == "replicated":
+            for model, streamed in zip(self._wants, plan.streamed if plan else [0] * len(self._wants), strict=True):
+                self._shuttle.stream(model, streamed)
         coming = max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
         if world.device.type == "cuda":
-            room = memory.activation_budget(world.device, limit, coming + self._turns.absent_bytes())
+            room = memory.activation_budget(world.device, cfg.memory_gb, coming + self._shuttle.absent_bytes())
         else:
-            share = psutil.virtual_memory().available / 2 / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            room = max(0, int(limit * GIB if limit else share) - coming)
-        budget = min(world.gather_objects(room, "planning memory"))
+            room = max(0, int(cfg.memory_gb * GIB if cfg.memory_gb else self._host_room / 2) - coming)
+        budget = min(world.gather_objects(room, "planning memory"))  # ranks must agree, to recompute alike
         for backend in self._backends:
-            backend.raw.activation_budget = budget
-        return budget
+            backend.raw.activation_budget = budget if cfg.memory_plan in ("auto", "keep") else 0
+            backend.raw.rung = plan.rung if plan else "keep"
+
+    def _plan(self, latent_shape: tuple[int, ...]) -> ladder.Plan:
+        world, cfg = self._setup.world, self._cfg
+        weight_shards, _ = self._backend.shards(self._setup)
+        demands = []
+        for model, want in self._wants.items():
+            demand = self.blank(model).demand(latent_shape, want.state, want.takes_turns)
+            if self._setup.kind != "replicated":  # these backends place the weights themselves
+                fixed = (demand.fixed - want.state + sum(demand.movable)) // weight_shards + want.state
+                demand = replace(demand, fixed=fixed, movable=[0] * len(demand.movable))
+            demands.append(demand)
+        named = None if cfg.memory_plan == "auto" else cfg.memory_plan
+        if world.device.type == "cuda":
+            limit = card.limit(world.device)
+        elif cfg.dry_run and cfg.memory_gb:  # plan for a card of that size
+            limit = int(cfg.memory_gb * GIB)
+        else:  # on a CPU there is nowhere to offload to
+            return ladder.choose(demands, self._host_room // 2, self._host_room, named or "keep")
+        rooms = world.gather_objects((int(card.USABLE * limit), self._host_room), "measuring memory")
+        room, host_room = (min(sizes) for sizes in zip(*rooms, strict=True))
+        plan = ladder.choose(demands, room, host_room, named)
+        if plan.host_bytes > host_room and world.device.type == "cuda" and not cfg.dry_run:
+            raise UserError(
+                f"{plan} The host has only {host_room / GIB:.0f} GiB free. Pass --base-precision fp8, or lower "
+                "--frames, --height, --width or --batch-size."
+            )
+        if plan.device_bytes > room or plan.host_bytes > host_room:
+            console.warn(f"The plan may not fit: there are {_size(limit)} of GPU and {_size(host_room)} of host memory.")
+        return plan
 
     def _configure(self, model: Transformer) -> None:
         model.compute_dtype, model.sequence = self._setup.dtype, self._setup.world.sequence
+        model.use_precision(self._cfg.base_precision, self._setup.world.device, masters=self._cfg.full)
 
     def _load(self, name: str, model: Transformer, trained: list[str], takes_turns: bool) -> Backend:
         world = self._setup.world
@@ -107,10 +167,9 @@ class Placement:
             for parameter_name, parameter in model.named_parameters():
                 parameter.requires_grad_(parameter_name in wanted)
         backend = self._backend(model, self._setup, self._cfg)
-        self._turns.release()
+        if self._setup.kind == "replicated":  # the other backends place the weights themselves
+            self._shuttle.load(model, takes_turns, lambda: world.alive("loading the model"))
         backend.load()
-        if takes_turns and self._setup.kind == "replicated":  # the other backends place the weights themselves
-            self._turns.add(model)
         # Each forward pass is a sign of life, so a long sample never looks like a stall.
         model.register_forward_pre_hook(lambda *_: world.alive(world.watchdog.phase))
         world.barrier(f"loading {name}")

@@ -46,6 +46,7 @@ class Role:
         """How many updates were applied. Skipped ones do not count."""
         self._world, self._cfg = backend.world, backend.cfg
         self._skipped: list[str] = []
+        self.rehearsing = False
         self.optimizer, self.pieces = backend.train(names, self._adamw)
         self.model = backend.model
         for holder in {piece.holder for piece in self.pieces}:  # now, so that a lack of memory shows before step 1
@@ -72,7 +73,8 @@ class Role:
         for index, loss in zip(range(self._cfg.grad_accum), losses, strict=True):
             value = loss.value.detach()
             # A loss that is not finite spoils its gradient, so the norm, which all ranks share, decides for both.
-            spoiler = torch.where(value.isfinite(), 1.0, math.nan)
+            spoiler = torch.where(value.isfinite() & (not self.rehearsing), 1.0, math.nan)
+            self.backend.raw.draws.start(self._cfg.seed, self.name, step, index, self._world.rank)
             self.backend.backward(loss.value * spoiler, last=index == self._cfg.grad_accum - 1)
             seen.append(loss._replace(value=value))
             self._world.alive(phase)
@@ -86,7 +88,8 @@ class Role:
         mean = sum(self._world.gather_objects(sum(values) / len(values), phase)) / self._world.size
         stats = {"loss": mean, "grad_norm": norm, "lr": lr}
         if not math.isfinite(norm):
-            self._skip(step, seen, values, phase)
+            if not self.rehearsing:  # which spoils its gradients on purpose, so that every backend discards them
+                self._skip(step, seen, values, phase)
             return stats | {"skipped": 1}
         self._skipped.clear()
         self.updates += 1

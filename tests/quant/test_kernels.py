@@ -1,0 +1,14 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+
+def test_kernels_equal_their_twins():
+    """In a process of its own, because Triton decides at import whether it compiles or interprets."""
+    interpret = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", str(Path(__file__).with_name("kernel_cases.py"))]
+    result = subprocess.run(command, env=os.environ | interpret, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:]
