@@ -16,6 +16,7 @@ from reeltune.common.models.layers import Adapters, linear
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.models.wan import names
+from reeltune.common.models.wan.arrangement import Arrangement
 from reeltune.common.models.wan.block import Pass, WanBlock
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.common.sparse import Sparse, SparseConfig
@@ -82,13 +83,14 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         sigma: Tensor,
         conditioning: Tensors,
         adapters: Adapters | None = None,
-        attention: Attention | Sparse | None = None,
+        attention: Attention | Sparse | Arrangement | None = None,
     ) -> Tensor:
         """The fp32 velocity at `sigma`, which is [batch] or, a level for each frame, [batch, frames].
 
         `conditioning` has `text`, and for image-to-video either `condition` (extra input channels, beside CLIP's
         `image_embeds` on Wan 2.1) or `first_frame` (TI2V-5B: a clean latent that takes the place of frame 0).
         Fun-Control has `condition`, and perhaps `reference`: one latent frame, which joins the clip in front.
+        Under an `Arrangement`, `text` is [batch, prompts, tokens, width].
         """
         adapters = self.adapters if adapters is None else adapters
         sigma = sigma.reshape(len(latents), -1)
@@ -105,27 +107,39 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             x, grid = self._embed_clip(latents, reference)
             tokens = math.prod(grid)
             time, block_time = self._embed_time(self._local_sigmas(sigma, tokens, x.shape[1]), adapters)
-            text, text_bias = self._embed_text(conditioning["text"], adapters)
+            text, times, text_runs = conditioning["text"], None, list[int]()
+            if isinstance(attention, Arrangement):
+                prompts, text_runs = attention.text_runs(grid[1] * grid[2], self.sequence)
+                text, times = torch.stack([text[:, prompt] for prompt in prompts], 1), attention.times
+            text, text_bias = self._embed_text(text, adapters)
             image = self._embed_image(conditioning["image_embeds"], adapters) if self.config.image_dim else None
 
             dense = self.dense(x.device)
-            angles = rope.table(grid, (self.rope.t_dim, self.rope.h_dim, self.rope.w_dim), 10000.0, x.device)
-            shared = Pass(
+            attention = attention or (dense if self.sparsity is None else Sparse(self.sparsity))
+            common = partial(
+                Pass,
                 grid=grid,
-                rope=self.sequence.split(angles, 0),
+                rope=self.sequence.split(self.angles(grid, x.device, times), 0),
                 text_bias=text_bias,
-                attention=attention or (dense if self.sparsity is None else Sparse(self.sparsity)),
+                text_runs=text_runs,
                 dense=dense,
                 sequence=self.sequence,
                 adapters=adapters,
             )
-            for block, keep in zip(self.blocks, self.keeps(x.shape[0] * x.shape[1]), strict=True):
+            for index, (block, keep) in enumerate(zip(self.blocks, self.keeps(x.shape[0] * x.shape[1]), strict=True)):
+                shared = common(
+                    attention=attention.layer(index, dense) if isinstance(attention, Arrangement) else attention
+                )
                 x = block(x, block_time, text, image, shared, keep)
 
             shift, scale = (self.scale_shift_table.to(time.dtype) + time[:, :, None]).unbind(2)
             x = linear(norm_modulate(x, 1 + scale, shift, self.norm_out.eps), self.proj_out, adapters)
             x = self.sequence.gather(x, 1, tokens).unflatten(1, grid)
             return self._unpatchify(x if reference is None else x[:, 1:]).float()
+
+    def angles(self, grid: Grid, device: torch.device, times: tuple[int, ...] | None = None) -> Tensor:
+        """RoPE's table for a grid whose frames are at `times`."""
+        return rope.table(grid, (self.rope.t_dim, self.rope.h_dim, self.rope.w_dim), 10000.0, device, times)
 
     def _embed_clip(self, latents: Tensor, reference: Tensor | None) -> tuple[Tensor, Grid]:
         """This rank's tokens, and the whole grid."""
@@ -166,18 +180,18 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         return time, modulation.unflatten(2, (6, -1))
 
     def _embed_text(self, text: Tensor, adapters: Adapters) -> tuple[Tensor, Tensor | None]:
-        """The text tokens, and a bias for their logits.
+        """The text tokens, several prompts' end to end, and a bias for their logits.
 
         The n padding tokens are all alike, so one of them with log n added to its logit has the same effect. That
         saves most of a small model's work on a CPU. bf16 would round the bias, and large models would gain nothing.
         """
-        padding, bias = TEXT_TOKENS - text.shape[1], None
+        padding, bias = TEXT_TOKENS - text.shape[-2], None
         if padding > 1 and self.compute_dtype == torch.float32:
-            bias = F.pad(text.new_full((1,), math.log(padding), dtype=torch.float32), (text.shape[1], 0))
+            bias = F.pad(text.new_full((1,), math.log(padding), dtype=torch.float32), (text.shape[-2], 0))
             padding = 1
         embedder = self.condition_embedder.text_embedder
         hidden = linear(F.pad(text.to(self.compute_dtype), (0, 0, 0, padding)), embedder.linear_1, adapters)
-        return linear(F.gelu(hidden, approximate="tanh"), embedder.linear_2, adapters), bias
+        return linear(F.gelu(hidden, approximate="tanh"), embedder.linear_2, adapters).flatten(1, -2), bias
 
     def _embed_image(self, image: Tensor, adapters: Adapters) -> Tensor:
         embedder = self.condition_embedder.image_embedder
