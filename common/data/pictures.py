@@ -42,7 +42,9 @@ def _open(media: Media) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise Unusable(f"it has more than {MAX_PIXELS:,} pixels", "Scale it down.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, IndexError) as error:
+    except Unusable:
+        raise
+    except Exception as error:  # Pillow's parsers raise whatever a damaged file runs them into
         raise Unusable(f"the picture is damaged ({error})", "Copy or export it again.") from None
 
 

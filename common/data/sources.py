@@ -93,14 +93,15 @@ def _files(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row
     if not indexes:
         if rows := scenes.read_longlive(files, root, wanted):
             return rows
-        if tables := by_suffix[".parquet"] or by_suffix[".arrow"]:
-            if clips:
-                console.say(f"{root}: reading its {suffix(tables[0])} files, not the loose clips beside them.")
-            return arrow.read(tables, _finder(root), wanted, cache)
         rows = _sidecars({path: File(path) for path in files}, wanted)
         rows += [row for path in by_suffix[".tar"] for row in _shard(path, wanted)]
+        tables = by_suffix[".parquet"] or by_suffix[".arrow"]
         if any(row.captions for row in rows):
+            if tables:  # other trainers keep their caches beside the clips
+                console.say(f"{root}: reading its captioned clips, not its tables, such as {tables[0]}.")
             return rows
+        if tables:
+            return arrow.read(tables, _finder(root), wanted, cache)
         indexes = [p for p in files if os.path.dirname(p) == root and suffix(p) in text.TABLE_SUFFIXES]
         if len(indexes) != 1 or not _names_clips(indexes[0], wanted):  # a lone table under any name is the index
             if 1 < len(indexes) < len(clips):
@@ -245,6 +246,8 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
                 row.captions = wanted.caption_files.read(caption)
             elif f"{key}.json" in beside:
                 row.captions = index.json_caption(beside[f"{key}.json"], name, wanted)
+            if not row.captions and "latents" in row.media:  # --trigger must not adopt another trainer's cache
+                raise Unusable("it has no caption", f"If it holds latents, write one in {os.path.basename(stem)}.txt.")
             if not row.captions:
                 where = f"Write one in {os.path.basename(stem)}.txt, or give --trigger."
                 raise Uncaptioned("its caption file is empty" if caption else "it has no caption", where)

@@ -154,9 +154,9 @@ def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[flo
             packets = container.demux(stream)
             time, following = None, 0.0
             if counted := container.format.name == "avi":  # it stores no presentation times: count from the keyframe
-                key = next(packets)
-                packets = itertools.chain([key], packets)
-                following = float((key.dts or 0) * stream.time_base) - info.origin if seek else 0.0
+                key = list(itertools.islice(packets, 1))
+                packets = itertools.chain(key, packets)
+                following = float((key[0].dts or 0) * stream.time_base) - info.origin if seek and key else 0.0
             for frame in (frame for packet in packets for frame in packet.decode()):
                 now = following if counted or frame.time is None else frame.time - info.origin
                 if seek and time is None and (now > start + info.slack or (frame.time is None and not counted)):

@@ -335,6 +335,13 @@ def test_rows_that_name_no_local_file_are_rejected_alone(tmp_path):
     assert "no row for it" in reasons["my clip é.mp4"]
 
 
+def test_another_trainers_cache_beside_the_clips_is_not_data(tmp_path):
+    sidecars(root := tmp_path / "data")
+    save(root / "cache/wan/metadata/grouped.arrow", "theirs")
+    save_file({"latents_3x4x4": torch.zeros(3, 3, 4, 4)}, root / "a_0032x0032_wan.safetensors")
+    assert len(prepare(tmp_path, root, trigger="SKS")) == 3
+
+
 def test_a_run_folder_and_the_cache_inside_the_data_are_not_data(tmp_path):
     sidecars(tmp_path)
     prepare(tmp_path, tmp_path)

@@ -261,6 +261,23 @@ def test_damage_in_the_middle_is_not_trained_on(tmp_path):
         decode(tmp_path / "a.mp4")
 
 
+@pytest.mark.parametrize(
+    "name", ["b-frames.mp4", "b-frames.avi", "b-frames.ts", "vp9.webm", "animated.gif", "animated.webp", "animated.png"]
+)
+def test_a_damaged_file_is_read_or_rejected_and_never_crashes(tmp_path, name):
+    WAYS[name][0](path := tmp_path / name)
+    whole, random, rejected = np.frombuffer(path.read_bytes(), np.uint8), np.random.default_rng(0), 0
+    for attempt in range(30):
+        raw = whole[: random.integers(len(whole)) if attempt % 3 == 0 else None].copy()
+        raw[random.integers(len(raw), size=4)] = random.integers(256, size=4)
+        path.write_bytes(raw.tobytes())
+        try:
+            assert decode(path, (5, 16, 16), start=attempt % 2).shape == (5, 16, 16, 3)
+        except Unusable:
+            rejected += 1
+    assert rejected
+
+
 def test_frames_past_the_limit_are_refused(tmp_path, monkeypatch):
     Image.fromarray(scene()[0]).save(tmp_path / "a.png")
     monkeypatch.setattr(pictures, "MAX_PIXELS", HEIGHT * WIDTH - 1)
