@@ -74,7 +74,8 @@ class Role:
             value = loss.value.detach()
             # A loss that is not finite spoils its gradient, so the norm, which all ranks share, decides for both.
             spoiler = torch.where(value.isfinite() & (not self.rehearsing), 1.0, math.nan)
-            self.backend.raw.draws.start(self._cfg.seed, self.name, step, index, self._world.rank)
+            place = index * self._world.dp_size + self._world.dp_rank  # in the global batch
+            self.backend.raw.draws.start(self._cfg.seed, self.name, step, place, self._world.sequence.rank)
             self.backend.backward(loss.value * spoiler, last=index == self._cfg.grad_accum - 1)
             seen.append(loss._replace(value=value))
             self._world.alive(phase)
