@@ -15,11 +15,23 @@ import torch
 import tyro
 from torch import Tensor, nn
 
+from reeltune.common import card, ladder, memory, offload
+from reeltune.common.models.spec import Spec
 from reeltune.common.models.tensor_files import Stored
+from reeltune.common.models.transformer import Transformer
 from reeltune.common.models.weight_files import Weights
 
 _WAN_14B = {"num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824}
+_WAN_5B = {"num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}
 WAN = {"wan-1.3b": {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960}, "wan-14b": _WAN_14B}
+WAN["wan-5b"] = _WAN_5B
+_VAE_5B = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
+_VAE_5B |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+
+
+def wan_vae(name: str) -> Any:
+    config = _VAE_5B | {"latents_mean": [0.0] * 48, "latents_std": [1.0] * 48} if name == "wan-5b" else {}
+    return diffusers.AutoencoderKLWan(**config)
 
 
 def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -37,6 +49,30 @@ def random_weights(model: nn.Module, device: torch.device) -> Weights:
     return Weights({n: Stored(s, "BF16", partial(random_weight, n, s, device)) for n, s in shapes.items()}, {})
 
 
+def skeleton(cls: Any, spec: Spec, device: torch.device) -> Any:
+    """One of our transformers in bf16, whose files are `random_weights`."""
+    model = cls.skeleton(spec)
+    weights = random_weights(model, device)
+    model.files, model.compute_dtype = lambda: weights, torch.bfloat16
+    return model
+
+
+def load(
+    model: Transformer, shape: tuple[int, ...], device: torch.device, cap_gib: float, host_gib: float | None = None
+) -> None:
+    """Load under a hard cap, on the memory plan that a run would choose for latents of this shape."""
+    card.cap(device, cap_gib)
+    state = 3 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    host = int(host_gib * card.GIB) if host_gib else card.host_limit()
+    plan = ladder.choose([model.demand(shape, state)], int(card.USABLE * card.limit(device)), host)
+    print(plan, flush=True)
+    shuttle = offload.Shuttle(device)
+    shuttle.load(model)
+    shuttle.stream(model, *plan.streamed)
+    model.rung = plan.rung
+    model.activation_budget = memory.activation_budget(device, cap_gib, state + shuttle.absent_bytes())
+
+
 def stock(cls: Any, config: dict[str, Any], device: torch.device) -> Any:
     """A frozen diffusers transformer with `random_weight`s, in the dtypes that `from_pretrained` gives in bf16."""
     from accelerate import init_empty_weights
@@ -52,7 +88,7 @@ def stock(cls: Any, config: dict[str, Any], device: torch.device) -> Any:
 def write_configs(name: str, folder: Path) -> Path:
     """A pipeline folder without weights: enough to read its spec."""
     with torch.device("meta"):
-        parts = {"transformer": diffusers.WanTransformer3DModel(**WAN[name]), "vae": diffusers.AutoencoderKLWan()}
+        parts = {"transformer": diffusers.WanTransformer3DModel(**WAN[name]), "vae": wan_vae(name)}
     parts["scheduler"] = diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
     )
@@ -89,7 +125,7 @@ def write_pipeline(name: str, folder: Path, /, text_layers: int = 1) -> None:
     torch.manual_seed(0)
     text = UMT5Config(vocab_size=384, d_model=4096, d_kv=64, d_ff=10240, num_heads=64, num_layers=text_layers)
     with device:
-        text_encoder, vae = UMT5EncoderModel(text).bfloat16(), diffusers.AutoencoderKLWan()
+        text_encoder, vae = UMT5EncoderModel(text).bfloat16(), wan_vae(name)
     diffusers.WanPipeline(
         tokenizer=ByT5Tokenizer(),
         text_encoder=text_encoder,

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import diffusers
 import torch
@@ -66,6 +66,8 @@ class Config:
     """The share of the blocks to build, for sizes at which the whole model does not fit. Targets need all of them."""
     memory_gb: tuple[float, ...] = ()
     """Time ours under each of these caps. Default: the target's, or else 70."""
+    host_gb: float | None = None
+    """Plan for a host with this much memory. Default: what is free."""
     peers: tuple[Literal["stock", "compiled"], ...] = ("stock", "compiled")
     repeats: int = 5
     profile: bool = False
@@ -82,24 +84,20 @@ def training_step(model: nn.Module, velocity: Velocity, shape: tuple[int, ...], 
     def step() -> Tensor:
         loss = F.mse_loss(velocity(schedulers.add_noise(latents, noise, sigma), sigma).float(), noise - latents)
         loss.backward()
-        nn.utils.clip_grad_norm_(trained, 1.0)
+        norm = nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return torch.stack([loss.detach(), norm])
 
     return step
 
 
 def ours(cfg: Config, spec: Spec, text: Tensor, cap_gib: float) -> timing.Step:
-    model: Any = OURS[spec.family].skeleton(spec)
-    weights = full_size.random_weights(model, text.device)
-    model.files, model.compute_dtype = lambda: weights, torch.bfloat16
+    model = full_size.skeleton(OURS[spec.family], spec, text.device)
     if cfg.sparsity is not None:
         model.use_sparsity(cfg.sparsity)
     lora.make_trainable(model, ModelConfig(rank=cfg.rank)).use_precision(cfg.base_precision, text.device)
-    model.load_weights(text.device)
-    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    model.activation_budget = memory.activation_budget(text.device, cap_gib, 3 * trained)
+    full_size.load(model, _shape(cfg, spec), text.device, cap_gib, cfg.host_gb)
     conditioning = {"text": text, "text_lengths": torch.tensor([TEXT_TOKENS]), "pooled": _pooled(text)}
     return training_step(model, lambda x, sigma: model(x, sigma, conditioning), _shape(cfg, spec), text.device)
 

@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import psutil
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from reeltune.common.memory import GIB
+from reeltune.common import card, offload
 
 Step = Callable[[], Tensor]
-"""Does one step's work, and returns its loss."""
+"""Does one step's work, and returns its loss and gradient norm."""
 
 
 @dataclass(frozen=True)
@@ -24,25 +25,31 @@ class Result:
     """The warm-up step, which compiles and plans."""
     peak_gib: float
     """Reserved by the allocator, warm-up included."""
-    first_loss: float
+    host_gib: float
+    """Resident in this process after the last step, mapped files aside."""
+    first_outputs: list[float]
 
 
 def measure(build: Callable[[], Step], repeats: int, show_profile: bool = False) -> Result:
     """Build a contender in an empty GPU, take one step to warm up, then time `repeats` more."""
     gc.collect()
+    offload.trail.cache_clear()
+    card.cap(torch.device("cuda"), None)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     step, times, losses = build(), [], []
     for _ in range(1 + repeats):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        losses.append(step().item())
+        losses.append(step().flatten().tolist())
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    result = Result(statistics.median(times[1:]), times[0], torch.cuda.max_memory_reserved() / GIB, losses[0])
+    host = psutil.Process().memory_info()
+    peaks = torch.cuda.max_memory_reserved() / card.GIB, (host.rss - host.shared) / card.GIB
+    result = Result(statistics.median(times[1:]), times[0], *peaks, losses[0])
     if show_profile:
         with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-            step().item()
+            step()
             torch.cuda.synchronize()
         for kernel in sorted(recorded.key_averages(), key=lambda kernel: -kernel.device_time_total)[:36]:
             print(f"{kernel.device_time_total / 1000:9.1f} ms {kernel.count:6} x  {kernel.key[:130]}")
@@ -53,6 +60,7 @@ def report(name: str, result: Result, baseline: Result | None) -> None:
     ratio = f"{baseline.seconds / result.seconds:5.2f}x stock" if baseline else ""
     print(
         f"{name:<22} {result.seconds:7.3f} s {result.peak_gib:6.1f} GiB  {ratio:<12} "
-        f"(first step {result.first_seconds:.1f} s, loss {result.first_loss:.4f})",
+        f"(host {result.host_gib:.1f} GiB; first step {result.first_seconds:.1f} s, loss and gradient norm "
+        f"{' '.join(f'{value:.5f}' for value in result.first_outputs)})",
         flush=True,
     )

@@ -2,36 +2,48 @@
 
 A block wraps its costly steps in `once(name, fn, *inputs)`. A step whose name the plan keeps runs a single time:
 its result, and whatever it saved for its backward other than its inputs, stay in memory. Everything else is
-recomputed from the block's input. Attention is always kept, so it never runs twice, whatever its kernel.
+recomputed from the block's input. Attention is kept on all but the last rung, so it runs once, whatever its kernel.
 """
 
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
-GIB = 2**30
-_USABLE = 0.92  # of a memory limit; the rest is for the allocator's slack, batches and libraries' workspaces
+from reeltune.common import card, offload
+from reeltune.common.card import GIB, avoid_fragmentation, freeing
+from reeltune.common.offload import evenly
+
+__all__ = ["GIB", "avoid_fragmentation", "evenly", "freeing"]
+
 Result = TypeVar("Result")
 
-Keep = frozenset[str] | None
-"""The names that a block keeps. None keeps everything: the block is not checkpointed."""
+Rung = Literal["keep", "recompute", "offload", "stream", "lean"]
+"""How far a run may go to save memory; docs/memory.md describes each."""
+
+_CHUNKS = 8
 
 
-class Once(Protocol):
-    def __call__(self, name: str, fn: Callable[..., Result], *inputs: Tensor) -> Result: ...
+class Keep(NamedTuple):
+    """How one block treats its activations in one pass."""
+
+    names: frozenset[str] | None
+    """The steps that run only once. None keeps everything: the block is not checkpointed."""
+    offloaded: bool = False
+    """Its input and the kept results wait on the host."""
+    chunks: int = 1
+    """The feed-forward layers take the tokens in this many parts."""
 
 
 @dataclass(frozen=True)
 class Footprint:
     """What one block holds for its backward pass, in activations per token."""
 
+    width: int
     required: Mapping[str, int]
     """Steps that are always kept. The block's last step belongs here: its result is the next block's input."""
     optional: Mapping[str, int]
@@ -40,75 +52,81 @@ class Footprint:
     """With nothing recomputed."""
     scratch: int
     """Gradients in flight during the backward pass, on top of `whole`."""
+    feed_forward: int
+    """The part of `whole` and `scratch` that chunks divide."""
 
 
-def plan(blocks: list[Footprint], token_bytes: int, budget: int | None) -> list[Keep]:
+def plan(blocks: Sequence[Footprint], token_bytes: int, budget: int | None, rung: Rung = "keep") -> list[Keep]:
     """Keep as much as fits in `budget` bytes, where one activation for every token takes `token_bytes`."""
     if budget is None:
-        return [None] * len(blocks)
-    room = budget // token_bytes - max(block.whole + block.scratch for block in blocks)
-    room -= sum(sum(block.required.values()) for block in blocks)
-    kept = [set(block.required) for block in blocks]
-    for turn in range(max(len(block.optional) for block in blocks)):
-        for block, names in zip(blocks, kept, strict=True):
-            for name, size in list(block.optional.items())[turn : turn + 1]:
-                if size <= room:
-                    names.add(name)
-                    room -= size
-    keeps: list[Keep] = []
-    for block, names in zip(blocks, kept, strict=True):
-        sizes = {**block.required, **block.optional}
-        rest = block.whole - sum(sizes[name] for name in names)
-        keeps.append(None if rest <= room else frozenset(names))
-        room -= rest if rest <= room else 0
+        return [Keep(None)] * len(blocks)
+    keeps = [Keep(frozenset(block.required)) for block in blocks]
+    room = budget // token_bytes - held(blocks, keeps)[0]
+    if room >= 0:
+        return _fill(blocks, room)
+    if rung == "lean":
+        keeps = [Keep(frozenset(block.required) - {"attention"}, chunks=_CHUNKS) for block in blocks]
+        room = budget // token_bytes - held(blocks, keeps)[0]
+    if rung in ("offload", "stream", "lean"):
+        for index, block in enumerate(blocks[:-2]):  # the last two would be called back at once
+            if room < 0:
+                keeps[index] = keeps[index]._replace(offloaded=True)
+                room += _offloaded(block, keeps[index])
     return keeps
 
 
-def checkpointed(fn: Callable[..., Result], keep: Keep, *args: Any) -> Result:
-    """Run `fn(once, *args)`, recomputing in the backward pass all but the steps named in `keep`."""
-    if keep is None or not torch.is_grad_enabled():
-        return fn(_just_run, *args)
-    results: list[Any] = []
-    return checkpoint(
-        lambda *args: fn(_Pass(keep, results), *args), *args, use_reentrant=False, preserve_rng_state=False
-    )
+def held(blocks: Sequence[Footprint], keeps: Sequence[Keep]) -> tuple[int, int]:
+    """The peak of a forward and backward pass, on the device and on the host, in activations per token."""
+    pairs = list(zip(blocks, keeps, strict=True))
+    working = max(b.whole + b.scratch - b.feed_forward + b.feed_forward // keep.chunks for b, keep in pairs)
+    away = sum(_offloaded(block, keep) for block, keep in pairs)
+    return working + sum(_kept(block, keep.names) for block, keep in pairs) - away, away
+
+
+def describe(keeps: Sequence[Keep]) -> str:
+    whole, away = sum(keep.names is None for keep in keeps), sum(keep.offloaded for keep in keeps)
+    recomputed = [keep for keep in keeps if keep.names is not None]
+    steps = sorted({name for keep in recomputed for name in keep.names or ()})
+    parts = [f"{whole} blocks recompute nothing"] if whole else []
+    parts += [f"{len(recomputed)} blocks recompute, and keep at most {', '.join(steps)}"] if recomputed else []
+    parts += [f"{away} offload what they keep"] if away else []
+    parts += [f"feed-forward layers run in {_CHUNKS} chunks"] if any(keep.chunks > 1 for keep in keeps) else []
+    return "; ".join(parts) or "no backward pass"
 
 
 def activation_budget(device: torch.device, limit_gib: float | None, coming: int) -> int:
     """The bytes on a GPU that are left for activations, once `coming` more than now are allocated."""
-    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    usable = _USABLE * min(available, limit_gib * GIB if limit_gib else available)
+    available = card.limit(device)
+    usable = card.USABLE * min(available, limit_gib * GIB if limit_gib else available)
     return max(0, int(usable) - torch.cuda.memory_allocated(device) - coming)
 
 
-def avoid_fragmentation() -> None:
-    """Let CUDA's allocator grow its segments, so that clips of changing size strand no memory. Call it first."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+def checkpointed(fn: Callable[..., Result], keep: Keep, *args: Any) -> Result:
+    """Run `fn(once, *args)`, recomputing in the backward pass all but the steps that `keep` names.
+
+    `fn` is a block: its results take the place of its first arguments in the next one.
+    """
+    if keep.names is None or not torch.is_grad_enabled():
+        return fn(Once(frozenset(), keep.chunks, []), *args)
+    results: list[Any] = []
+    outputs = _checkpoint(lambda *args: fn(Once(keep.names or frozenset(), keep.chunks, results), *args), *args)
+    made = tree_leaves(outputs)
+    idle: list[Tensor] = []
+    if keep.offloaded:
+        needed = {x.untyped_storage().data_ptr() for x in made}
+        idle = [x for x in (*args[: len(made)], *tree_leaves(results)) if x.untyped_storage().data_ptr() not in needed]
+    offload.trail(made[0].device).passed(made, idle)
+    return outputs
 
 
-@contextmanager
-def freeing(model: nn.Module) -> Iterator[None]:
-    """Give a model's memory back at the end of the block, whoever still refers to it."""
-    try:
-        yield
-    finally:
-        model.to_empty(device="meta")
-        torch.cuda.empty_cache()
-
-
-def _just_run(name: str, fn: Callable[..., Result], *inputs: Tensor) -> Result:
-    return fn(*inputs)
-
-
-class _Pass:
+class Once:
     """One pass through a block. The first fills `results`; the recomputation reads them back in the same order."""
 
-    def __init__(self, keep: frozenset[str], results: list[Any]) -> None:
-        self.keep, self.results, self.position = keep, results, 0
+    def __init__(self, names: frozenset[str], chunks: int, results: list[Any]) -> None:
+        self.names, self.chunks, self.results, self.position = names, chunks, results, 0
 
     def __call__(self, name: str, fn: Callable[..., Result], *inputs: Tensor) -> Result:
-        if name not in self.keep:
+        if name not in self.names:
             return fn(*inputs)
         recomputed = _RecomputedInputs(inputs)  # on both passes: checkpointing matches saved tensors by order
         self.position += 1
@@ -118,6 +136,42 @@ class _Pass:
             result = fn(*inputs)
         self.results.append(tree_map(lambda x: x.detach().requires_grad_(x.requires_grad), result))
         return result
+
+    def in_chunks(self, fn: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Apply `fn`, which treats each token alone, to a few tokens at a time, forward and backward."""
+        chunks = zip(*(x.chunk(self.chunks, 1) for x in inputs), strict=True)
+        return torch.cat([_checkpoint(fn, *chunk) for chunk in chunks], 1)
+
+
+def _checkpoint(fn: Callable[..., Result], *args: Any) -> Result:
+    return checkpoint(fn, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _fill(blocks: Sequence[Footprint], room: int) -> list[Keep]:
+    """Spend `room` on optional steps, the most worthwhile of every block first, and then on whole blocks."""
+    kept = [set(block.required) for block in blocks]
+    for turn in range(max(len(block.optional) for block in blocks)):
+        for block, names in zip(blocks, kept, strict=True):
+            for name, size in list(block.optional.items())[turn : turn + 1]:
+                if size <= room:
+                    names.add(name)
+                    room -= size
+    keeps = []
+    for block, names in zip(blocks, kept, strict=True):
+        rest = block.whole - _kept(block, frozenset(names))
+        keeps.append(Keep(None if rest <= room else frozenset(names)))
+        room -= rest if rest <= room else 0
+    return keeps
+
+
+def _kept(block: Footprint, names: frozenset[str] | None) -> int:
+    sizes = {**block.required, **block.optional}
+    return block.whole if names is None else sum(sizes[name] for name in names)
+
+
+def _offloaded(block: Footprint, keep: Keep) -> int:
+    """Only a step's result travels, not what else it saved."""
+    return block.width * len(keep.names or ()) if keep.offloaded else 0
 
 
 class _RecomputedInputs:

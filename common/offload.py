@@ -1,137 +1,242 @@
-"""Frozen weights that live in host memory and visit the GPU. They never change, so they are never copied back."""
+"""Tensors that wait in pinned host memory and visit the GPU: frozen weights, and activations kept for backward.
+
+A tensor that is away keeps its identity and shape, and its storage shrinks to nothing. So autograd's references and
+all views stay valid, and only reading it while it is away is an error. Copies run on a side stream.
+"""
 
 import weakref
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from reeltune.common import card
 from reeltune.common.errors import UserError
 
 _ALIGNMENT = 256  # bytes; matrix kernels are fastest on weights that start at such an address
 
 
-class HostWeights:
-    """Some frozen parameters, packed into one pinned buffer so that they travel in a single copy."""
+class Parcel:
+    """Some storages on a device, and their copy on the host. They must not change once it is made."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], device: torch.device) -> None:
-        self.parameters, self.device = list(parameters), device
-        self.present = False
-        self._arrival: torch.cuda.Event | None = None
-        self._sizes = [-(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT for parameter in self.parameters]
-        self.host = torch.empty(sum(self._sizes), dtype=torch.uint8)
-        for parameter, place in zip(self.parameters, self._places(self.host), strict=True):
-            parameter.data = place.copy_(parameter.detach())
-        if device.type == "cuda" and self.parameters:
-            self._pin()
+    def __init__(self, storages: Sequence[torch.UntypedStorage], host_buffer: Callable[[int], Tensor]) -> None:
+        self.device, self.present = storages[0].device, True
+        self._bytes = [torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage) for storage in storages]
+        sizes = [len(values) for values in self._bytes]
+        self.nbytes = sum(sizes)
+        self.host = host_buffer(self.nbytes)
+        self._homes = self.host[: self.nbytes].split(sizes)
+        self._copied: torch.cuda.Event | None = None
+        self._copy(self._homes, self._bytes)
 
     def fetch(self) -> None:
-        """Start the copy to the device, beside whatever runs there. Call `wait` before reading the weights."""
-        if self.present:
-            return
-        buffer = torch.empty_like(self.host, device=self.device)
-        if self.device.type == "cuda":
-            stream = _copy_stream(self.device)
-            stream.wait_stream(torch.cuda.current_stream(self.device))  # the buffer's last user may still be running
-            with torch.cuda.stream(stream):
-                buffer.copy_(self.host, non_blocking=True)
-            self._arrival = stream.record_event()
-        else:
-            buffer.copy_(self.host)
-        self._point_at(buffer)
+        """Start the copy to the device, beside whatever runs there. Call `wait` before reading."""
+        if not self.present:
+            self.present = True
+            for values in self._bytes:
+                values.untyped_storage().resize_(len(values))
+            self._copy(self._bytes, self._homes)
 
     def wait(self) -> None:
-        """Make later work on the device wait for the copy. The host goes on."""
-        if self._arrival is not None:
-            torch.cuda.current_stream(self.device).wait_event(self._arrival)
-            self._arrival = None
+        """Make later work on the device wait for the last copy. The host goes on."""
+        if self._copied is not None:
+            torch.cuda.current_stream(self.device).wait_event(self._copied)
+            self._copied = None
 
     def release(self) -> None:
-        """Free the device's copy."""
-        self.wait()
-        self._point_at(self.host)
+        """Free the device's copy. Nothing is copied back."""
+        if self.present:
+            self.wait()
+            self.present = False
+            for values in self._bytes:
+                values.untyped_storage().resize_(0)
 
-    def _point_at(self, buffer: Tensor) -> None:
-        self.present = buffer is not self.host
-        for parameter, place in zip(self.parameters, self._places(buffer), strict=True):
-            parameter.data = place
+    def __del__(self) -> None:
+        if getattr(self, "_copied", None) is not None:  # the allocator must not hand out what a copy still touches
+            self.wait()
 
-    def _places(self, buffer: Tensor) -> list[Tensor]:
-        parts = zip(self.parameters, buffer.split(self._sizes), strict=True)
-        return [part[: like.nbytes].view(like.dtype).view(like.shape) for like, part in parts]
-
-    def _pin(self) -> None:
-        """In place: PyTorch's pinned allocator rounds up to a power of two, half as much again for a 14B block."""
-        runtime = torch.cuda.cudart()
-        if code := int(runtime.cudaHostRegister(self.host.data_ptr(), self.host.nbytes, 0)):
-            raise UserError(
-                f"Pinning host memory for the idle weights failed (CUDA error {code}). Free some memory, shard the "
-                "model with FSDP or ZeRO-3, or train one expert with --sample-every 0."
-            )
-        weakref.finalize(self, _unpin, self.host, self.device).atexit = False
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        stream = _copy_stream(self.device)
+        if stream is not None:  # the memory's writer, or its last user, may still be running
+            stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(stream):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+        self._copied = None if stream is None else stream.record_event()
 
 
-class Turns:
-    """Models that share a device. Calling one sends the others' frozen weights away and brings its own.
+class Shuttle:
+    """Decides, as models run, which of their frozen weights are on the device.
 
-    Each block waits only for its own weights, so the copy hides behind the first forward pass. Trained weights stay
-    where they are. A model that was sent away before its backward pass comes back for it.
+    Streamed blocks come one ahead of their use, forward and backward, and leave after it. Of the models that take
+    turns, the other blocks come when the model is called and stay until another is. Trained weights never move.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._parts: dict[nn.Module, list[HostWeights]] = {}
-        self._current: nn.Module | None = None
+        self._parcels: dict[nn.Module, Parcel] = {}
+        """By block, or by model for its weights outside the blocks."""
+        self._takes_turns: dict[Any, bool] = {}
+        self._streamed: set[nn.Module] = set()
+        self._visiting: set[nn.Module] = set()
 
-    def add(self, model: Any) -> None:
-        """Park a loaded transformer's frozen weights on the host until it is called."""
-        self.release()
-        inside = {parameter for unit in model.units() for parameter in unit.parameters()}
-        model.register_forward_pre_hook(lambda *_: self.bring(model))
-        model.register_forward_hook(self._return_for_backward)
-        self._parts[model] = [self._park(model, (p for p in model.parameters() if p not in inside))]
-        self._parts[model] += [self._park(unit, unit.parameters()) for unit in model.units()]
+    def load(self, model: Any, takes_turns: bool = False, alive: Callable[[], None] = lambda: None) -> None:
+        """Load a transformer block by block, leaving half of the device free until `stream` says what stays."""
+        self._keep_only([])
+        self._takes_turns[model] = takes_turns
+        for part in (*model.units(), model):
+            alive()
+            model.load_weights(self.device, part)
+            crowded = self.device.type == "cuda" and part is not model and card.share_in_use(self.device) > 0.5
+            if takes_turns or crowded:
+                self._park(part, model)
 
-    def bring(self, model: nn.Module) -> None:
-        if model is not self._current:
-            self.release()
-            self._current = model
-            for part in self._parts[model]:
-                part.fetch()
-
-    def release(self) -> None:
-        """Leave no model's frozen weights on the device."""
-        for part in self._parts[self._current] if self._current is not None else ():
-            part.release()
-        self._current = None
+    def stream(self, model: Any, count: int) -> None:
+        """From now on stream `count` evenly spaced blocks. Call it once for each loaded model, before any runs."""
+        units = model.units()
+        streamed = {units[index] for index in evenly(count, len(units))}
+        self._streamed |= streamed
+        for unit in sorted(units, key=lambda unit: unit not in streamed):  # make room before taking it
+            if unit in streamed:
+                self._park(unit, model)
+            elif not self._takes_turns[model] and (parcel := self._parcels.pop(unit, None)):
+                parcel.fetch()
+                parcel.wait()
+        for index, part in enumerate((model, *units), -1):
+            if count or self._takes_turns[model]:
+                part.register_forward_pre_hook(partial(self._visit, model, index, 1))
+                if index >= 0:
+                    part.register_forward_hook(partial(self._visit_in_backward, model, index))
+                else:
+                    part.register_forward_hook(partial(self._visit_in_backward, model, len(units)))
 
     def absent_bytes(self) -> int:
-        """How much more of the device the largest model will take than parked weights take now."""
-        sizes = {model: sum(part.host.nbytes for part in parts) for model, parts in self._parts.items()}
-        return max(sizes.values(), default=0) - (0 if self._current is None else sizes[self._current])
+        """How much more of the device the weights that come and go can take than they take now."""
+        most = max((self._bytes(self._staying(model)) for model in self._takes_turns), default=0)
+        window = 2 * max((self._bytes([unit]) for unit in self._streamed), default=0)
+        return most + window - self._bytes(self._visiting)
 
-    def _return_for_backward(self, model: nn.Module, inputs: Any, output: Tensor) -> None:
-        def come_back(gradient: Tensor) -> None:
-            self.bring(model)
-            for part in self._parts[model]:
-                part.wait()
+    def _park(self, part: nn.Module, model: Any) -> None:
+        inside = {p for unit in model.units() for p in unit.parameters()} if part is model else set()
+        frozen = [p for p in part.parameters() if not p.requires_grad and p not in inside]
+        if frozen and part not in self._parcels:
+            self._parcels[part] = Parcel([_pack(frozen)], partial(_pinned, device=self.device))
+            self._parcels[part].release()
 
+    def _staying(self, model: Any) -> list[nn.Module]:
+        parts = (model, *model.units()) if self._takes_turns[model] else ()
+        return [part for part in parts if part not in self._streamed]
+
+    def _visit(self, model: Any, index: int, direction: int, *_: Any) -> None:
+        """Block `index` is about to run. Outside their range, it is the model's own weights."""
+        units = model.units()
+        here = units[index] if 0 <= index < len(units) else model
+        ahead = units[index + 1 :] if direction > 0 else units[:index][::-1]
+        following = [unit for unit in ahead if unit in self._streamed][:1]
+        # Streamed blocks go first in the queue of copies, since they are the next to hold up the work.
+        self._keep_only([here, *following, *self._staying(model)])
+        if here in self._parcels:
+            self._parcels[here].wait()
+
+    def _visit_in_backward(self, model: Any, index: int, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        before_backward(outputs, partial(self._visit, model, index, -1))
+
+    def _keep_only(self, parts: list[nn.Module]) -> None:
+        wanted = [part for part in parts if part in self._parcels]
+        for part in self._visiting.difference(wanted):
+            self._parcels[part].release()
+        self._visiting = set(wanted)
+        for part in wanted:
+            self._parcels[part].fetch()
+
+    def _bytes(self, parts: Iterable[nn.Module]) -> int:
+        return sum(self._parcels[part].nbytes for part in parts if part in self._parcels)
+
+
+class Trail:
+    """Blocks' kept activations. Each block's leave while the next runs, and return while the next runs backward."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spare: list[Tensor] = []
+        self._last: Callable[[], Parcel | None] = lambda: None
+
+    def passed(self, outputs: Any, tensors: Iterable[Tensor]) -> None:
+        """A block has made `outputs`, and `tensors` are idle until its backward pass. Every block reports here."""
+        previous, parcel = self._last(), None
+        if previous is not None:
+            previous.release()
+        if storages := {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors if x.numel()}:
+            parcel = Parcel(list(storages.values()), self._host_buffer)
+            weakref.finalize(parcel, self._spare.append, parcel.host)
+        self._last = weakref.ref(parcel) if parcel else lambda: None
+        if parcel or previous:
+            before_backward(outputs, partial(self._bring_back, [parcel, previous]))
+
+    def _bring_back(self, parcels: list[Parcel | None]) -> None:
+        """The block's own parcel, which it needs now, and the one that is needed next."""
+        self._last = lambda: None
+        for parcel in filter(None, parcels):
+            parcel.fetch()
+        if parcels[0]:
+            parcels[0].wait()
+        parcels[:] = [None]  # the graph outlives its backward pass, and must not keep them
+
+    def _host_buffer(self, size: int) -> Tensor:
+        """Pinning is slow, so buffers are reused. One that is too small makes way, which bounds the pool."""
+        self._spare.sort(key=len)
+        for index, buffer in enumerate(self._spare):
+            if len(buffer) >= size:
+                return self._spare.pop(index)
+        del self._spare[:1]
+        return _pinned(size, self._device)
+
+
+trail = cache(Trail)
+"""The one trail of a device. Backward passes run in the reverse order of forward passes, whatever the model."""
+
+
+def evenly(count: int, blocks: int) -> list[int]:
+    """Which blocks are streamed: spread out, so that each copy has the most time."""
+    return [index * blocks // count for index in range(count)]
+
+
+def before_backward(outputs: Tensor | Sequence[Tensor], action: Callable[[], None]) -> None:
+    """Run `action` just before the backward pass enters whatever made `outputs`. It may run more than once."""
+    for output in [outputs] if isinstance(outputs, Tensor) else outputs:
         if output.requires_grad:
-            output.register_hook(come_back)
+            output.register_hook(lambda _: action())
 
-    def _park(self, module: nn.Module, parameters: Iterable[nn.Parameter]) -> HostWeights:
-        part = HostWeights((parameter for parameter in parameters if not parameter.requires_grad), self.device)
-        module.register_forward_pre_hook(lambda *_: part.wait())
-        return part
+
+def _pack(parameters: list[nn.Parameter]) -> torch.UntypedStorage:
+    """Move parameters into one storage, so that they travel in a single copy."""
+    sizes = [-(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
+    buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=parameters[0].device)
+    for parameter, place in zip(parameters, buffer.split(sizes), strict=True):
+        parameter.data = place[: parameter.nbytes].view(parameter.dtype).view(parameter.shape).copy_(parameter)
+    return buffer.untyped_storage()
+
+
+def _pinned(size: int, device: torch.device) -> Tensor:
+    """Pinned in place: PyTorch's pinned allocator rounds up to a power of two, half as much again for a 14B block."""
+    host = torch.zeros(size, dtype=torch.uint8)  # on all cores; pinning untouched pages takes them one by one
+    if device.type == "cuda":
+        if code := int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), size, 0)):
+            raise UserError(
+                f"Pinning host memory failed (CUDA error {code}). Free some memory, pass --base-precision fp8, or "
+                "shard the model over several GPUs."
+            )
+        weakref.finalize(host, _unpin, host.untyped_storage(), device).atexit = False
+    return host
+
+
+def _unpin(storage: torch.UntypedStorage, device: torch.device) -> None:
+    _copy_stream(device).synchronize()
+    torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
 
 
 @cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _unpin(host: Tensor, device: torch.device) -> None:
-    _copy_stream(device).synchronize()
-    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -4,6 +4,7 @@ Sigma runs from 0, a clean clip, to 1, pure noise. It is always fp32, always alr
 directly: nothing looks it up in a table.
 """
 
+import math
 from typing import Literal, TypeVar
 
 import torch
@@ -29,6 +30,15 @@ def draw_sigma(uniform: Tensor, density: Density, amount: float, low: float = 0.
         u = torch.special.ndtri(u).sigmoid()
     below_high = torch.nextafter(torch.tensor(high), torch.tensor(0.0)).item()
     return shift(u, amount).float().clamp(low, below_high)
+
+
+def bell_weight(sigma: Tensor, amount: float) -> Tensor:
+    """A loss weight that peaks at sigma 1/2, is 0 at both ends, and averages 1 over uniform draws shifted by `amount`."""
+
+    def bell(sigma: Tensor) -> Tensor:
+        return torch.exp(-2 * (sigma - 0.5) ** 2) - math.exp(-0.5)
+
+    return bell(sigma) / bell(shift(torch.arange(1, 1001) / 1000, amount)).mean().item()
 
 
 def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:

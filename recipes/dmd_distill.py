@@ -195,7 +195,8 @@ def main(cfg: Config) -> None:
         decoder = wan.Sampler(spec, *(role.model for role in student.roles.values()))
         sampler = distill.FewStepSampler(student.at, cfg.timesteps, decoder)
 
-        for step in run.steps():  # from the newest checkpoint; step 0 only evaluates the starting point
+        # From the newest checkpoint; step 0 only evaluates the starting point.
+        for step in run.steps(clips, rehearse=(cfg.generator_every,)):
             for role in student.roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = {"timesteps": list(cfg.timesteps), **sparse.metadata(cfg.sparsity_at(step))}

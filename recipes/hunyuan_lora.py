@@ -53,7 +53,7 @@ def main(cfg: Config) -> None:
         def draw_sigma(batch: data.Batch) -> Tensor:
             return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
 
-        for step in run.steps():  # from the newest checkpoint; step 0 only evaluates the starting point
+        for step in run.steps(clips):  # from the newest checkpoint; step 0 only evaluates the starting point
             if step > 0:
                 losses = (flow_loss(role.model, batch, draw_sigma(batch), guidance) for batch in clips.at(step))
                 run.log(step, role.update(step, losses))

@@ -87,7 +87,8 @@ def main(cfg: Config) -> None:
         roles = {expert: run.train(expert.name, models[expert], takes_turns=turns) for expert in trained}
         dits = [roles[e].model if e in roles else run.frozen(e.name, models[e], takes_turns=turns) for e in needed]
 
-        for step in run.steps():  # from the newest checkpoint; step 0 only evaluates the starting point
+        # From the newest checkpoint; step 0 only evaluates the starting point.
+        for step in run.steps(clips, rehearse=(1, cfg.switch_every + 1)[: len(trained)]):
             for role in roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = sparse.metadata(cfg.sparsity_at(step))

@@ -54,7 +54,7 @@ def main(cfg: Config) -> None:
         def draw_sigma(batch: data.Batch) -> Tensor:
             return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
 
-        for step in run.steps():  # from the newest checkpoint; step 0 only evaluates the starting point
+        for step in run.steps(clips):  # from the newest checkpoint; step 0 only evaluates the starting point
             role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = sparse.metadata(role.model.sparsity)
             if step > 0:

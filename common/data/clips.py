@@ -60,6 +60,8 @@ class Clips:
         self._global_batch = functools.lru_cache(2)(schedule.at)
         self._kept: dict[tuple[str, str], Tensors] = {}
         self._kept_bytes = 0
+        self.rehearsing = False
+        """While set, every step has the largest batch."""
         self._loader = ThreadPoolExecutor(1, "prefetch")
         self._loading: dict[int, Future[Batch]] = {}
 
@@ -69,6 +71,9 @@ class Clips:
     def at(self, step: int) -> Iterator[Batch]:
         """This rank's micro-batches of a step, counted from 1, on its device."""
         accum = self._cfg.grad_accum
+        if self.rehearsing:
+            yield from [self.largest()] * accum
+            return
         for number in range((step - 1) * accum, step * accum):
             self._loading = {
                 n: self._loading.get(n) or self._loader.submit(self._micro_batch, n)
@@ -91,6 +96,12 @@ class Clips:
                     one.latents, one.conditioning, one.names, (self._cfg.seed, "fixed", number), place % count
                 )
                 yield keyed, torch.full((1,), level, device=world.device)
+
+    @property
+    def largest_shape(self) -> tuple[int, ...]:
+        """Of a micro-batch's latents. It needs nothing encoded."""
+        size = max((sample.bucket.size for sample in self._samples), key=math.prod)
+        return self._cfg.batch_size, *self._encoder.spec.latent_shape(*size)
 
     def largest(self) -> Batch:
         """A micro-batch that needs as much memory as any."""

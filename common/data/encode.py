@@ -1,9 +1,9 @@
 """Filling the cache. Threads decode the next clips and write the last one while the device encodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -46,14 +46,20 @@ def captions(texts: Sequence[str], encoder: Encoder, store: cache.Cache, world: 
             world.alive("encoding")
 
 
-def clips(jobs: Mapping[str, Job], encoder: Encoder, store: cache.Cache, world: World) -> dict[str, Unusable]:
-    """Encode each job under its key, and return those that failed."""
+def clips(
+    jobs: Mapping[str, Any],
+    encoder: Encoder,
+    store: cache.Cache,
+    world: World,
+    read: Callable[[Any, float], Tensors] | None = None,
+) -> dict[str, Unusable]:
+    """Encode each job under its key, and return those that failed. `read` gives the frames of jobs that are no `Job`."""
     failed: dict[str, Unusable] = {}
     device = world.device
 
     def decode(key: str) -> tuple[str, Tensors | None]:
         try:
-            return key, _decode(jobs[key], encoder.spec.fps)
+            return key, (read or _decode)(jobs[key], encoder.spec.fps)
         except Unusable as fault:
             failed[key] = Unusable(fault.reason, fault.fix)
         except OSError as error:

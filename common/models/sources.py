@@ -36,7 +36,8 @@ def locate(name: str, flag: str = "--model") -> tuple[Path, str | None]:
     if not (path / "model_index.json").is_file():
         raise UserError(
             f"{flag} {name} is not a diffusers pipeline folder: it has no model_index.json. Use the model's diffusers "
-            "version, or pass its transformer as --model and a diffusers pipeline as --base-model."
+            "version, or download its transformer (the folder with high_noise_model/ for Fun-Control) and pass that "
+            "as --model, with a diffusers pipeline as --base-model."
         )
     return path.resolve(), hub_id
 

@@ -16,7 +16,7 @@ class Finished:
     """The `lora` folder or, after --full, the `model` folder."""
 
 
-def read_run(folder: Path) -> Finished:
+def read_run(folder: Path, flag: str = "--run") -> Finished:
     """`folder` is a run, or one of the steps under its `checkpoints` or `exports`."""
     folder = folder.expanduser().resolve()
     root = folder.parent.parent if folder.parent.name in ("checkpoints", "exports") else folder
@@ -24,7 +24,7 @@ def read_run(folder: Path) -> Finished:
         settings = yaml.safe_load((root / "config.yaml").read_text(encoding="utf-8"))
         weights = folder / ("model" if settings["full"] else "lora")
     except (OSError, yaml.YAMLError, KeyError, TypeError):
-        raise UserError(f"--run {folder} is not a run folder: it has no readable config.yaml.") from None
+        raise UserError(f"{flag} {folder} is not a run folder: it has no readable config.yaml.") from None
     if not weights.is_dir():
-        raise UserError(f"--run {folder} has no {weights.name} folder yet. Let it reach its first save.")
+        raise UserError(f"{flag} {folder} has no {weights.name} folder yet. Let it reach its first save.")
     return Finished(settings, weights)

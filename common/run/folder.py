@@ -26,7 +26,7 @@ FORMAT = 1
 
 _FREE = {
     *("steps", "keep_checkpoints", "output", "cache", "timeout", "wandb", "model", "base_model", "data"),
-    *("batch_size", "grad_accum", "sp_size", "memory_gb", "attention"),
+    *("batch_size", "grad_accum", "sp_size", "memory_gb", "memory_plan", "attention"),
 }
 """Flags whose change needs no notice on a resume, besides the intervals. Model and data are compared by content."""
 

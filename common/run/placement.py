@@ -7,7 +7,6 @@ import torch
 
 from reeltune.common import card, console, ladder, memory, offload, quant
 from reeltune.common.errors import UserError
-from reeltune.common.errors import UserError
 from reeltune.common.memory import GIB
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import fsdp, zero
@@ -152,7 +151,9 @@ class Placement:
                 "--frames, --height, --width or --batch-size."
             )
         if plan.device_bytes > room or plan.host_bytes > host_room:
-            console.warn(f"The plan may not fit: there are {_size(limit)} of GPU and {_size(host_room)} of host memory.")
+            console.warn(
+                f"The plan may not fit: there are {_size(limit)} of GPU and {_size(host_room)} of host memory."
+            )
         return plan
 
     def _configure(self, model: Transformer) -> None:

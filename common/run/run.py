@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from types import TracebackType
@@ -16,6 +17,7 @@ from typing import Any, Self
 import torch
 
 from reeltune.common import console, data
+from reeltune.common.errors import UserError
 from reeltune.common.memory import GIB
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
@@ -26,6 +28,7 @@ from reeltune.common.run.placement import Placement
 from reeltune.common.run.role import Export, Loss, Role
 from reeltune.common.run.startup import together
 
+REHEARSED_ON = ("cuda",)
 _ADAPTER = re.compile(r"\.lora_[AB]\.([^.]+)\.")
 
 
@@ -39,6 +42,7 @@ class Run:
         self.cfg, self.spec, self.recipe, self.folder = cfg, spec, recipe, Path(cfg.output)
         self.metadata: dict[str, Any] = {}
         """JSON values that every export carries."""
+        self.rehearsing = False
         self._roles: list[Role] = []
         self._kept: dict[str, checkpoints.Kept] = {}
         self._logbook: Logbook | None = None
@@ -70,6 +74,11 @@ class Run:
                     self._logbook.close()
                     if error is None or isinstance(error, SystemExit):
                         report.write(self.folder)
+            if self.world.size > 1 and _is_lost_contact(error):
+                raise UserError(
+                    f"Rank {self.world.rank} lost contact with another process in '{self.world.watchdog.phase}'; see "
+                    f"that one's output. The same command resumes from the last checkpoint. ({str(error)[:200]})"
+                ) from None
             if error is None:
                 self.world.barrier("finishing")
                 if self.cfg.dry_run:
@@ -100,7 +109,7 @@ class Run:
         if not names:
             raise ValueError(f"{name} has nothing to train: no trainable parameter belongs to the adapter {adapter}")
         ema_decay = self.cfg.ema_decay if ema_decay is None else ema_decay
-        self._placement.announce(name, blank, names, ema=ema_decay > 0)
+        self._placement.announce(name, model, names, ema_decay > 0, takes_turns)
         if self.cfg.dry_run:
             return Role.unloaded(name, model)
         backend = self._placement.place(name, model, names, takes_turns)
@@ -112,18 +121,29 @@ class Run:
 
     def frozen(self, name: str, model: Transformer, *, takes_turns: bool = False) -> Any:
         """Load and shard a model that never trains, such as a teacher. Returns what to call in its place."""
-        self._placement.announce(name, self._placement.blank(model), [], ema=False)
+        self._placement.announce(name, model, [], False, takes_turns)
         return model if self.cfg.dry_run else self._placement.place(name, model, [], takes_turns).model
 
     def keep(self, name: str, holder: checkpoints.Kept) -> None:
         """Save this rank's `holder` in every checkpoint, and restore it on a resume."""
         self._kept[name] = holder
 
-    def steps(self) -> Iterator[int]:
-        """The steps still to do. A new run starts with 0, where nothing trains. The last is always saved."""
+    def steps(self, clips: data.Clips | None = None, rehearse: Sequence[int] = (1,)) -> Iterator[int]:
+        """The steps still to do. A new run starts with 0, where nothing trains. The last is always saved.
+
+        Memory is planned for the largest of `clips`. On a GPU the steps `rehearse`, which between them should update
+        every role, first run on those clips and are discarded, so that a lack of memory shows at once.
+        """
+        self._placement.plan_memory(clips.largest_shape if clips else None)
         if self.cfg.dry_run:
             return
         first = self._begin()
+        if self.world.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        if clips and self.world.device.type in REHEARSED_ON and max(first, 1) <= self.cfg.steps:
+            with self._rehearsal(clips):
+                yield from rehearse
         with self._catching_signals():
             for step in range(first, self.cfg.steps + 1):
                 self.world.alive(f"step {step}")
@@ -140,6 +160,8 @@ class Run:
 
     def due(self, step: int, every: int) -> bool:
         """At multiples of `every`, 0 among them, and at the last step; never if `every` is 0."""
+        if self.rehearsing:  # a new run evaluates and samples at step 0 anyway
+            return every > 0 and self._checkpoint is not None
         return every > 0 and (step % every == 0 or step == self.cfg.steps)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
@@ -154,7 +176,7 @@ class Run:
     def mean(self, losses: Iterable[Loss]) -> float:
         """The mean of all ranks' losses."""
         self.world.alive("evaluating")
-        values = torch.stack([loss.value.detach() for loss in losses]).tolist()
+        values = torch.stack([loss.value.detach() for loss in islice(losses, 1 if self.rehearsing else None)]).tolist()
         return fmean(value for theirs in self.world.gather_objects(values, "evaluating") for value in theirs)
 
     def sample(
@@ -171,6 +193,8 @@ class Run:
 
         `suffix` tells a second set from the first. Logs and returns the means of what `measure` gives.
         """
+        if self.rehearsing:
+            return samples.rehearse(sampler, prompts, self.world)
         where = self.folder / "samples" / checkpoints.step_name(step)
         job = samples.Job(where, sampler, self.cfg.seed, self.spec.fps, measure, suffix, latents)
         made: dict[Path, tuple[str, dict[str, float]]] = {}
@@ -192,7 +216,7 @@ class Run:
 
     def save(self, step: int) -> None:
         """Write a checkpoint with that step's exports, show those in the run folder, and drop the oldest."""
-        if step in (0, self._saved):
+        if step in (0, self._saved) or self.rehearsing:
             return
         if self._logbook:
             self._logbook.sync()
@@ -208,7 +232,7 @@ class Run:
 
     def export(self, step: int) -> None:
         """Write the weights alone to exports/, where they stay, and show them in the run folder."""
-        if step > 0:
+        if step > 0 and not self.rehearsing:
             path = checkpoints.save_weights(self.folder, step, self._roles, self.world, self.metadata)
             with self._on_first_rank(f"publishing step {step}") as first:
                 if first:
@@ -232,11 +256,22 @@ class Run:
                 if checkpoint:  # the last run may have died between saving and publishing
                     checkpoints.publish(checkpoint.path, self.folder)
                 self._logbook = Logbook(self.cfg, self._setup.accelerator, max(self._saved, 0), self._id)
-        budget = self._placement.share_memory()
-        if self.world.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            console.say(f"{budget / GIB:.1f} GiB are left for activations; what does not fit is recomputed.")
         return self._saved + 1
+
+    @contextmanager
+    def _rehearsal(self, clips: data.Clips) -> Iterator[None]:
+        """Nothing that the loop does in here is applied, logged or written."""
+        self.rehearsing, self._started = True, time.perf_counter()
+        logbook, self._logbook = self._logbook, None
+        for actor in (clips, *self._roles):
+            actor.rehearsing = True
+        try:
+            yield
+        finally:
+            self._logbook = logbook
+            for actor in (self, clips, *self._roles):
+                actor.rehearsing = False
+        console.say(f"Rehearsed the largest batch: {self._peak_memory() / GIB:.1f} GiB at the peak.")
 
     def _identity(self) -> dict[str, Any]:
         settings = self.cfg.settings() | {"alpha": self.cfg.alpha or self.cfg.rank}
@@ -276,6 +311,11 @@ class Run:
         if self.world.device.type == "cuda":
             return torch.cuda.max_memory_reserved()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _is_lost_contact(error: BaseException | None) -> bool:
+    """gloo raises a plain RuntimeError when a peer's connection closes."""
+    return isinstance(error, torch.distributed.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))
 
 
 def _adapter_of(name: str) -> str | None:

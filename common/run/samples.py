@@ -1,5 +1,6 @@
 """Sample videos during training. The sequence groups share the prompts out."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,3 +72,12 @@ class Job:
         frames = self.sampler.decode(sample)
         data.write_video(path, frames, self.fps)
         return dict(self.measure(frames)) if self.measure else {}
+
+
+def rehearse(sampler: Sampler, prompts: Sequence[data.Prompt], world: World) -> dict[str, float]:
+    """One solver step and the decoding of the largest prompt, for the memory that they take."""
+    for prompt in sorted(prompts, key=lambda prompt: math.prod(prompt.latent_shape))[-1:]:
+        latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(0), steps=1)
+        with world.unhurried("rehearsing a sample"):
+            sampler.decode(latents)
+    return {}

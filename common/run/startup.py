@@ -12,9 +12,8 @@ import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import is_wandb_available, parse_flag_from_env
 
-from reeltune.common import console
+from reeltune.common import card, console
 from reeltune.common.errors import UserError
-from reeltune.common.memory import GIB
 from reeltune.common.parallel import World
 from reeltune.common.run.config import TrainConfig
 
@@ -34,6 +33,9 @@ def start(cfg: TrainConfig) -> Setup:
     kind = _requested_kind()
     size = int(os.environ.get("WORLD_SIZE", "1"))
     _check_request(cfg, size)
+    unavailable = UserError(f"The accelerate config asks for {kind}, which cannot take effect here. {_NEEDS_GPUS}")
+    if kind != "replicated" and not torch.cuda.is_available() and "ACCELERATE_TORCH_DEVICE" not in os.environ:
+        raise unavailable
     try:
         accelerator = Accelerator(
             cpu=kind == "replicated" and not torch.cuda.is_available(),
@@ -47,17 +49,16 @@ def start(cfg: TrainConfig) -> Setup:
     except (ValueError, ImportError, RuntimeError, AssertionError) as error:
         if kind == "replicated":
             raise
-        hint = "Mend the accelerate config." if torch.cuda.is_available() else _NEEDS_GPUS
-        raise UserError(f"accelerate cannot start {kind}: {error}\n{hint}") from None
+        raise UserError(f"accelerate cannot start {kind}: {error}\nMend the accelerate config.") from None
     if kind != "replicated" and (accelerator.state.backend is None or accelerator.distributed_type == "MULTI_CPU"):
-        raise UserError(f"The accelerate config asks for {kind}, which cannot take effect here. {_NEEDS_GPUS}")
+        raise unavailable  # accelerate would run unconnected, unwrapped copies
     if accelerator.num_processes < size:
         raise UserError(f"{size} processes were started, but they are not connected. Use accelerate_configs/ddp.yaml.")
 
     device = accelerator.device
     if device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
-        _cap_memory(cfg, device)
+        card.cap(device, cfg.memory_gb)
     connected = torch.distributed.is_initialized() and accelerator.num_processes > 1
     world = World.connect(device, cfg.sp_size, cfg.timeout) if connected else World.single(device)
     if kind == "deepspeed":
@@ -141,13 +142,6 @@ def _launcher_dropped_processes() -> bool:
         with suppress(psutil.Error):
             return "MASTER_ADDR" not in psutil.Process(os.getppid()).environ()
     return False
-
-
-def _cap_memory(cfg: TrainConfig, device: torch.device) -> None:
-    total = torch.cuda.get_device_properties(device).total_memory
-    if cfg.memory_gb and cfg.memory_gb * GIB > total:
-        console.warn(f"--memory-gb {cfg.memory_gb:g} is more than the card's {total / GIB:.1f} GiB")
-    torch.cuda.set_per_process_memory_fraction(min(1.0, (cfg.memory_gb or total) * GIB / total), device)
 
 
 def _compute_dtype(cfg: TrainConfig, device: torch.device) -> torch.dtype:

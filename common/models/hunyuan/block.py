@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from diffusers.models.transformers.transformer_hunyuan_video import (
     HunyuanVideoSingleTransformerBlock,
     HunyuanVideoTransformerBlock,
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from reeltune.common import memory
 from reeltune.common.attention import Dense
+from reeltune.common.models.feed_forward import feed_forward
 from reeltune.common.models.layers import Adapters, linear, linears
 from reeltune.common.parallel import SequenceGroup
 from reeltune.kernels.gate_residual import gate_residual
@@ -62,10 +62,12 @@ class DualBlock(HunyuanVideoTransformerBlock):
         width, hidden = self.attn.to_q.in_features, self.ff.net[2].in_features
         branch = width if _is_trained(self.norm1) else 0  # a trained gate's gradient needs its branch
         return memory.Footprint(
-            required={"attention": width, "out": width + branch},
-            optional={"attention_out": width + branch, "mlp_in": hidden, "qkv": 3 * width},
+            width=width,
+            required={"attention": width, "ffn_out": width + branch},
+            optional={"attention_out": width + branch, "ffn_in": hidden, "qkv": 3 * width},
             whole=11 * width + 2 * branch + 2 * hidden,
             scratch=5 * width + hidden,
+            feed_forward=3 * hidden,
         )
 
     def _run(self, once: memory.Once, video: Tensor, text: Tensor, time: Tensor, shared: Pass) -> tuple[Tensor, Tensor]:
@@ -85,8 +87,8 @@ class DualBlock(HunyuanVideoTransformerBlock):
         def finish(x: Tensor, index: int, attended: Tensor) -> Tensor:
             (_, _, gate, shift, scale, mlp_gate), stream = modulations[index], streams[index]
             x = once("attention_out", partial(_add_branch, stream.out, shared.adapters), x, attended, gate)
-            hidden = _mlp_in(once, norm_modulate(x, 1 + scale, shift, EPS), stream.ff.net[0].proj, shared)
-            return once("out", partial(_add_branch, stream.ff.net[2], shared.adapters), x, hidden, mlp_gate)
+            normed = norm_modulate(x, 1 + scale, shift, EPS)
+            return feed_forward(once, stream.ff.net[0].proj, stream.ff.net[2], shared.adapters, x, normed, mlp_gate)
 
         attended = _joint_attention(once, project(video, 0, shared.rope), project(text, 1, None), shared)
         return finish(video, 0, attended[0]), finish(text, 1, attended[1])
@@ -103,10 +105,12 @@ class SingleBlock(HunyuanVideoSingleTransformerBlock):
         width, hidden = self.proj_mlp.in_features, self.proj_mlp.out_features
         branch = width if _is_trained(self.norm) else 0
         return memory.Footprint(
-            required={"attention": width, "out": width + branch},
-            optional={"mlp_in": hidden, "qkv": 3 * width},
+            width=width,
+            required={"attention": width, "ffn_out": width + branch},
+            optional={"ffn_in": hidden, "qkv": 3 * width},
             whole=10 * width + branch + 2 * hidden,
             scratch=4 * width + 2 * hidden,
+            feed_forward=4 * hidden,
         )
 
     def _run(self, once: memory.Once, video: Tensor, text: Tensor, time: Tensor, shared: Pass) -> tuple[Tensor, Tensor]:
@@ -118,8 +122,7 @@ class SingleBlock(HunyuanVideoSingleTransformerBlock):
             return _qkv(once, x, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k), rope, shared)
 
         def finish(x: Tensor, normed: Tensor, attended: Tensor) -> Tensor:
-            both = torch.cat([attended, _mlp_in(once, normed, self.proj_mlp, shared)], -1)
-            return once("out", partial(_add_branch, self.proj_out, shared.adapters), x, both, gate)
+            return feed_forward(once, self.proj_mlp, self.proj_out, shared.adapters, x, normed, gate, attended)
 
         attended = _joint_attention(once, project(normed[0], shared.rope), project(normed[1], None), shared)
         return finish(video, normed[0], attended[0]), finish(text, normed[1], attended[1])
@@ -153,10 +156,6 @@ def _qkv(
     projected = once("qkv", lambda x: linears(x, layers, shared.adapters), x)
     q, k, v = (y.unflatten(2, (-1, len(norms[0].weight))) for y in projected)
     return qk_norm_rope(q, norms[0].weight, rope, EPS), qk_norm_rope(k, norms[1].weight, rope, EPS), v
-
-
-def _mlp_in(once: memory.Once, x: Tensor, layer: nn.Module, shared: Pass) -> Tensor:
-    return F.gelu(once("mlp_in", lambda x: linear(x, layer, shared.adapters), x), approximate="tanh")
 
 
 def _add_branch(layer: nn.Module, adapters: Adapters, x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:

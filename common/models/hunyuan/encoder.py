@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from reeltune.common import memory
+from reeltune.common import card, memory
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources
 from reeltune.common.models.hunyuan.vae import Vae, encoder_dtype, scaling_factor
@@ -45,11 +45,13 @@ class Encoder:
                 f"{folder} spells the prompt template in fewer than the {crop} tokens that "
                 "the pipeline cuts off, so captions would lose their start. Use HunyuanVideo's own tokenizer."
             )
-        llama = sources.load_whole(LlamaModel, self.spec, "text_encoder", encoder_dtype(device)).to(device)
+        llama = sources.load_whole(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))
         clip = sources.load_whole(CLIPTextModel, self.spec, "text_encoder_2", encoder_dtype(device)).to(device)
         for name, model in (("text_encoder", llama), ("text_encoder_2", clip)):
             if not model.get_input_embeddings().weight.any():
                 raise UserError(f"The embedding table in {self.spec.folder / name} is all zeros. Download it again.")
+
+        card.place_encoder(llama, device)
 
         @torch.no_grad()
         def encode(captions: list[str]) -> list[Tensors]:

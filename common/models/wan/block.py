@@ -4,12 +4,13 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from reeltune.common import memory
 from reeltune.common.attention import Attention, Dense, Grid
+from reeltune.common.models.feed_forward import feed_forward
 from reeltune.common.models.layers import Adapters, linear, linears
 from reeltune.common.parallel import SequenceGroup
 from reeltune.common.sparse import Sparse
@@ -28,6 +29,8 @@ class Pass(SimpleNamespace):
     rope: Tensor
     """For this rank's tokens."""
     text_bias: Tensor | None
+    text_runs: list[int]
+    """Where the text holds several prompts end to end: how many of this rank's tokens read each."""
     attention: Attention | Sparse
     dense: Dense
     sequence: SequenceGroup
@@ -50,12 +53,14 @@ class WanBlock(WanTransformerBlock):
         # Sparse attention holds twice as much as dense and costs a fraction, so it may give way when memory is short.
         attention = {"attention": width + sparse}
         return memory.Footprint(
+            width=width,
             required={"ffn_out": width + branch} | ({} if sparse else attention),
             optional=(attention if sparse else {})
             | {"cross_attention": cross, "attention_out": width + branch, "cross_out": width}
             | {"ffn_in": hidden, "qkv": 3 * width + sparse, "cross_q": width},
             whole=13 * width + 2 * cross + 2 * branch + 2 * hidden + 2 * sparse,
             scratch=3 * width + hidden + sparse,
+            feed_forward=3 * hidden,
         )
 
     def _run(
@@ -75,8 +80,7 @@ class WanBlock(WanTransformerBlock):
         x = once("cross_out", lambda x, y: x + linear(y, self.attn2.to_out[0], shared.adapters), x, attended)
 
         normed = norm_modulate(x, 1 + ffn_scale, ffn_shift, self.norm3.eps)
-        hidden = once("ffn_in", lambda y: linear(y, self.ffn.net[0].proj, shared.adapters), normed)
-        return add("ffn_out", self.ffn.net[2], x, F.gelu(hidden, approximate="tanh"), ffn_gate)
+        return feed_forward(once, self.ffn.net[0].proj, self.ffn.net[2], shared.adapters, x, normed, ffn_gate)
 
     def _self_attention(self, once: memory.Once, x: Tensor, shared: Pass) -> Tensor:
         attn = self.attn1
@@ -98,14 +102,19 @@ class WanBlock(WanTransformerBlock):
         attn = self.attn2
         q = self._normed(once("cross_q", lambda x: linear(x, attn.to_q, shared.adapters), x), attn.norm_q)
 
-        def attend(context: Tensor, layers: tuple[nn.Module, ...], norm: nn.Module, bias: Tensor | None) -> Tensor:
-            k, v = linears(context, layers, shared.adapters)
-            qkv = q, self._normed(k, norm), self._heads(v)
-            return once("cross_attention", lambda *qkv: shared.dense(*qkv, bias=bias), *qkv).flatten(2)
+        def read_prompts(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if len(runs := shared.text_runs) < 2:
+                return shared.dense(q, k, v, bias=shared.text_bias)
+            parts = zip(q.split(runs, 1), k.chunk(len(runs), 1), v.chunk(len(runs), 1), strict=True)
+            return torch.cat([shared.dense(*qkv, bias=shared.text_bias) for qkv in parts], 1)
 
-        attended = attend(text, (attn.to_k, attn.to_v), attn.norm_k, shared.text_bias)
+        def attend(context: Tensor, layers: tuple[nn.Module, ...], norm: nn.Module, fn: Any) -> Tensor:
+            k, v = linears(context, layers, shared.adapters)
+            return once("cross_attention", fn, q, self._normed(k, norm), self._heads(v)).flatten(2)
+
+        attended = attend(text, (attn.to_k, attn.to_v), attn.norm_k, read_prompts)
         if image is not None:
-            attended = attended + attend(image, (attn.add_k_proj, attn.add_v_proj), attn.norm_added_k, None)
+            attended = attended + attend(image, (attn.add_k_proj, attn.add_v_proj), attn.norm_added_k, shared.dense)
         return attended
 
     def _heads(self, x: Tensor) -> Tensor:

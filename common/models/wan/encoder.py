@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from reeltune.common import memory
+from reeltune.common import card, memory
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources
 from reeltune.common.models.spec import Tensors
@@ -46,10 +46,12 @@ class Encoder:
         # Files store the embedding table once. Some versions of transformers leave its second name unfilled.
         model = sources.load_whole(UMT5EncoderModel, self.spec, "text_encoder", dtype, ("encoder.embed_tokens.weight",))
         model.encoder.embed_tokens = model.shared
-        if not model.to(device).shared.weight.any():
+        if not model.shared.weight.any():
             raise UserError(
                 f"The embedding table in {self.spec.folder / 'text_encoder'} is all zeros. Download it again."
             )
+
+        card.place_encoder(model, device)
 
         @torch.no_grad()
         def encode(captions: list[str]) -> list[Tensors]:

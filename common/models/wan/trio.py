@@ -29,7 +29,8 @@ def build(
 
     With LoRA those share one frozen base. `style` is a LoRA for the teacher, and for whichever starts from its weights.
     """
-    plain = replace(cfg, init_lora=None, sparsity=None, sparsity_ramp=0)
+    dense = {"sparsity": None, "sparsity_ramp": 0} if hasattr(cfg, "sparsity") else {}
+    plain = replace(cfg, init_lora=None, **dense)
     teacher_spec, critic_spec = _other(teacher, "--teacher", spec), _other(critic, "--critic", spec)
     if style and cfg.full and cfg.init_lora and not teacher:
         raise UserError("With --full, the student starts from --style-lora or from --init-lora. Give only one.")

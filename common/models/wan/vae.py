@@ -1,9 +1,13 @@
 """Wan's VAE between uint8 frames and normalised latents. It runs in fp32."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
+from reeltune.common import console
 from reeltune.common.models import sources
 from reeltune.common.models.spec import Spec
 
@@ -20,13 +24,24 @@ class Vae:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        return (self.model.encode(pixels[None]).latent_dist.mode()[0] - self.mean) / self.std
+        return (self._fitting(self.model.encode, pixels).latent_dist.mode()[0] - self.mean) / self.std
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Normalised [channels, frames, height, width] to uint8 [frames, height, width, 3] on the CPU."""
-        pixels = self.model.decode((latents.to(self.device) * self.std + self.mean)[None]).sample[0]
+        pixels = self._fitting(self.model.decode, latents.to(self.device) * self.std + self.mean).sample[0]
         return pixels.add_(1).mul_(127.5).round_().byte().permute(1, 2, 3, 0).contiguous().cpu()
+
+    def _fitting(self, code: Callable[[Tensor], Any], clip: Tensor) -> Any:
+        """The VAE's memory grows with the picture's area, not the clip's length. Tiles bound it."""
+        try:
+            return code(clip[None])
+        except torch.OutOfMemoryError:
+            if self.model.use_tiling:
+                raise
+        console.warn("The VAE does not fit in memory, so it works on blended tiles, which differ slightly.")
+        self.model.enable_tiling()
+        return code(clip[None])
 
 
 def statistics(spec: Spec) -> tuple[Tensor, Tensor]:

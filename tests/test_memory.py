@@ -1,0 +1,166 @@
+"""Memory plans move tensors about and recompute them, and change no result."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reeltune.common import ladder, offload
+from reeltune.common.card import GIB
+from reeltune.common.memory import Footprint
+from reeltune.common.models import hunyuan, wan
+from reeltune.common.models.config import ModelConfig
+from tests import tiny, tiny_hunyuan
+from tests.models.test_wan_forward import inputs
+from tests.oracles import error, gradients, stir
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("deep")
+    return {
+        wan: tiny.wan_folder(root / "wan", "moe", num_layers=5),
+        hunyuan: tiny_hunyuan.hunyuan_folder(root / "hunyuan", num_layers=2, num_single_layers=3),
+    }
+
+
+def build(family, folder, component="transformer", **flags):
+    return family.build(family.read_spec(str(folder)), ModelConfig(rank=4, **flags), component)
+
+
+def batch(model, device):
+    (latents, sigma, conditioning), target = inputs("t2v", device)
+    if "pooled_projection_dim" in model.config:
+        generator = torch.Generator().manual_seed(0)
+        text = torch.randn(2, 7, model.config.text_embed_dim, generator=generator).to(device)
+        pooled = torch.randn(2, model.config.pooled_projection_dim, generator=generator).to(device)
+        conditioning = {"text": text, "text_lengths": torch.tensor([3, 7]), "pooled": pooled}
+    return (latents, sigma, conditioning), target
+
+
+def absent(model):
+    """The blocks whose frozen weights are not on the device."""
+    frozen = (next(p for p in unit.parameters() if not p.requires_grad) for unit in model.units())
+    return [index for index, parameter in enumerate(frozen) if not parameter.untyped_storage().nbytes()]
+
+
+def shuttled(model, device, streamed=0, shuttle=None, takes_turns=False):
+    shuttle = shuttle or offload.Shuttle(torch.device(device))
+    shuttle.load(model, takes_turns)
+    shuttle.stream(model, streamed)
+    return stir(model)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", [wan, hunyuan])
+@pytest.mark.parametrize(
+    "rung, budget, streamed, flags",
+    [
+        ("offload", 0, 0, {}),
+        ("offload", 0, 0, {"full": True}),
+        ("stream", 0, 5, {}),
+        ("stream", 0, 2, {"lora_targets": ("to_q",)}),
+        ("keep", None, 5, {"lora_targets": ("to_q",)}),
+        ("lean", 0, 5, {}),
+        ("lean", 0, 0, {"full": True}),
+    ],
+)
+def test_every_rung_gives_the_same_gradients(folders, device, family, rung, budget, streamed, flags):
+    plain = stir(build(family, folders[family], **flags).load_weights(device))
+    model = shuttled(build(family, folders[family], **flags), device, streamed)
+    model.rung, model.activation_budget = rung, budget
+    args, target = batch(model, device)
+    for dit in (plain, model):
+        F.mse_loss(dit(*args), target).backward()
+        # Two passes before one backward, and a pass without gradients between them, as rollouts make.
+        first = dit(*args)
+        with torch.no_grad():
+            other = dit(first, *args[1:])
+        F.mse_loss(first + dit(other, *args[1:]), target).backward()
+    found, expected = ({n: g for n, g in gradients(dit).items() if g is not None} for dit in (model, plain))
+    assert error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_streaming_holds_two_blocks_and_offloading_two_inputs(folders, device):
+    model = shuttled(build(wan, folders[wan]), device, streamed=5)
+    model.rung = "stream"
+    away, block_inputs = [], []
+    for unit in model.units():
+        unit.register_forward_pre_hook(lambda *_: away.append(absent(model)))
+        unit.register_forward_pre_hook(lambda _, args: block_inputs.append(args[0]))
+    args, target = batch(model, device)
+    loss = F.mse_loss(model(*args), target)
+    assert away == [[2, 3, 4], [0, 3, 4], [0, 1, 4], [0, 1, 2], [0, 1, 2, 3]]
+    assert [x.untyped_storage().nbytes() > 0 for x in block_inputs] == [False, False, False, True, True]
+
+    watched = [weakref.ref(x.untyped_storage()) for x in block_inputs]
+    block_inputs.clear()
+    loss.backward()
+    assert absent(model) == [1, 2, 3, 4]
+    assert not any(storage() for storage in watched)  # though the loss, and so the graph, is still here
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("budget, streamed", [(0, 0), (None, 0), (0, 3)])
+def test_turns_change_no_result(folders, device, budget, streamed):
+    results = []
+    for shuttle in (None, offload.Shuttle(torch.device(device))):
+        models = [build(wan, folders[wan], component) for component in ("transformer", "transformer_2")]
+        for model in models:
+            shuttled(model, device, streamed if shuttle else 0, shuttle, takes_turns=bool(shuttle))
+            model.activation_budget = budget
+        (first, second), (args, target) = models, batch(models[0], device)
+        F.mse_loss(second(*args), target).backward()
+        velocity = first(*args)
+        with torch.no_grad():
+            other = second(*args)  # sends the first away before its backward pass
+        F.mse_loss(velocity, other).backward()
+        results.append([gradients(model) for model in models])
+    assert all(error(found, expected) < 1e-5 for found, expected in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_only_the_called_model_is_present_and_nothing_is_copied_back(folders, device):
+    shuttle = offload.Shuttle(torch.device(device))
+    first, second = (
+        shuttled(build(wan, folders[wan], component), device, 0, shuttle, takes_turns=True)
+        for component in ("transformer", "transformer_2")
+    )
+    frozen, args = [p for p in first.parameters() if not p.requires_grad], batch(first, device)[0]
+    assert shuttle.absent_bytes() >= sum(parameter.nbytes for parameter in frozen)
+    expected = first(*args)
+    assert (absent(first), absent(second), shuttle.absent_bytes()) == ([], [0, 1, 2, 3, 4], 0)
+    for parameter in frozen:
+        parameter.fill_(torch.nan)  # on the visiting copy, which must be thrown away
+    second(*args)
+    assert (absent(first), absent(second)) == ([0, 1, 2, 3, 4], [])
+    assert torch.equal(first(*args), expected)
+
+
+BLOCK = Footprint(100, {"attention": 100, "ffn_out": 100}, {"qkv": 300}, whole=2000, scratch=600, feed_forward=800)
+DEMAND = ladder.Demand(3 * GIB, [GIB * 2 // 3] * 40, [BLOCK] * 40, token_bytes=GIB // 320)
+
+
+@given(room=st.integers(11, 120), host=st.integers(45, 120))
+def test_the_chosen_plan_fits_and_less_room_never_streams_less(room, host):
+    plan, roomier = (ladder.choose([DEMAND], gib * GIB, host * GIB) for gib in (room, room + 3))
+    assert plan.device_bytes <= room * GIB and plan.host_bytes <= host * GIB
+    order = ["keep", "offload", "stream", "lean"]
+    assert (order.index(roomier.rung), roomier.streamed) <= (order.index(plan.rung), plan.streamed)
+
+
+@pytest.mark.parametrize(
+    "room, host, rung, streamed",
+    [(64, 64, "keep", 0), (62, 64, "offload", 0), (39, 64, "offload", 0), (30, 64, "stream", 16), (12, 64, "lean", 39)],
+)
+def test_rungs_by_hand(room, host, rung, streamed):
+    """Weights are 3 + 26.7 GiB, a block's backward 8.1, kept activations 25 and those of the last two blocks 1.25."""
+    plan = ladder.choose([DEMAND], room * GIB + GIB // 10, host * GIB)
+    assert (plan.rung, plan.streamed) == (rung, (streamed,))
