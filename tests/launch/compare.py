@@ -86,6 +86,16 @@ def assert_same_training(folder, reference):
         assert np.abs(_frames(twin) - _frames(path)).mean() < 1
 
 
+def assert_as_close_as_one_process(folder, plain, exact):
+    """In bf16 no two layouts agree closely. Each may be twice as far from the fp32 run as `plain` bf16 is."""
+    ours, allowed = errors(folder, exact), errors(plain, exact)
+    print(f"errors against fp32: {ours}; one process in bf16: {allowed}")
+    assert allowed["gradient"] > 1e-4, "the bf16 reference ran in fp32"
+    # The worst of a few logged numbers can be tiny by luck, so it is never held to less than bf16's own rounding.
+    allowed["metrics"] = max(allowed["metrics"], 2**-8)
+    assert all(ours[name] <= 2 * allowed[name] for name in ours), (ours, allowed)
+
+
 def assert_identical(folder, reference):
     assert metrics(folder) == metrics(reference)
     ours, theirs = state(checkpoints(folder)[-1]), state(checkpoints(reference)[-1])

@@ -5,6 +5,7 @@ launcher code derives from the YAML. `accelerate_launch` is the slow, real thing
 """
 
 import json
+import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import random
@@ -15,8 +16,12 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 from tests.launch import rank
 
@@ -73,18 +78,23 @@ def launcher_environment(layout):
     return {k: v for k, v in launch.prepare_simple_launcher_cmd_env(arguments)[1].items() if "MASTER" not in k}
 
 
-def forking():
-    """A multiprocessing context whose processes start with everything imported, and see no GPU."""
+def forking(preload=_PRELOAD, env=_CPU):
+    """A multiprocessing context whose processes start with everything imported. The first call sets it up."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
-    before = os.environ.copy()
-    os.environ.update(_CPU)
-    try:
+    context.set_forkserver_preload(preload)
+    with mock.patch.dict(os.environ, env):
         multiprocessing.forkserver.ensure_running()
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
     return context
+
+
+@cache
+def gpu_context():
+    """Forking too, unless the server has touched CUDA or was set up for the CPU: then each process imports anew."""
+    context = forking([name for name in _PRELOAD if name != "deepspeed"], {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+    probe = context.Process(target=torch.cuda.init)
+    probe.start()
+    probe.join()
+    return multiprocessing.get_context("spawn") if probe.exitcode else context
 
 
 class Launch:
@@ -95,7 +105,7 @@ class Launch:
         self.logs = Path(self._logs.name)
         shared = launcher_environment(layout) | _CPU
         port = free_port()
-        context = multiprocessing.get_context("spawn") if gpu else forking()
+        context = gpu_context() if gpu else forking()
         self.processes = []
         for index in range(layout.processes):
             own = {"RANK": index, "WORLD_SIZE": layout.processes, "LOCAL_RANK": index}
@@ -112,11 +122,13 @@ class Launch:
     def wait(self, timeout=240):
         """The exit codes. A rank that outlasts `timeout` is killed, and fails the test."""
         deadline = time.monotonic() + timeout
-        for process in self.processes:
-            process.join(max(0, deadline - time.monotonic()))
+        while (left := deadline - time.monotonic()) > 0 and (alive := [p for p in self.processes if p.is_alive()]):
+            multiprocessing.connection.wait([process.sentinel for process in alive], left)
+            if any(process.exitcode for process in self.processes):
+                deadline = min(deadline, time.monotonic() + 30)  # NCCL would wait for the failed rank
         codes = [process.exitcode for process in self.processes]
         self.kill()
-        assert None not in codes, f"still running after {timeout} s: {codes}\n{self.output}"
+        assert None not in codes, f"still running: {codes}\n{self.output}"
         return codes
 
     def succeed(self, timeout=240):

@@ -1,5 +1,6 @@
 """What runs in each process of a launch test: `python rank.py RECIPE [flags]`, or `main` in a forked process."""
 
+import gc
 import importlib
 import json
 import os
@@ -49,6 +50,7 @@ def record_what_is_held(path):
 
 def main(argv, logs=None, env=None, hook=None):
     """`hook` is called with the rank before the recipe starts."""
+    gc.freeze()  # a collection would copy every page of the parent's imports
     os.environ.update(env or {})
     rank = int(os.environ.get("RANK", 0))
     if logs:

@@ -1,0 +1,100 @@
+"""Faults to plant in a rank before its recipe starts. Pass one as `hook=partial(fault, ...)`."""
+
+import itertools
+import math
+import os
+import resource
+import signal
+import sys
+import time
+
+from reeltune.common.run import Role, Run, tensors
+
+
+def before(owner, name, action):
+    """Call `action` with the same arguments ahead of each `owner.name`."""
+    original = getattr(owner, name)
+
+    def patched(*args, **kwargs):
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def at_step(step, action, victim, rank):
+    if rank == victim:
+        before(Role, "update", lambda role, now, losses: action(role) if now == step else None)
+
+
+def send(number, role):
+    os.kill(os.getpid(), number)
+
+
+def stall(role):
+    time.sleep(3600)
+
+
+def fail(role):
+    raise ZeroDivisionError("planted")
+
+
+def become_another_role(role):
+    role.name = "another role"
+
+
+def fill_the_disk(role):
+    """From here on, the system refuses to let any file pass 20 kB. That is less than a checkpoint's state."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+def poison(what, steps, victim, rank):
+    """Spoil the first micro-batch: its loss but not its gradient, or its gradient but not its loss."""
+    update = Role.update
+
+    def spoil(index, loss):
+        if index == 0 and what == "gradient":
+            loss.value.register_hook(lambda grad: grad * math.nan)
+        return loss._replace(value=loss.value + math.inf) if index == 0 and what == "loss" else loss
+
+    def poisoned(role, step, losses):
+        return update(role, step, itertools.starmap(spoil, enumerate(losses)) if step in steps else losses)
+
+    if rank == victim:
+        Role.update = poisoned
+
+
+def slow_work(seconds, rank):
+    """Rank 0 spends `seconds` on encoding, in small parts, and on each of writing a checkpoint and its export."""
+    from reeltune.common import data
+    from reeltune.common.models import export
+
+    def dawdle(world):
+        for _ in range(int(seconds * 4)):
+            time.sleep(0.25)
+            world.alive("slow work")
+
+    if rank == 0:
+        before(data, "prepare", lambda cfg, encoder, world: dawdle(world))
+        before(tensors, "write", lambda folder, stem, pieces, world, phase: dawdle(world))
+        before(export, "write", lambda *args, **kwargs: time.sleep(seconds))
+
+
+def kill_after(count, what, victim, rank):
+    """SIGKILL at the `count`-th function call after the resume starts, or file operation after a save starts."""
+    events = itertools.count()
+
+    def tick(*args):
+        if next(events) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def audit(event, args):
+        if armed and event.startswith(("open", "os.", "shutil.")) and event != "os.kill":
+            tick()
+
+    armed = []
+    if rank == victim and what == "calls":
+        before(Run, "steps", lambda run: sys.setprofile(tick))
+    elif rank == victim:
+        sys.addaudithook(audit)
+        before(Run, "save", lambda run, step: armed.append(step))

@@ -1,0 +1,32 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+from reeltune.common.run import cli
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def wan_lora():
+    return runpy.run_path(str(ROOT / "recipes" / "wan_lora.py"))
+
+
+@pytest.fixture
+def flags(tiny_wan, clips, tmp_path):
+    """A small run in `tmp_path / "run"`. Later flags override these."""
+    common = f"--model {tiny_wan} --data {clips} --output {tmp_path / 'run'} --height 32 --width 32 --frames 9"
+    return f"{common} --rank 4 --lr 1e-2 --steps 2 --sample-every 0 --eval-every 0"
+
+
+@pytest.fixture
+def train(wan_lora, flags, tmp_path):
+    """Run a recipe in this process with further flags, and return its folder."""
+
+    def run(more="", recipe=wan_lora):
+        cfg = cli.parse(recipe["Config"], f"{flags} {more}".split())
+        recipe["main"](cfg)
+        return cfg.output
+
+    return run
