@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from html import escape
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from urllib.parse import quote
 
 from reeltune.common import files
@@ -96,22 +96,22 @@ def _plot(title: str, curve: Curve) -> str:
 
 def _draw(curve: Curve) -> str:
     first, last = curve[0][0], curve[-1][0]
-    low, high = min(value for _, value in curve), max(value for _, value in curve)
-    logarithmic = low > 0 and high > 30 * low  # so that one spike does not flatten the rest
-    bottom, top = (math.log(low), math.log(high)) if logarithmic else (min(low, 0), max(high, 0))
-    span = top - bottom or 1
+    values = [value for _, value in curve]
+    logarithmic = min(values) > 0 and max(values) > 30 * median(values)  # so that a spike does not flatten the rest
+    levels = _levels([math.log10(value) for value in values] if logarithmic else [0, *values], whole=logarithmic)
+    bottom, span = levels[0], levels[-1] - levels[0]
 
     def place(step: float, value: float) -> tuple[str, str]:
         across = (step - first) / (last - first) if last > first else 0.5
-        up = ((math.log(value) if logarithmic else value) - bottom) / span
+        up = ((math.log10(value) if logarithmic else value) - bottom) / span
         return f"{_LEFT + across * (_RIGHT - _LEFT):.1f}", f"{_BOTTOM - up * (_BOTTOM - _TOP):.1f}"
 
     def path(points: list[tuple[float, float]]) -> str:
         return " ".join(",".join(place(*point)) for point in points)
 
     parts = []
-    for level in (bottom + span * i / 4 for i in range(5)):
-        value = math.exp(level) if logarithmic else level
+    for level in levels:
+        value = 10**level if logarithmic else level
         y = place(first, value)[1]
         parts.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y}" y2="{y}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y}" dy="4" text-anchor="end">{value:.3g}</text>')
@@ -122,12 +122,21 @@ def _draw(curve: Curve) -> str:
     groups = [curve[i : i + size] for i in range(0, len(curve), size)]
     columns = [(fmean(step for step, _ in group), [value for _, value in group]) for group in groups]
     if size > 1:
-        outline = [(x, max(values)) for x, values in columns] + [(x, min(values)) for x, values in columns[::-1]]
+        outline = [(x, max(ys)) for x, ys in columns] + [(x, min(ys)) for x, ys in columns[::-1]]
         parts.append(f'<polygon points="{path(outline)}"/>')
-    parts.append(f'<polyline points="{path([(x, fmean(values)) for x, values in columns])}"/>')
+    parts.append(f'<polyline points="{path([(x, fmean(ys)) for x, ys in columns])}"/>')
     if len(curve) <= 30:
         parts += ['<circle cx="{}" cy="{}" r="2.5"/>'.format(*place(*point)) for point in curve]
     return "".join(parts)
+
+
+def _levels(values: list[float], whole: bool) -> list[float]:
+    """A few evenly spaced round numbers that enclose `values`."""
+    least = max((max(values) - min(values)) / 5 or 1, 1 if whole else 1e-300)
+    power = 10.0 ** math.floor(math.log10(least))
+    gap = next(size * power for size in (1, 2, 5, 10, 20) if size * power >= least)
+    first = math.floor(min(values) / gap)
+    return [n * gap for n in range(first, max(math.ceil(max(values) / gap), first + 1) + 1)]
 
 
 def _samples(run_folder: Path) -> str:
