@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from reeltune.common import data
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
+from reeltune.common.run import cli
 from tests import tiny
 from tests.launch import compare
 from tests.models.test_wan_forward import inputs
@@ -150,6 +152,19 @@ def test_one_transformer_serves_as_both_experts(train, tiny_wan, clips, flags):
     assert error(*velocities(generate.Config("", run=run))) > 1e-2
     if flags:
         assert WanPipeline.from_pretrained(run / "model").config.boundary_ratio == 0.875
+
+
+def test_the_default_model_is_the_toy_as_both_experts(clips, tmp_path):
+    flags = f"--data {clips} --output {tmp_path} --steps 2 --switch-every 1 --sample-every 0 --eval-every 0"
+    recipe.main(cli.parse(recipe.Config, f"{flags} --height 32 --width 32 --frames 9".split()))
+    assert sorted(path.name for path in (tmp_path / "lora").iterdir()) == ["high_noise", "low_noise"]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(recipe.__file__).with_name("configs").glob("wan22_*")), ids=lambda p: p.stem
+)
+def test_shipped_configs_are_valid(moe, path):
+    cli.parse(recipe.Config, ["--config", str(path)]).for_model(wan.read_spec(str(moe))).check_sparsity()
 
 
 def test_image_to_video_trains_and_samples(train, wan_folders, clips):

@@ -11,11 +11,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from benchmarks import full_size
 from recipes import generate
 from reeltune.common.errors import UserError
-from reeltune.common.models import wan
+from reeltune.common.models import sources, wan
 from reeltune.common.models.config import ModelConfig
 from tests import tiny, tiny_control
 from tests.launch.compare import metrics
@@ -125,6 +126,26 @@ def test_low_noise_expert_trains_sparse_on_a_ragged_grid(train, fun_control, con
 def test_low_noise_expert_trains_on_the_triton_kernels(train, control_clips, tmp_path, flags):
     model = tiny_control.control_folder(tmp_path / "model", head_size=128)
     train_low_noise_sparse(train, model, control_clips, tmp_path / "out.mp4", flags)
+
+
+def test_a_released_checkpoint_needs_no_base_model_and_is_checked_before_any_download(tmp_path, monkeypatch):
+    base = full_size.write_configs("wan-1.3b", tmp_path / "base")
+    asked = []
+    monkeypatch.setattr(sources, "locate", lambda name, flag: asked.append(name) or (base, name))
+    with monkeypatch.context() as patch:
+        patch.setattr(tiny, "wan_folder", lambda path, **_: path.parent.mkdir())
+        patch.setattr(tiny, "CHANNELS", 16)
+        patch.setattr(tiny, "TEXT_WIDTH", 4096)
+        patch.setattr(tiny_control, "IN_CHANNELS", 52)
+        model = tiny_control.control_folder(tmp_path / "model", heads=1, head_size=128)
+    spec = wan.read_spec(str(model))
+    assert asked == ["Wan-AI/Wan2.2-I2V-A14B-Diffusers"]
+    assert (spec.control, spec.needs_image, spec.boundary, spec.shift) == (True, False, 0.9, 5)
+    wan.build(spec, ModelConfig())
+    file = model / "low_noise_model" / "diffusion_pytorch_model.safetensors"
+    save_file({name: values.clone() for name, values in load_file(file).items() if "ref_conv" not in name}, file)
+    with pytest.raises(UserError, match=r"ref_conv\.weight is missing"):
+        wan.build(spec, ModelConfig(), "transformer_2")
 
 
 def test_mistakes(train, fun_control, clips, tmp_path):

@@ -103,7 +103,7 @@ def test_every_memory_plan_gives_the_same_gradients(tmp_path, monkeypatch, devic
     results, row = {}, 2 * 210 * 2 * head_size * dtype.itemsize
     for budget in (None, *range(0, 80 * row, 2 * row)):
         model.activation_budget = budget
-        if (plan := tuple(model.keeps(2 * 210))) not in results:
+        if (plan := tuple(keep.names for keep in model.keeps(2 * 210))) not in results:
             calls.clear()
             model.zero_grad()
             results[plan] = step(model, lambda: model(*args), target)[1]

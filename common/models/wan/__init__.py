@@ -15,13 +15,14 @@ __all__ = ["EXPERTS", "Encoder", "Expert", "Sampler", "WanSpec", "WanTransformer
 def build(spec: WanSpec, cfg: ModelConfig, component: str = "transformer") -> WanTransformer:
     """The model that `cfg` trains, checked but still without weights. If `cfg` has a sparsity, so has the model."""
     model = WanTransformer.skeleton(spec, component, cfg.attention)
-    if not spec.hub_id:
+    flags = cfg if isinstance(cfg, SparseConfig) else None
+    if flags:
+        flags.check_sparsity()
+        model.use_sparsity(flags.sparsity)
+    if not spec.hub_id or spec.transformers[component].parent != spec.folder:  # reading it starts no download
         model.make_room(model.files())
-    if not isinstance(cfg, SparseConfig):
-        return lora.make_trainable(model, cfg)
-    cfg.check_sparsity()
-    if cfg.sparsity is not None:
-        model.add_gates()
-    lora.make_trainable(model, cfg)  # --init-lora may bring gates too
-    model.use_sparsity(cfg.sparsity)
+        model.check_files()
+    lora.make_trainable(model, cfg)
+    if flags:
+        model.use_sparsity(flags.sparsity)  # again, since the checkpoint or --init-lora may have brought gates
     return model

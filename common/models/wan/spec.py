@@ -89,7 +89,7 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
     if not (image_channels or config["in_channels"] == channels) or config.get("pos_embed_seq_len"):
         raise UserError(
             f"{model} takes {config['in_channels']} input channels beside a VAE of {channels}, or a last frame, so it "
-            "is no text-to-video, image-to-video or Wan 2.2 Fun-Control model for that VAE. Check --model and --base-model."
+            "is no T2V, I2V or Wan 2.2 Fun-Control model for that VAE. Check --model and --base-model."
         )
     both_tasks = bool(index.get("expand_timesteps"))
     if start_image and not (image_channels or both_tasks):

@@ -1,0 +1,11 @@
+# A sparse-attention LoRA for the low-noise expert of Wan 2.2 Fun-Control. docs/wan22.md says how to download it.
+#   accelerate launch recipes/wan22_moe_low_high_noise.py --config recipes/configs/wan22_fun_control_sparse.yaml \
+#       --model fun-control --data clips.csv
+experts: low
+sparsity: 0.9
+sparsity_ramp: 900
+frames: 81
+height: 480
+width: 832
+steps: 2000
+sample_every: 1000
