@@ -229,6 +229,9 @@ def _export(
                 export.write(blank, tensors.Lazy(readers), draft, adapter=adapters, metadata=metadata)
         except SafetensorError as error:  # how safetensors reports a full disk
             raise OSError(str(error)) from error
+    for path in (path for name in EXPORTS for path in (draft / name).rglob("*") if path.is_file()):
+        with path.open("rb") as file, world.unhurried("writing the export to disk"):
+            os.fsync(file.fileno())  # or a power cut could leave a whole checkpoint with an empty export
 
 
 def _link_or_copy(source: str, target: str) -> None:

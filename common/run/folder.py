@@ -57,19 +57,21 @@ def locked(folder: Path, world: World) -> Iterator[None]:
             os.close(descriptor)
 
 
-def check_same_run(checkpoint: checkpoints.Checkpoint, identity: Mapping[str, Any]) -> None:
-    for name, saved in checkpoint.manifest["identity"].items():
+def check_same_run(where: Path, theirs: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    for name, saved in theirs.items():
         if (now := identity.get(name, saved)) != saved:
             way_out = "Pick another --output for another run."
             if name == "global batch":
                 way_out = f"Make --batch-size x --grad-accum x processes / --sp-size {saved}, or pick another --output."
-            raise UserError(f"{checkpoint.path} belongs to another run: its {name} is {saved}, not {now}. {way_out}")
+            raise UserError(f"{where} belongs to another run: its {name} is {saved}, not {now}. {way_out}")
 
 
-def check_unused(folder: Path) -> None:
+def check_unused(folder: Path, identity: Mapping[str, Any]) -> None:
     """Without a checkpoint, training starts over: it must not replace weights that are there."""
+    if checkpoints.listed(folder, "exports"):  # this run may have exported, and died before its first checkpoint
+        return check_same_run(folder / "exports", about(folder).get("identity", {}), identity)
     for name in checkpoints.EXPORTS:
-        if (folder / name).exists() and not checkpoints.listed(folder, "exports"):
+        if (folder / name).exists():
             raise UserError(f"{folder / name} exists, but there is no checkpoint to resume. Pick another --output.")
 
 

@@ -28,6 +28,7 @@ from reeltune.common.run.startup import Setup
 def announce_overrides(setup: Setup) -> None:
     plugin = setup.accelerator.state.fsdp_plugin
     by_block = plugin.auto_wrap_policy is transformer_auto_wrap_policy and not plugin.ignored_modules
+    by_block &= all(name.endswith("Block") for name in plugin.transformer_cls_names_to_wrap or ())
     changes = (
         [] if by_block else ["each transformer block is one FSDP unit, because its fused code reads all its weights"]
     )

@@ -1,7 +1,6 @@
 """One training run: its processes, its roles and its folder. The recipe owns the loop and calls in here."""
 
 import re
-import resource
 import signal
 import threading
 import time
@@ -14,6 +13,7 @@ from statistics import fmean
 from types import TracebackType
 from typing import Any, Self
 
+import psutil
 import torch
 
 from reeltune.common import console, data
@@ -61,13 +61,14 @@ class Run:
             self._id = folder.about(self.folder).get("id") or uuid.uuid4().hex[:12]
             self._checkpoint, self._torn = checkpoints.newest(self.folder, self.world)
             if self._checkpoint:
-                folder.check_same_run(self._checkpoint, self._identity())
+                folder.check_same_run(self._checkpoint.path, self._checkpoint.manifest["identity"], self._identity())
             else:
-                folder.check_unused(self.folder)
+                folder.check_unused(self.folder, self._identity())
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        phase = self.world.watchdog.phase
         with self._stack:
             if self._logbook:
                 with self.world.unhurried("writing the report"):
@@ -76,8 +77,8 @@ class Run:
                         report.write(self.folder)
             if self.world.size > 1 and _is_lost_contact(error):
                 raise UserError(
-                    f"Rank {self.world.rank} lost contact with another process in '{self.world.watchdog.phase}'; see "
-                    f"that one's output. The same command resumes from the last checkpoint. ({str(error)[:200]})"
+                    f"Rank {self.world.rank} lost contact with another process in '{phase}'; see that one's output. "
+                    f"The same command resumes from the last checkpoint. ({str(error)[:200]})"
                 ) from None
             if error is None:
                 self.world.barrier("finishing")
@@ -252,7 +253,7 @@ class Run:
             if first:
                 folder.tidy(self.folder, self._torn)
                 facts = {"recipe": self.recipe, "id": self._id, "launch": self._placement.describe()}
-                folder.describe(self.folder, settings, facts)
+                folder.describe(self.folder, settings, facts | {"identity": self._identity()})
                 if checkpoint:  # the last run may have died between saving and publishing
                     checkpoints.publish(checkpoint.path, self.folder)
                 self._logbook = Logbook(self.cfg, self._setup.accelerator, max(self._saved, 0), self._id)
@@ -310,7 +311,7 @@ class Run:
     def _peak_memory(self) -> int:
         if self.world.device.type == "cuda":
             return torch.cuda.max_memory_reserved()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return psutil.Process().memory_info().rss
 
 
 def _is_lost_contact(error: BaseException | None) -> bool:

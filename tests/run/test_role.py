@@ -1,5 +1,7 @@
 """The update, against a plain PyTorch loop."""
 
+import warnings
+
 import pytest
 import torch
 from torch.optim.swa_utils import get_ema_multi_avg_fn
@@ -95,3 +97,25 @@ def test_the_wrong_number_of_micro_batches_is_a_bug_not_a_smaller_step(flags):
         role = run.train("transformer", wan.build(spec, cfg))
         with pytest.raises(ValueError, match="shorter"):
             role.update(1, [Loss(loss_of(role.model, 1))])
+
+
+@pytest.mark.gpu
+def test_a_step_waits_for_the_gpu_once(flags):
+    cfg, spec = setup(flags, "--steps 3 --grad-accum 2 --ema-decay 0.5")
+    with Run(cfg, spec, recipe="test") as run:
+        role = run.train("transformer", wan.build(spec, cfg))
+        for step in filter(None, run.steps()):
+            value = sum(p.square().sum() for p in role.model.parameters() if p.requires_grad)
+            wanted = 1.5 * value.item()
+            losses = (
+                Loss(n * sum(p.square().sum() for p in role.model.parameters() if p.requires_grad)) for n in (1, 2)
+            )
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    run.log(step, stats := role.update(step, losses))
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+            assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+            assert stats["loss"] == pytest.approx(wanted)

@@ -145,6 +145,14 @@ def test_weights_are_never_overwritten_by_a_fresh_start(train):
         train()
 
 
+def test_only_the_run_that_made_exports_may_start_over_beside_them(train):
+    recipe = runpy.run_path(str(HERE / "two_roles.py"))
+    shutil.rmtree(train(recipe=recipe) / "checkpoints")
+    with pytest.raises(UserError, match="exports belongs to another run: its --seed"):
+        train("--seed 1", recipe)
+    assert len(compare.metrics(train(recipe=recipe))) == 2
+
+
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/step-000002/checkpoint.json"])
 def test_a_newer_format_is_refused(train, name):
     path = train() / name
