@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 import tyro
 
+from benchmarks import quality_precision
 from recipes import generate
 from reeltune import ASSETS
 from reeltune.common import data, distill, rng
@@ -155,8 +156,12 @@ def sparse(bench: Bench) -> Iterator[Line]:
     yield at_least("sparsity 0.75", bench.ours(run, bench.concept, **LARGE), dense.follows - 0.05)
 
 
+def precision(bench: Bench) -> Iterator[Line]:
+    yield from (at_least(*line) for line in quality_precision.lines(bench))
+
+
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
-    row.__name__: row for row in (toy, lora, hunyuan, experts, sparse)
+    row.__name__: row for row in (toy, lora, hunyuan, experts, sparse, precision)
 }
 
 
