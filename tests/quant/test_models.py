@@ -75,6 +75,9 @@ def test_near_the_exact_model_under_every_memory_plan(specs, family, precision, 
     most = {"fp8": (0.04, 0.1), "nvfp4": (0.12, 0.4)}[precision]
     for found, expected, bound in zip(least, exact, most, strict=True):
         assert 1e-4 < error(found, expected) < bound
+    model.rung = "lean"  # its chunks have NVFP4 scales of their own
+    for found, expected, bound in zip(step(model, device), exact, most, strict=True):
+        assert error(found, expected) < bound
     model.activation_budget = None
     for found, expected in zip(step(model, device), least, strict=True):
         assert error(found, expected) < (1e-6 if device == "cpu" else 0.1)  # attention's backward is not repeatable

@@ -1,0 +1,30 @@
+# LongLive 2.0's NVFP4 settings: all weights of TI2V-5B, on 64-second multi-shot clips. The FP4 matmuls are emulated,
+# so this has NVFP4's numerics but not its speed; see docs/precision.md. Raise --sp-size if a clip does not fit.
+#   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
+#       --config recipes/configs/causal_longlive_5b_nvfp4.yaml --data scenes/
+model: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+full: true
+base_precision: nvfp4
+height: 704
+width: 1280
+frames: 1533  # 384 latent frames
+block_frames: 8
+max_blocks_per_shot: 4
+min_blocks: 48  # lower it to train on shorter scenes, padded
+encode_on_the_fly: true
+sp_size: 4
+grad_accum: 4
+shift: 5.0
+steps: 600
+lr: 0.00001
+betas: [0.0, 0.999]
+weight_decay: 0.0
+max_grad_norm: 10.0
+ema_decay: 0.99
+ema_start: 100
+error_recycling: true
+error_memory_gb: 33.0  # a process; with four times the positions, a bucket holds about 125 errors
+solver_steps: 50
+guidance: 3.0
+window: 24
+sink: 8
