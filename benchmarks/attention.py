@@ -1,10 +1,11 @@
 """Time block-sparse attention, forward and backward, against fastvideo-kernel's Triton kernel and dense attention.
 
     pip install --no-deps fastvideo-kernel==0.3.5
-    python benchmarks/attention.py
+    python -m benchmarks.attention
 
 Both kernels get the same q, k, v and the same random choice of tiles, and their results are compared. Ours starts
-and ends in raster order; FastVideo's is handed its tiled layout for free.
+and ends in raster order; FastVideo's is handed its tiled layout for free. Teacher-forcing attention is timed
+likewise, against FlexAttention.
 """
 
 import json
@@ -20,6 +21,7 @@ import torch
 import tyro
 from torch import Tensor
 
+from benchmarks import causal_attention
 from reeltune.common import attention
 from reeltune.common.sparse import Sparse
 from reeltune.kernels import block_sparse
@@ -38,6 +40,8 @@ class Config:
     rounds: int = 7
     """The contenders take turns, three calls a round; the median round is reported."""
     fastvideo: bool = True
+    blocks: int = 7
+    """Time teacher forcing too, on two copies of the grid in this many blocks; 0 leaves it out."""
 
 
 def both_directions(fn: Callable[..., Tensor], inputs: Sequence[Tensor], dout: Tensor) -> list[Tensor]:
@@ -96,6 +100,22 @@ def measure(cfg: Config, sparsity: float, peer: ModuleType | None) -> dict[str, 
     return {"sparsity": sparsity, **{f"{name}_ms": time for name, time in times.items()}, **speedups}
 
 
+def teacher_forcing(cfg: Config) -> dict[str, float]:
+    torch.manual_seed(0)
+    shape = 4, 1, 2 * math.prod(cfg.grid), cfg.heads, cfg.head_size
+    entries, as_ours = causal_attention.contenders(torch.randn(shape, device="cuda", dtype=torch.bfloat16), cfg.blocks)
+    contenders = {name: partial(both_directions, *entry) for name, entry in entries.items()}
+    for ours, theirs in zip(contenders["ours"](), map(as_ours, contenders["flex"]()), strict=True):
+        if not (difference := float((ours - theirs).float().norm() / theirs.float().norm())) < 0.02:
+            raise SystemExit(
+                f"Our result differs from FlexAttention's by {difference:.3g}, so the times do not compare."
+            )
+    rounds = [{name: milliseconds(work) for name, work in contenders.items()} for _ in range(cfg.rounds)]
+    ours_ms, flex_ms = (statistics.median(times[name] for times in rounds) for name in contenders)
+    speedups = {"speedup_over_flex": flex_ms / ours_ms, "target": causal_attention.TARGET}
+    return {"teacher_forcing_blocks": cfg.blocks, "ours_ms": ours_ms, "flex_ms": flex_ms, **speedups}
+
+
 def main(cfg: Config) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
@@ -110,6 +130,8 @@ def main(cfg: Config) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
     for sparsity in cfg.sparsities:
         print(json.dumps({name: round(value, 3) for name, value in measure(cfg, sparsity, peer).items()}), flush=True)
+    if cfg.blocks:
+        print(json.dumps({name: round(value, 3) for name, value in teacher_forcing(cfg).items()}), flush=True)
 
 
 if __name__ == "__main__":

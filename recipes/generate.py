@@ -3,6 +3,7 @@
 python recipes/generate.py --run runs/default --prompt "a red square moving left" --output out.mp4
 python recipes/generate.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --lora style.safetensors --prompt "..."
 python recipes/generate.py --high-noise-run runs/motion --low-noise-run runs/look --prompt "..."
+python recipes/generate.py --run runs/causal --prompt "first shot" --then "second shot" --frames 961
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ import torch
 
 from reeltune.common import card, console, data, distill, ladder, offload, rng
 from reeltune.common.attention import Backend
+from reeltune.common.causal import sampler as causal
+from reeltune.common.causal import start, stream
 from reeltune.common.errors import UserError
 from reeltune.common.models import families, lora, lora_files, wan
 from reeltune.common.models.config import ModelConfig
@@ -24,7 +27,7 @@ from reeltune.common.run.finished import read_run
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(stream.StreamConfig):
     """Sample one video."""
 
     prompt: str
@@ -124,12 +127,17 @@ def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[st
     dit.requires_grad_(False)
     for index, path in enumerate(cfg.lora):
         lora.apply(dit, path, cfg.strength, f"lora{index}")
-    metadata = dict(dit.files().metadata)
-    for path in cfg.lora:
-        metadata |= lora_files.read_metadata(path)
+    metadata = metadata_of(cfg, dit)
     dit.use_sparsity(metadata.get("sparsity") if cfg.sparsity is None else cfg.sparsity)
     dit.use_precision(cfg.base_precision or "bf16", best_device())
     return dit, metadata
+
+
+def metadata_of(cfg: Config, dit: Transformer) -> dict[str, Any]:
+    metadata = dict(dit.files().metadata)
+    for path in cfg.lora:
+        metadata |= lora_files.read_metadata(path)
+    return metadata
 
 
 def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[float] | None]:
@@ -174,7 +182,13 @@ def main(cfg: Config) -> None:
         raise UserError(f"--output {cfg.output} must name an .mp4 file.")
     if cfg.steps is not None and cfg.steps < 1:
         raise UserError(f"--steps is {cfg.steps}; it must be 1 or more.")
-    cfg, spec, dits, timesteps = build_all(cfg)
+    # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
+    causal_run = cfg.run is not None and "block_frames" in read_run(cfg.run).settings
+    given_frame = causal_run or cfg.block_frames is not None
+    flags = cfg
+    cfg, spec, dits, timesteps = build_all(replace(cfg, image=None) if given_frame else cfg)
+    cfg = replace(cfg, image=flags.image)
+    streaming = stream.settle(cfg, metadata_of(cfg, dits["transformer"]) if dits.keys() == {"transformer"} else {})
     family = families.named(spec.family)
 
     device = best_device()
@@ -184,6 +198,13 @@ def main(cfg: Config) -> None:
         console.say(f"{component}: on {device} in {dit.compute_dtype}, with {attention}.")
         if dit.base_precision != "bf16":
             console.say(f"{component}: {describe(dit.units())}")
+    if streaming:
+        start.check_model(spec)
+        story = stream.tell(cfg, spec, streaming, frames_given=flags.frames is not None)
+        streamer = causal.Sampler(spec, dits["transformer"], streaming)
+        stream.write(cfg.output, story, cfg.negative_prompt or "", cfg.seed, streamer, device)
+        console.say(f"Wrote {cfg.output}")
+        return
     (prompt,) = data.encode_prompts(
         family.Encoder(spec),
         device,

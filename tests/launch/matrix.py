@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tests import tiny, tiny_control, tiny_hunyuan
+from tests.causal import scenes
 from tests.launch.harness import CONFIGS, ROOT, SINGLE, Launch, Layout
 
 HERE = Path(__file__).parent
@@ -57,6 +58,10 @@ HUNYUAN_LORA = ROOT / "recipes" / "hunyuan_lora.py"
 WAN22 = ROOT / "recipes" / "wan22_moe_low_high_noise.py"
 SPARSE = "--height 80 --width 80 --sparsity 0.5"  # a grid of 3 x 5 x 5: four tiles, none of them whole
 CONTROL_CLIPS = partial(tiny_control.control_clips, frames=9)
+CAUSAL = ROOT / "recipes" / "causal_forcing.py"
+BLOCKS = "--frames 25 --block-frames 1"  # seven blocks, of which the scenes fill 7, 5 and 2: a rank has only padding
+STREAMED = "--sample-every 3 --sample-frames 13 --window 3 --ema-start 3"
+STUDENT = "--block-frames 1 --solver-steps 3 --timesteps 1000 700"
 
 RECIPES = {
     "wan_lora": Recipe(
@@ -86,6 +91,23 @@ RECIPES = {
         f"{SPARSE} --full --experts low --steps 4",
         quick=(("fsdp1", 2),),
         data=CONTROL_CLIPS,
+    ),
+    "causal_teacher": Recipe(CAUSAL, WAN, f"{BLOCKS} {STREAMED}", quick=(("fsdp2", 2),), data=scenes.unequal),
+    "causal_full_on_the_fly": Recipe(
+        CAUSAL, WAN, f"{BLOCKS} --full --encode-on-the-fly --start-image", quick=(("ddp", 2),), data=scenes.unequal
+    ),
+    "causal_ode": Recipe(
+        CAUSAL, WAN, f"{STUDENT} --stage ode --ode-clips 8", quick=(("fsdp1", 1),), data=scenes.unequal
+    ),
+    "causal_consistency": Recipe(
+        CAUSAL, WAN, f"{STUDENT} --stage consistency --full", quick=(("zero2", 2),), data=scenes.unequal
+    ),
+    "causal_dmd": Recipe(
+        CAUSAL,
+        WAN,
+        f"{STUDENT} --stage dmd --generator-every 1 --window 2",
+        quick=(("zero3", 2),),
+        data=scenes.unequal,
     ),
     "two_adapters": Recipe(
         HERE / "two_roles.py", WAN, "--steps 4", quick=(("ddp", 1), ("fsdp2", 2), ("fsdp1", 1), ("zero3", 1))

@@ -1,0 +1,143 @@
+"""Sampling a causal model, for as long as its script lasts."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from itertools import count
+from pathlib import Path
+from queue import Full, Queue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reeltune.common import data, memory
+from reeltune.common.causal.cache import Window
+from reeltune.common.causal.rollout import Rollout
+from reeltune.common.data.script import Script
+from reeltune.common.data.shots import Blocks
+from reeltune.common.models import wan
+from reeltune.common.models.spec import Tensors
+from reeltune.common.models.wan.vae import Vae
+from reeltune.common.models.wan.vae_stream import StreamDecoder
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """How a causal model was trained, and so how it is sampled. Its exports carry this."""
+
+    blocks: Blocks
+    window: Window
+    shift: float
+    scene_cut_prefix: str
+    start_image: bool = False
+    sigmas: tuple[float, ...] = ()
+    """A few-step student's noise levels. Without them, the model's solver runs."""
+    steps: int | None = None
+    guidance: float | None = None
+
+    def metadata(self) -> dict[str, Any]:
+        return {"causal": asdict(self)}
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, Any]) -> "Streaming | None":
+        if not (stored := metadata.get("causal")):
+            return None
+        parts = {"blocks": Blocks(**stored["blocks"]), "window": Window(**stored["window"])}
+        return cls(**stored | parts | {"sigmas": tuple(stored["sigmas"])})
+
+
+class Sampler(wan.Sampler):
+    def __init__(self, spec: wan.WanSpec, dit: Any, streaming: Streaming) -> None:
+        super().__init__(replace(spec, shift=streaming.shift, large_shift=streaming.shift), dit)
+        self.streaming = streaming
+
+    def __call__(  # type: ignore[override]
+        self,
+        conditioning: Script,
+        negative: Tensors,
+        latent_shape: tuple[int, ...],
+        generator: torch.Generator,
+        steps: int | None = None,
+    ) -> Tensor:
+        return torch.cat(list(self.blocks(conditioning, negative, latent_shape, generator, steps)), 2)
+
+    @torch.no_grad()
+    def blocks(
+        self,
+        script: Script,
+        negative: Tensors,
+        latent_shape: tuple[int, ...],
+        generator: torch.Generator,
+        steps: int | None = None,
+    ) -> Iterator[Tensor]:
+        """Each block's latents as it is finished. Guidance keeps a second cache, under the negative prompt."""
+        how, device = self.streaming, self.device
+        guidance = 1.0 if how.sigmas else self.spec.guidance if how.guidance is None else how.guidance
+        script = script.to(device)
+        scripts = [script, script.saying(negative["text"])] if guidance > 1 else [script]
+        rollouts = [Rollout(self.dit, script, how.window) for script in scripts]
+        for size in script.sizes:
+            shape = len(script.text), latent_shape[-4], size, *latent_shape[-2:]
+            noises = _noises(shape, generator, device)
+            if how.sigmas:
+                _, latents = rollouts[0].few_steps(how.sigmas, noises)
+            else:
+                latents, solver = next(noises), self._solver(steps or how.steps or self.spec.sample_steps, shape)
+                for timestep in solver.timesteps:
+                    velocity, *unwanted = (rollout.velocity(latents, timestep.item() / 1000) for rollout in rollouts)
+                    velocity = torch.lerp(unwanted[0], velocity, guidance) if unwanted else velocity
+                    latents = solver.step(velocity, timestep, latents).prev_sample
+                latents = rollouts[0].impose(latents)
+            yield latents
+            for rollout in rollouts:
+                rollout.commit(latents)
+
+    def frames(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """uint8 [batch, frames, height, width, 3] on the device for each block. A GPU decodes in bf16."""
+        vae = Vae(self.spec, self.device)
+        with memory.freeing(vae.model):
+            yield from map(StreamDecoder(vae, torch.bfloat16 if vae.device.type == "cuda" else torch.float32), blocks)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        blocks = latents.reshape(1, *latents.shape[-4:]).split(self.streaming.blocks.frames, 2)
+        return torch.cat([frames[0].cpu() for frames in self.frames(blocks)])
+
+
+def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
+    """Write uint8 [frames, height, width, 3] chunks as they come. A thread encodes them, so the GPU never waits."""
+    waiting: Queue[tuple[Tensor, torch.cuda.Event | None] | BaseException | None] = Queue(2)
+
+    def arrivals() -> Iterator[Tensor]:
+        while (item := waiting.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            if item[1] is not None:
+                item[1].synchronize()
+            yield item[0]
+
+    def send(item: Any, writer: Future[None]) -> None:
+        while not writer.done():
+            try:
+                return waiting.put(item, timeout=0.1)
+            except Full:
+                continue
+        writer.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(data.write_video, path, arrivals(), fps)
+        try:
+            for chunk in chunks:
+                on_host = chunk.to("cpu", non_blocking=True)
+                send((on_host, torch.cuda.current_stream().record_event() if chunk.is_cuda else None), writer)
+        except BaseException as error:
+            # Ctrl-C keeps the frames so far, as a shorter video. Any other failure leaves the path as it was.
+            send(None if isinstance(error, KeyboardInterrupt) else error, writer)
+            raise
+        send(None, writer)
+        writer.result()
+
+
+def _noises(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Iterator[Tensor]:
+    for _ in count():
+        yield torch.randn(shape, generator=generator, pin_memory=device.type == "cuda").to(device, non_blocking=True)

@@ -1,0 +1,14 @@
+# Causal Forcing's first stage: Wan 2.1 1.3B as a causal teacher.
+#   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
+#       --config recipes/configs/causal_1.3b_teacher.yaml --data clips/ --output runs/teacher
+model: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+steps: 2000
+full: true
+height: 480
+width: 832
+frames: 81
+block_frames: 3
+shift: 5.0
+lr: 0.000002
+betas: [0.0, 0.999]
+max_grad_norm: 10.0
