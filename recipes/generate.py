@@ -16,6 +16,7 @@ from reeltune.common import card, console, data, distill, ladder, offload, rng
 from reeltune.common.attention import Backend
 from reeltune.common.causal import sampler as causal
 from reeltune.common.causal import start, stream
+from reeltune.common.data import stories
 from reeltune.common.errors import UserError
 from reeltune.common.models import families, lora, lora_files, wan
 from reeltune.common.models.config import ModelConfig
@@ -177,6 +178,20 @@ def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.d
         shuttle.stream(dit, count)
 
 
+def write_stream(
+    cfg: Config, spec: Any, dit: Transformer, how: causal.Streaming, device: torch.device, frames_given: bool
+) -> None:
+    """Sample a causal model block by block, in constant memory."""
+    start.check_model(spec)
+    story = stream.tell(cfg, spec, how, frames_given)
+    prefix, negative = how.scene_cut_prefix, cfg.negative_prompt or ""
+    prompt = stories.encode_story(story, how.blocks, prefix, negative, wan.Encoder(spec), device)
+    channels, frames, height, width = prompt.latent_shape
+    load([dit], (channels, min(frames, how.window.frames), height, width), device)
+    stream.write(cfg.output, prompt, story.size[0], cfg.seed, causal.Sampler(spec, dit, how))
+    console.say(f"Wrote {cfg.output}")
+
+
 def main(cfg: Config) -> None:
     if cfg.output.suffix.lower() != ".mp4" or cfg.output.is_dir():
         raise UserError(f"--output {cfg.output} must name an .mp4 file.")
@@ -199,12 +214,7 @@ def main(cfg: Config) -> None:
         if dit.base_precision != "bf16":
             console.say(f"{component}: {describe(dit.units())}")
     if streaming:
-        start.check_model(spec)
-        story = stream.tell(cfg, spec, streaming, frames_given=flags.frames is not None)
-        streamer = causal.Sampler(spec, dits["transformer"], streaming)
-        stream.write(cfg.output, story, cfg.negative_prompt or "", cfg.seed, streamer, device)
-        console.say(f"Wrote {cfg.output}")
-        return
+        return write_stream(cfg, spec, dits["transformer"], streaming, device, flags.frames is not None)
     (prompt,) = data.encode_prompts(
         family.Encoder(spec),
         device,

@@ -20,7 +20,7 @@ _DATA = ("data", "repeats", "split", "video_column", "caption_column", "trigger"
 _INHERITED = (
     *("height", "width", "negative_prompt", "full", "rank", "alpha", "lora_targets", "block_frames", "start_image"),
     *("independent_first_frame", "scene_cut_prefix", "max_blocks_per_shot", "min_blocks", "shift", "timesteps"),
-    *("window", "sink", "shot_sink"),
+    *("window", "sink", "shot_sink", "base_precision"),
 )
 
 

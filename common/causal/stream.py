@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -105,19 +104,13 @@ def tell(cfg: Any, spec: wan.WanSpec, how: Streaming, frames_given: bool) -> sto
     return stories.Story(shots, wishes, (frames, height, width), image)
 
 
-def write(
-    path: Path, story: stories.Story, negative_prompt: str, seed: int, sampler: Sampler, device: torch.device
-) -> None:
-    """Encode the prompts, then load the sampler's model, and write each block's frames as it is finished."""
-    spec, how, frames = sampler.spec, sampler.streaming, story.size[0]
-    prompt: Any = stories.encode_story(
-        story, how.blocks, how.scene_cut_prefix, negative_prompt, wan.Encoder(spec), device
-    )
+def write(path: Path, prompt: Any, frames: int, seed: int, sampler: Sampler) -> None:
+    """Write each block's frames as it is finished, up to `frames`. `prompt` is from `stories.encode_story`."""
+    spec, how = sampler.spec, sampler.streaming
     console.say(
         f"Streaming {frames} frames in blocks of {how.blocks.frames} latent frames, with a window of "
         f"{how.window.frames} and a sink of {how.window.sink}{' for each shot too' if how.window.shot_sink else ''}."
     )
-    cast(wan.WanTransformer, sampler.dit).load_weights(device)
     blocks = sampler.blocks(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(seed, "sample", 0))
 
     def chunks() -> Iterator[Tensor]:
