@@ -23,7 +23,7 @@ def linears(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple
     weights: list[Tensor | None] = []
     downs: list[Tensor] = []
     for layer in layers:
-        base = getattr(layer, "base_layer", layer)
+        base: Any = getattr(layer, "base_layer", layer)
         if isinstance(base, quant.Linear):
             return _quantised(x, layers, adapters)
         down, up = _update(layer, adapters) if base is not layer else ([], [])

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from reeltune.common.quant.formats import Draws, Format, Fp8, Nvfp4, has_fp8_matmuls
+from reeltune.common.quant.formats import Draws, Format, Fp8, Nvfp4, Product, has_fp8_matmuls
 from reeltune.kernels.scale_update import scale_update_
 
 Precision = Literal["bf16", "fp8", "nvfp4"]
@@ -133,7 +133,7 @@ class _Linears(torch.autograd.Function):
         d_low: Any = torch.cat(d_lows, 1) if d_lows else None
         dx = None
         if wants_x:
-            product = ctx.format.input_gradient(dys, layers)
+            product: Product = ctx.format.input_gradient(dys, layers)
             dx = scale_update_(*product, d_low, None if down is None else down.to(dtype).T, None).view(ctx.shape)
         d_held = [None] * (len(rest) - 2 * len(dys))
         if any(wants[0] for wants in wants_held):  # master weights, of which each layer holds just one
