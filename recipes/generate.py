@@ -89,7 +89,8 @@ def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
         return cfg
     run = read_run(folder)
     names = ("frames", "height", "width", "negative_prompt", "base_precision")
-    cfg = replace(cfg, **{name: run.settings.get(name) for name in names if getattr(cfg, name) is None})
+    from_run: dict[str, Any] = {name: run.settings.get(name) for name in names if getattr(cfg, name) is None}
+    cfg = replace(cfg, **from_run)
     if run.settings["full"] and trained:
         if cfg.model:
             raise UserError(f"The run {folder} trained a whole model, so --model has no part to play. Leave it out.")
@@ -163,8 +164,8 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
 
 
-def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.device) -> None:
-    """On a GPU, two experts take turns, and blocks that do not fit are streamed from the host."""
+def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.device) -> bool:
+    """On a GPU, two experts take turns, and blocks that do not fit are streamed from the host. True if all stay."""
     turns, streamed = len(dits) > 1 and device.type == "cuda", (0,) * len(dits)
     if device.type == "cuda":
         demands = [dit.demand(latent_shape, takes_turns=turns) for dit in dits]
@@ -176,6 +177,7 @@ def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.d
     for dit, count in zip(dits, streamed, strict=True):
         shuttle.load(dit, turns)
         shuttle.stream(dit, count)
+    return not turns and not any(streamed)
 
 
 def write_stream(
@@ -187,8 +189,9 @@ def write_stream(
     prefix, negative = how.scene_cut_prefix, cfg.negative_prompt or ""
     prompt = stories.encode_story(story, how.blocks, prefix, negative, wan.Encoder(spec), device)
     channels, frames, height, width = prompt.latent_shape
-    load([dit], (channels, min(frames, how.window.frames), height, width), device)
-    stream.write(cfg.output, prompt, story.size[0], cfg.seed, causal.Sampler(spec, dit, how))
+    resident = load([dit], (channels, min(frames, how.window.frames), height, width), device)
+    sampler = causal.Sampler(spec, dit, how, graphs=resident and device.type == "cuda")
+    stream.write(cfg.output, prompt, story.size[0], cfg.seed, sampler)
     console.say(f"Wrote {cfg.output}")
 
 

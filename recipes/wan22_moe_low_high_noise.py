@@ -42,7 +42,7 @@ class Config(TrainConfig, sparse.SparseConfig):
 
 def draw_sigma(cfg: Config, spec: wan.WanSpec, expert: wan.Expert, uniform: Tensor) -> Tensor:
     """Noise levels on the expert's side of the boundary, which applies after the shift."""
-    shift = cfg.shift or spec.shift_at(cfg.height, cfg.width)
+    shift = spec.training_shift(cfg.shift, cfg.clip_size(spec))
     return schedulers.draw_sigma(uniform, cfg.timestep_sampling, shift, *spec.noise_range(expert.component))
 
 
@@ -72,6 +72,7 @@ def main(cfg: Config) -> None:
     spec = wan.with_experts(wan.read_spec(cfg.model, cfg.base_model, cfg.start_image))
     cfg = cfg.for_model(spec, "wan22_moe_low_high_noise")
     trained = [expert for key, expert in wan.EXPERTS.items() if cfg.experts in (key, "both")]
+    shift = spec.training_shift(cfg.shift, cfg.clip_size(spec))
     if cfg.switch_every < 1:
         raise UserError(f"--switch-every is {cfg.switch_every}; it must be 1 or more.")
     if len(trained) == 2 and cfg.steps <= cfg.switch_every:
@@ -81,7 +82,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="wan22_moe_low_high_noise") as run:
         same = ", and both start from the model's one transformer" if len(set(spec.transformers.values())) == 1 else ""
-        console.say(f"The experts meet at sigma {spec.boundary}{same}.")
+        console.say(f"The experts meet at sigma {spec.boundary}{same}. Noise levels are shifted by {shift:g}.")
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
         turns = len(needed) == 2  # the idle expert's frozen weights wait on the host
         roles = {expert: run.train(expert.name, models[expert], takes_turns=turns) for expert in trained}

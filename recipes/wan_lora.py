@@ -43,7 +43,7 @@ def main(cfg: Config) -> None:
     if len(spec.transformers) > 1:
         raise UserError(f"--model {cfg.model} has two experts. Train it with recipes/wan22_moe_low_high_noise.py.")
     cfg = cfg.for_model(spec)
-    shift = cfg.shift or spec.shift_at(cfg.height, cfg.width)
+    shift = spec.training_shift(cfg.shift, cfg.clip_size(spec))
     model = wan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
 
     with Run(cfg, spec, recipe="wan_lora") as run:

@@ -175,7 +175,11 @@ def test_image_to_video_trains_and_samples(train, wan_folders, clips):
 
 def test_mistakes(train, moe, clips, both, separate, tmp_path):
     file = both / "lora" / "low_noise" / "comfyui.safetensors"
-    for flags, message in [("--switch-every 0", "--switch-every"), (f"--init-lora {file}", "only one expert")]:
+    for flags, message in [
+        ("--switch-every 0", "--switch-every"),
+        ("--shift 0", "--shift"),
+        (f"--init-lora {file}", "only one expert"),
+    ]:
         with pytest.raises(UserError, match=message):
             train(moe, clips, flags)
     with pytest.raises(UserError, match="wan22_moe_low_high_noise"):

@@ -1,5 +1,6 @@
 """Which Wan model a folder holds, read from its configs alone."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,12 @@ class WanSpec(Spec):
                 f"text width are {ours} and {theirs}. Combine runs that started from the same --model."
             )
         return other
+
+    def training_shift(self, flag: float | None, size: tuple[int, int, int]) -> float:
+        """--shift, or without it the sampling shift for clips of this many frames, rows and columns."""
+        if flag is not None and not 0 < flag < math.inf:
+            raise UserError(f"--shift is {flag}; it must be above 0. 1 shifts nothing.")
+        return flag or self.shift_at(*size[1:])
 
     def shift_at(self, height: int, width: int) -> float:
         return self.large_shift if height * width >= 640 * 1024 else self.shift

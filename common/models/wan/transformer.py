@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +35,14 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     fp32_weights = tuple(WanTransformer3DModel._keep_in_fp32_modules)
 
     spec: WanSpec
+    # diffusers' layers, which it leaves untyped
+    blocks: Any
+    condition_embedder: Any
+    norm_out: Any
+    patch_embedding: nn.Conv3d
+    proj_out: nn.Linear
+    rope: Any
+    scale_shift_table: Tensor
 
     def adopt(self) -> None:
         for block in self.blocks:
@@ -107,10 +116,13 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             x, grid = self._embed_clip(latents, reference)
             tokens = math.prod(grid)
             time, block_time = self._embed_time(self._local_sigmas(sigma, tokens, x.shape[1]), adapters)
-            text, times, text_runs = conditioning["text"], None, list[int]()
+            text, text_runs = conditioning["text"], list[int]()
             if isinstance(attention, Arrangement):
                 prompts, text_runs = attention.text_runs(grid[1] * grid[2], self.sequence)
-                text, times = torch.stack([text[:, prompt] for prompt in prompts], 1), attention.times
+                text = torch.stack([text[:, prompt] for prompt in prompts], 1)
+                angles = attention.rope(partial(self.angles, grid, x.device))
+            else:
+                angles = self.angles(grid, x.device)
             text, text_bias = self._embed_text(text, adapters)
             image = self._embed_image(conditioning["image_embeds"], adapters) if self.config.image_dim else None
 
@@ -119,7 +131,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             common = partial(
                 Pass,
                 grid=grid,
-                rope=self.sequence.split(self.angles(grid, x.device, times), 0),
+                rope=self.sequence.split(angles, 0),
                 text_bias=text_bias,
                 text_runs=text_runs,
                 dense=dense,
