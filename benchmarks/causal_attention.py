@@ -32,10 +32,14 @@ def contenders(
     order = torch.arange(tokens, device=device).view(blocks, 2, size).transpose(0, 1).flip(0).flatten()
     padded = 128 * math.ceil(tokens / 128)
 
+    place = torch.arange(padded, device=device, dtype=torch.int32)
+    real = place < tokens  # a token of padding sees only itself
+    clean_end = torch.where(real, place % half // size * size, 0)
+    own_start = torch.where(real, place // size * size, place)
+    own_end = own_start + torch.where(real, size, 1)
+
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        mine, theirs, real = query % half // size, key % half // size, (query < tokens) & (key < tokens)
-        own = ((query < half) == (key < half)) & (mine == theirs)
-        return real & (own | ((key < half) & (theirs < mine))) | (query == key)
+        return (key < clean_end[query]) | ((key >= own_start[query]) & (key < own_end[query]))
 
     mask = torch.compile(create_block_mask)(sees, None, None, padded, padded, device=device)
     *qkv, dout = inputs

@@ -51,7 +51,7 @@ def build(cfg: Config, folder: Path) -> Sampler:
     model.files, model.compute_dtype = lambda: weights, torch.bfloat16
     sigmas = tuple(schedulers.shift(n / 4, SHIFT) for n in (4, 3, 2, 1))
     how = Streaming(Blocks(BLOCK), Window.checked(cfg.window, cfg.sink, False, BLOCK), SHIFT, "", sigmas=sigmas)
-    return Sampler(spec, model.load_weights(device), how)
+    return Sampler(spec, model.load_weights(device), how, graphs=True)
 
 
 def measure(cfg: Config, sampler: Sampler, output: Path) -> float:

@@ -48,9 +48,10 @@ class Streaming:
 
 
 class Sampler(wan.Sampler):
-    def __init__(self, spec: wan.WanSpec, dit: Any, streaming: Streaming) -> None:
+    def __init__(self, spec: wan.WanSpec, dit: Any, streaming: Streaming, graphs: bool = False) -> None:
+        """`graphs` is for a model that lies whole on one GPU: see `Steady`."""
         super().__init__(replace(spec, shift=streaming.shift, large_shift=streaming.shift), dit)
-        self.streaming = streaming
+        self.streaming, self.graphs = streaming, graphs
 
     def __call__(  # type: ignore[override]
         self,
@@ -76,7 +77,7 @@ class Sampler(wan.Sampler):
         guidance = 1.0 if how.sigmas else self.spec.guidance if how.guidance is None else how.guidance
         script = script.to(device)
         scripts = [script, script.saying(negative["text"])] if guidance > 1 else [script]
-        rollouts = [Rollout(self.dit, script, how.window) for script in scripts]
+        rollouts = [Rollout(self.dit, script, how.window, self.graphs) for script in scripts]
         for size in script.sizes:
             shape = len(script.text), latent_shape[-4], size, *latent_shape[-2:]
             noises = _noises(shape, generator, device)
@@ -125,7 +126,7 @@ def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
         writer.result()
 
     with ThreadPoolExecutor(1) as pool:
-        writer = pool.submit(data.write_video, path, arrivals(), fps)
+        writer = pool.submit(data.write_video, path, arrivals(), fps, quick=True)
         try:
             for chunk in chunks:
                 on_host = chunk.to("cpu", non_blocking=True)

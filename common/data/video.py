@@ -244,11 +244,11 @@ def _one_field(frame: av.VideoFrame) -> av.VideoFrame:
     return graph.vpull()
 
 
-def write_video(path: Path, frames: Any, fps: float) -> None:
+def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> None:
     """Write an H.264 file that browsers play.
 
     `frames` is uint8 [frames, height, width, 3], a tensor or an array, or an iterator of such pieces, which are
-    encoded as they come.
+    encoded as they come. `quick` searches less and works on several frames at once, to keep up with a GPU.
     """
     pieces = frames if isinstance(frames, Iterator) else [frames]
     pixels = (picture for piece in pieces for picture in np.asarray(piece.cpu() if hasattr(piece, "cpu") else piece))
@@ -257,7 +257,10 @@ def write_video(path: Path, frames: Any, fps: float) -> None:
         files.atomic(Path(path)) as draft,
         av.open(str(draft), "w", format="mp4", options={"movflags": "faststart"}) as container,
     ):
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "16"})
+        options = {"crf": "16", "preset": "veryfast" if quick else "medium"}
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
+        if quick:
+            stream.thread_type = "FRAME"
         stream.height, stream.width = first.shape[:2]
         stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
         context = stream.codec_context

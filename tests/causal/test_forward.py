@@ -25,8 +25,8 @@ def levels(script):
     return torch.tensor(SIGMAS[: len(script.sizes)]).expand(len(script.text), -1).to(script.text.device)
 
 
-def rolled_out(dit, noisy, script, clean, window=ALL):
-    rollout, velocities = Rollout(dit, script, window), []
+def rolled_out(dit, noisy, script, clean, window=ALL, graphs=False):
+    rollout, velocities = Rollout(dit, script, window, graphs), []
     for span, sigma in zip(script.spans, SIGMAS * 3, strict=False):
         velocities.append(rollout.velocity(noisy[:, :, span], sigma))
         rollout.commit(clean[:, :, span])
@@ -128,11 +128,12 @@ VISIBLE = {
 
 
 @pytest.mark.parametrize("window", VISIBLE, ids=str)
+@pytest.mark.parametrize("graphs", [False, True])
 @torch.no_grad()
-def test_past_the_window_positions_count_from_its_start(dit, window):
+def test_past_the_window_positions_count_from_its_start(dit, window, graphs):
     script = helpers.script((2,) * 7, cuts=(1, 4))
     noisy, clean, stored = clip(script, "noisy"), clip(script, "clean"), {}
-    ours = rolled_out(dit, noisy, script, clean, window)
+    ours = rolled_out(dit, noisy, script, clean, window, graphs)
     for block, (span, visible) in enumerate(zip(script.spans, VISIBLE[window], strict=True)):
         for latents, sigma in ((noisy, SIGMAS[block % 4]), (clean, 0.0)):
             frames = range(span.start, span.stop)
@@ -203,3 +204,13 @@ def test_in_bf16_the_passes_are_as_exact_as_a_plain_one(three_heads):
     assert all(ours <= 2 * limit for found in (forced, rolled) for ours, limit in zip(found, plain, strict=True))
     cached = torch.cat(rolled_out(rounded, noisy, script, clean), 2)
     assert distance(cached, forcing.teacher_forced(exact, noisy, sigma, script, clean)) <= 2 * plain[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_recorded_pass_equals_an_ordinary_one(three_heads, batch):
+    dit = helpers.load(three_heads, "cuda", torch.bfloat16)
+    script = helpers.script((2,) * 7, batch, given=True, cuts=(1, 4)).to(torch.device("cuda"))
+    noisy, clean, window = clip(script, "noisy").cuda(), clip(script, "clean").cuda(), Window(5, 1, True)
+    ours, theirs = (torch.cat(rolled_out(dit, noisy, script, clean, window, graphs), 2) for graphs in (True, False))
+    assert torch.equal(ours, theirs)

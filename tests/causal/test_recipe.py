@@ -67,9 +67,11 @@ def test_samples_are_longer_than_the_clips_and_come_from_live_and_averaged_weigh
     assert "train_clips_loss" in compare.metrics(teacher)[-1]
 
 
-def test_generate_streams_what_the_run_sampled(teacher, tmp_path):
+def test_generate_streams_what_the_run_sampled(teacher, tmp_path, monkeypatch):
     prompt, *then = (teacher / "samples/step-000002/00.txt").read_text().splitlines()
     words = ["--prompt", prompt, *(["--then", *then] if then else [])]
+    write = sampler.data.write_video
+    monkeypatch.setattr(sampler.data, "write_video", lambda *args, quick: write(*args))  # compressed as samples are
     ours = stream(tmp_path / "out.mp4", f"--run {teacher} --frames 37", *words)
     assert np.abs(ours.astype(int) - frames(teacher / "samples/step-000002/00.mp4")).mean() < 0.1
 

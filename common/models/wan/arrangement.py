@@ -1,7 +1,9 @@
 """How a caller lays out a forward pass that is not one plain clip under one prompt."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from reeltune.common.attention import Attention, Dense
 from reeltune.common.parallel import SequenceGroup
@@ -18,6 +20,10 @@ class Arrangement:
         """Each frame's position for RoPE. Two frames may share one."""
         self.prompts = tuple(prompts)
         """Each frame's place in a text of [batch, prompts, tokens, width]."""
+
+    def rope(self, table: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
+        """RoPE's table for all tokens. `table` makes one from the frames' positions."""
+        return table(self.times)
 
     def layer(self, index: int, dense: Dense) -> Attention:
         """The self-attention of one transformer block."""
