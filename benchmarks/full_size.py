@@ -1,7 +1,4 @@
-"""The released architectures with random weights, which cost the same time and memory as the real ones.
-
-python -m benchmarks.full_size wan-1.3b /some/folder    # a pipeline folder that the recipes open
-"""
+"""The released architectures with random weights, which cost the same time and memory as the real ones."""
 
 import json
 import math
@@ -12,7 +9,6 @@ from typing import Any
 
 import diffusers
 import torch
-import tyro
 from torch import Tensor, nn
 
 from reeltune.common import card, ladder, memory, offload
@@ -114,26 +110,3 @@ def write_hunyuan_configs(folder: Path) -> Path:
     index = {component: ["diffusers", type(part).__name__] for component, part in parts.items()}
     (folder / "model_index.json").write_text(json.dumps({"_class_name": "HunyuanVideoPipeline", **index}))
     return folder
-
-
-def write_pipeline(name: str, folder: Path, /, text_layers: int = 1) -> None:
-    """Write a whole Wan pipeline. Its text encoder has the real width, but few layers and a small vocabulary."""
-    from transformers import ByT5Tokenizer, UMT5Config, UMT5EncoderModel
-
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    config = json.loads((write_configs(name, folder) / "transformer" / "config.json").read_text())
-    torch.manual_seed(0)
-    text = UMT5Config(vocab_size=384, d_model=4096, d_kv=64, d_ff=10240, num_heads=64, num_layers=text_layers)
-    with device:
-        text_encoder, vae = UMT5EncoderModel(text).bfloat16(), wan_vae(name)
-    diffusers.WanPipeline(
-        tokenizer=ByT5Tokenizer(),
-        text_encoder=text_encoder,
-        vae=vae,
-        scheduler=diffusers.UniPCMultistepScheduler.from_pretrained(folder / "scheduler"),
-        transformer=stock(diffusers.WanTransformer3DModel, config, device),
-    ).save_pretrained(folder)
-
-
-if __name__ == "__main__":
-    tyro.cli(write_pipeline)

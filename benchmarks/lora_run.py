@@ -18,8 +18,8 @@ import torch
 import tyro
 from diffusers import WanPipeline
 
-from benchmarks import full_size, lora_step, timing
-from reeltune.common import memory
+from benchmarks import full_pipelines, lora_step, timing
+from reeltune.common import card
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,8 +36,7 @@ class Config:
 def recipe_command(cfg: Config, output: Path, steps: int) -> list[str]:
     model, prompts = cfg.work / "model", cfg.work / "prompts.json"
     if not model.exists():
-        full_size.write_pipeline("wan-1.3b", model)
-        torch.cuda.empty_cache()
+        full_pipelines.write("wan-1.3b", model, text_layers=1)
     prompts.write_text(json.dumps({"data": [{"caption": "a street", "num_inference_steps": 1}]}))
     flags = {"model": model, "data": cfg.data, "output": output, "cache": cfg.work / "cache", "prompts": prompts}
     launch = [sys.executable, "-m", "accelerate.commands.launch", str(ROOT / "recipes" / "wan_lora.py")]
@@ -55,7 +54,7 @@ def check(cfg: Config, run: Path) -> bool:
     alone = timing.measure(partial(lora_step.ours, step, lora_step.read_spec(step), text, cfg.memory_gb), 2)
     seconds = statistics.median(line["seconds"] for line in lines[1:])
 
-    pipeline = WanPipeline.from_pretrained(cfg.work / "model", text_encoder=None, vae=None, torch_dtype=torch.bfloat16)
+    pipeline = WanPipeline.from_pretrained(cfg.work / "model", text_encoder=None, vae=None, dtype=torch.bfloat16)
     pipeline.load_lora_weights(run / "lora", weight_name="pytorch_lora_weights.safetensors")
     trained = sum(bool(p.any()) for name, p in pipeline.transformer.named_parameters() if "lora_B" in name)
 
@@ -73,7 +72,7 @@ def check(cfg: Config, run: Path) -> bool:
 
 
 def main(cfg: Config) -> bool:
-    memory.avoid_fragmentation()
+    card.avoid_fragmentation()
     if (run := cfg.work / "run").exists():
         sys.exit(f"{run} is left from an earlier run. Delete it, or pick another --work.")
     subprocess.run(recipe_command(cfg, run, cfg.steps), check=True)

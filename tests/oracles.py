@@ -33,7 +33,7 @@ def stock_wan(folder, ours, rank=None, alpha=None, dtype=torch.float32):
     from diffusers import WanTransformer3DModel
     from peft import LoraConfig
 
-    stock = WanTransformer3DModel.from_pretrained(folder, subfolder=ours.component, torch_dtype=dtype)
+    stock = WanTransformer3DModel.from_pretrained(folder, subfolder=ours.component, dtype=dtype)
     if rank:
         stock.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(ours.lora_targets)))
     trained = {name: parameter for name, parameter in ours.named_parameters() if parameter.requires_grad}

@@ -103,9 +103,8 @@ def component_identity(spec: Spec, *components: str) -> str:
 def load_whole(cls: Any, spec: Spec, component: str, dtype: torch.dtype, tolerate: tuple[str, ...] = ()) -> Any:
     """A frozen diffusers or transformers model. Both libraries only warn of a missing weight; here it is an error."""
     folder = fetch(spec, component)
-    keyword = "torch_dtype" if cls.__module__.startswith("diffusers") else "dtype"
     try:
-        model, report = cls.from_pretrained(folder, output_loading_info=True, **{keyword: dtype})
+        model, report = cls.from_pretrained(folder, output_loading_info=True, dtype=dtype)
     except OSError as error:
         raise UserError(f"Cannot load {folder}: {error}") from error
     if missing := sorted(set(report["missing_keys"]) - set(tolerate)):

@@ -52,7 +52,9 @@ class Spec:
 class Encoder(Protocol):
     """A family's VAE and text encoders. Making one loads nothing; each `with` block loads, then frees, one of them."""
 
-    spec: Spec
+    @property
+    def spec(self) -> Spec: ...
+
     text_identity: str
     video_identity: str
     """Change whenever the same input would encode differently."""

@@ -1,0 +1,85 @@
+"""Whole pipeline folders of released size with random weights, text encoders included.
+
+    python -m benchmarks.full_pipelines wan-1.3b /some/folder --text-layers 1
+
+It needs a GPU to draw the weights on, and little memory: they go to disk a shard at a time.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, Literal
+
+import diffusers
+import torch
+import transformers
+import tyro
+from accelerate import init_empty_weights
+from safetensors.torch import save_file
+from torch import nn
+
+from benchmarks import full_size
+from reeltune import ASSETS
+
+UMT5_XXL: dict[str, Any] = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_heads": 64}
+LLAMA_8B: dict[str, Any] = {
+    "vocab_size": 128320,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+}
+CLIP_L: dict[str, Any] = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+_SHARD = 2**29  # values
+
+
+def write(name: Literal["wan-1.3b", "wan-14b", "hunyuan"], folder: Path, /, text_layers: int | None = None) -> None:
+    """Write one pipeline. `text_layers` makes its large text encoder shallower."""
+    torch.manual_seed(0)
+    if name == "hunyuan":
+        full_size.write_hunyuan_configs(folder)
+        with init_empty_weights():
+            llama = transformers.LlamaModel(transformers.LlamaConfig(**LLAMA_8B, num_hidden_layers=text_layers or 32))
+            clip = transformers.CLIPTextModel(transformers.CLIPTextConfig(**CLIP_L))
+        encoders, dtype = {"text_encoder": llama, "text_encoder_2": clip}, torch.float16
+        vae, transformer = diffusers.AutoencoderKLHunyuanVideo, diffusers.HunyuanVideoTransformer3DModel
+    else:
+        full_size.write_configs(name, folder)
+        with init_empty_weights():
+            config = transformers.UMT5Config(**UMT5_XXL, num_layers=text_layers or 24)
+            encoders, dtype = {"text_encoder": transformers.UMT5EncoderModel(config)}, torch.bfloat16
+        vae, transformer = diffusers.AutoencoderKLWan, diffusers.WanTransformer3DModel
+
+    for tokenizer in (ASSETS / f"toy-{name.split('-')[0]}").glob("tokenizer*"):  # small, but of the right kind
+        shutil.copytree(tokenizer, folder / tokenizer.name)
+    for component, encoder in encoders.items():
+        encoder.config.save_pretrained(folder / component)
+        _write_weights(encoder, folder / component / "model", dtype)
+    vae().save_pretrained(folder / "vae")
+    with init_empty_weights():
+        empty = transformer.from_config(transformer.load_config(folder / "transformer"))
+    _write_weights(empty, folder / "transformer" / "diffusion_pytorch_model", torch.bfloat16)
+    torch.cuda.empty_cache()
+
+
+def _write_weights(model: nn.Module, stem: Path, dtype: torch.dtype) -> None:
+    shards: list[dict[str, tuple[int, ...]]] = []
+    size = _SHARD
+    for name, parameter in model.named_parameters():
+        if size >= _SHARD:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tuple(parameter.shape)
+        size += parameter.numel()
+    device, index = torch.device("cuda" if torch.cuda.is_available() else "cpu"), {}
+    for number, shapes in enumerate(shards):
+        file = f"{stem.name}-{number:05}.safetensors"
+        weights = {
+            name: full_size.random_weight(name, shape, device).to("cpu", dtype) for name, shape in shapes.items()
+        }
+        save_file(weights, stem.with_name(file), {"format": "pt"})
+        index |= dict.fromkeys(shapes, file)
+    stem.with_suffix(".safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
+if __name__ == "__main__":
+    tyro.cli(write)
