@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import time
+import traceback
 
 from reeltune.common.run import Role, Run, tensors
 
@@ -86,6 +87,8 @@ def kill_after(count, what, victim, rank):
 
     def tick(*args):
         if next(events) == count:
+            callers = [frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe())]
+            os.write(2, b"killed inside a save\n" if "Run.save" in callers else b"killed\n")
             os.kill(os.getpid(), signal.SIGKILL)
 
     def audit(event, args):
@@ -94,7 +97,7 @@ def kill_after(count, what, victim, rank):
 
     armed = []
     if rank == victim and what == "calls":
-        before(Run, "steps", lambda run: sys.setprofile(tick))
+        before(Run, "steps", lambda *args, **kwargs: sys.setprofile(tick))
     elif rank == victim:
         sys.addaudithook(audit)
         before(Run, "save", lambda run, step: armed.append(step))

@@ -46,10 +46,10 @@ class Recipe:
     sp_sizes: tuple[int, ...] = (1, 2)
 
 
-# Clipping, weight decay, the schedule, the moving average and recomputation (a tiny --memory-gb) are all in play.
+# Clipping, weight decay, the schedule, the moving average and recomputation are all in play.
 FLAGS = """--height 48 --width 48 --frames 9 --rank 4 --alpha 8 --steps 3 --lr 1e-3 --warmup-steps 1
 --lr-schedule cosine --max-grad-norm 0.05 --ema-decay 0.5 --eval-every 2 --save-every 1 --keep-checkpoints 0
---sample-every 0 --memory-gb 1e-6 --timeout 120"""
+--sample-every 0 --memory-plan recompute --timeout 120"""
 
 WAN = partial(tiny.wan_folder, num_attention_heads=3)  # two ranks do not divide the heads either
 WAN_LORA = ROOT / "recipes" / "wan_lora.py"

@@ -1,6 +1,6 @@
 """GPU memory per rank of a full fine-tune at 81x480x832, with two ranks sharing one card over NCCL.
 
-    python -m benchmarks.full_size wan-1.3b /some/model
+    python -m benchmarks.full_pipelines wan-1.3b /some/model --text-layers 1
     python -m tests.launch.measure_memory /some/model fsdp2 fsdp2:2 zero3    # layout[:sp size]
 
 All that can be is recomputed, and nothing offloaded. Times mean nothing here.
@@ -10,8 +10,6 @@ import json
 import os
 import sys
 import tempfile
-import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,24 +24,21 @@ GIB = 2**30
 SHAPE = (16, 21, 60, 104)
 
 
-def measure(go, rank):
-    """Wait for this case's turn with the imports done, then report after two steps and leave without saving."""
+def measure(rank):
+    """Report after the first step, and leave without saving. The optimizer's state exists from the start."""
     from reeltune.common.run import Role, run
 
-    while not go.exists():
-        time.sleep(0.2)
     run.REHEARSED_ON = ()
-    update, figures = Role.update, {}
+    update = Role.update
 
     def measuring(role, step, losses):
-        figures[f"loss_{step}"] = update(role, step, losses)["loss"]
-        if step == 2:
-            figures["between_steps_gib"] = round(torch.cuda.memory_allocated() / GIB, 2)
-            figures["peak_reserved_gib"] = round(torch.cuda.max_memory_reserved() / GIB, 2)
-            print("MEMORY", rank, json.dumps(figures), flush=True)
-            role.backend.world.barrier("measured")
-            os._exit(0)
-        return {}
+        figures = {"loss": update(role, step, losses)["loss"]}
+        figures["between_steps_gib"] = round(torch.cuda.memory_allocated() / GIB, 2)
+        figures["peak_allocated_gib"] = round(torch.cuda.max_memory_allocated() / GIB, 2)
+        figures["peak_reserved_gib"] = round(torch.cuda.max_memory_reserved() / GIB, 2)
+        print(f"Measured on rank {rank}: {json.dumps(figures)}", flush=True)
+        role.backend.world.barrier("measured")
+        os._exit(0)
 
     Role.update = measuring
 
@@ -56,17 +51,14 @@ def main(model, cases, shape=SHAPE, gpu=True):
         pq.write_table(
             pa.Table.from_pylist([row | {"latents_bytes": x.tobytes()} for x in latents]), root / "x.parquet"
         )
-        launches = []
         for index, case in enumerate(cases):
             layout, _, sp = case.partition(":")
             argv = [WAN_LORA, "--model", model, "--data", root / "x.parquet", "--cache", root / "cache", "--full"]
             argv += ["--output", root / f"run{index}", "--sp-size", sp or 1, "--eval-every", 0, "--sample-every", 0]
-            argv += ["--memory-plan", "recompute"]
-            launches.append(Launch(LAYOUTS[layout], argv, partial(measure, root / f"go{index}"), gpu=gpu))
-        for index, (case, launch) in enumerate(zip(cases, launches, strict=True)):
-            (root / f"go{index}").touch()
+            launch = Launch(LAYOUTS[layout], [*argv, "--memory-plan", "recompute"], measure, gpu=gpu)
             try:
-                lines = [line for line in launch.succeed(timeout=120).output.splitlines() if line.startswith("MEMORY")]
+                output = launch.succeed(timeout=120).output
+                lines = [line for line in output.splitlines() if line.startswith(("Measured", "Memory"))]
             except AssertionError as error:
                 lines = [f"failed: {str(error)[-4000:]}"]
             print(case, *lines, sep="\n  ", flush=True)

@@ -159,21 +159,23 @@ def test_six_steps_equal_three_and_three(bench, tmp_path, layout):
 @pytest.mark.parametrize("layout", ["single_gpu", slow("fsdp2")])
 def test_twenty_kills_change_nothing(bench, tmp_path, layout):
     layout, draws = LAYOUTS[layout], random.Random(0)
-    flags = f"{BARE} --steps 30 --grad-accum 1 --keep-checkpoints 2"
+    flags = f"{BARE} --steps 40 --grad-accum 1 --keep-checkpoints 2"
     bench.launch(LORA, tmp_path / "calm", layout, flags=flags).succeed()
 
     output, reached, inside_a_save = tmp_path / "killed", [0], 0
     for kill in range(20):
         victim = draws.randrange(layout.processes)
-        moment = (draws.randrange(120_000), "calls") if kill % 2 else (draws.randrange(5 if victim else 70), "files")
+        # Up to about two steps and their saves. Rank 0 does most of the file operations.
+        calls, files = 120_000 * layout.processes, 8 if victim else 200
+        moment = (draws.randrange(calls), "calls") if kill % 2 else (draws.randrange(files), "files")
         launch = bench.launch(LORA, output, layout, flags=flags, hook=partial(faults.kill_after, *moment, victim))
         launch.processes[victim].join(120)
         code = launch.processes[victim].exitcode
         launch.kill()
         assert code == -signal.SIGKILL and "is torn" not in launch.output, launch.output
         reached.append(max((int(path.name[5:]) for path in compare.checkpoints(output)), default=0))
-        inside_a_save += any(output.glob("**/.draft-*"))
-    print(reached, inside_a_save)
+        inside_a_save += "killed inside a save" in launch.output
+    print(f"checkpoints after each kill: {reached}; {inside_a_save} kills were inside a save")
     assert reached == sorted(reached) and reached[-1] >= 5 and inside_a_save >= 5
 
     assert "Resuming from" in bench.launch(LORA, output, layout, flags=flags).succeed().output

@@ -29,7 +29,7 @@ def runs(tmp_path_factory):
 
     def run(name, layout, sp, precision="bf16"):
         recipe, output = replace(RECIPES[name], model=WIDE), bench.root / f"{name}-{layout}-{sp}-{precision}"
-        flags = f"--precision {precision} --memory-gb 6 --memory-plan recompute --rank 8"
+        flags = f"--precision {precision} --memory-gb 6 --rank 8"
         launch = bench.launch(recipe, output, (LAYOUTS | OWN)[layout], sp, flags)
         return output, launch.succeed(timeout=150)
 
