@@ -159,8 +159,8 @@ class World:
         """Join the processes of the default process group, which must exist, and start watching them."""
         rank, size = dist.get_rank(), dist.get_world_size()
         watchdog = Watchdog()
-        store = dist.PrefixStore("reeltune", dist.distributed_c10d._get_default_store().clone())
-        watchdog.start(store, rank, size, timeout)
+        store: Any = dist.distributed_c10d._get_default_store()
+        watchdog.start(dist.PrefixStore("reeltune", store.clone()), rank, size, timeout)
         sequence = SequenceGroup()
         if sp_size > 1:
             sequence = SequenceGroup(sp_size, rank % sp_size, dist.new_subgroups(sp_size, timeout=NO_TIMEOUT)[0])

@@ -264,13 +264,14 @@ class Run:
         """Nothing that the loop does in here is applied, logged or written."""
         self.rehearsing, self._started = True, time.perf_counter()
         logbook, self._logbook = self._logbook, None
-        for actor in (clips, *self._roles):
+        actors: list[Any] = [clips, *self._roles]
+        for actor in actors:
             actor.rehearsing = True
         try:
             yield
         finally:
             self._logbook = logbook
-            for actor in (self, clips, *self._roles):
+            for actor in (self, *actors):
                 actor.rehearsing = False
         console.say(f"Rehearsed the largest batch: {self._peak_memory() / GIB:.1f} GiB at the peak.")
 
