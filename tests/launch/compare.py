@@ -73,6 +73,7 @@ def errors(folder, reference):
 
 def assert_same_training(folder, reference):
     found = errors(folder, reference)
+    print(f"errors against one process: {found}")
     assert found["metrics"] <= 1e-5 and found["gradient"] <= 1e-5 and found["change"] <= 1e-3, found
 
     ours, theirs, first = exported(folder), exported(reference), exported(checkpoints(reference)[0])

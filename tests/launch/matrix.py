@@ -5,6 +5,7 @@ A recipe joins with one entry in RECIPES. `pytest tests/launch` runs the cases i
 """
 
 import json
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -38,12 +39,26 @@ class Recipe:
     model: Callable[[Path], Path]
     """Writes a tiny pipeline to the path that it is given. Recipes that pass the same object share the folder."""
     flags: str = ""
-    """Added to, and overriding, FLAGS."""
+    """Added to, and overriding, FLAGS. `{model}` stands for the model's folder."""
     quick: tuple[tuple[str, int], ...] = ()
     """The (layout, sp size) cases of the default suite."""
     data: Callable[[Path], Path] = CLIPS
     """Three clips for a batch of four; 3 x 3 x 3 tokens, which no group of ranks divides."""
     sp_sizes: tuple[int, ...] = (1, 2)
+
+
+def experts_and_teacher(path):
+    """A teacher equal to the critic leaves a generator gradient so small that fp32 resolves it only to about 1e-5."""
+    WAN(path, variant="moe")
+    WAN(path / "teacher", variant="moe", seed=1)
+    shutil.copytree(path / "vae", path / "teacher" / "vae", dirs_exist_ok=True)
+    return path
+
+
+def prompts_alone(path):
+    path = path.with_suffix(".txt")
+    path.write_text("a red square moving left\na ball\na green ball moving up\n")
+    return path
 
 
 # Clipping, weight decay, the schedule, the moving average and recomputation are all in play.
@@ -58,6 +73,8 @@ HUNYUAN_LORA = ROOT / "recipes" / "hunyuan_lora.py"
 WAN22 = ROOT / "recipes" / "wan22_moe_low_high_noise.py"
 SPARSE = "--height 80 --width 80 --sparsity 0.5"  # a grid of 3 x 5 x 5: four tiles, none of them whole
 CONTROL_CLIPS = partial(tiny_control.control_clips, frames=9)
+DMD = ROOT / "recipes" / "dmd_distill.py"
+TURNS = "--generator-every 2 --steps 4 --eval-every 4"
 CAUSAL = ROOT / "recipes" / "causal_forcing.py"
 BLOCKS = "--frames 25 --block-frames 1"  # seven blocks, of which the scenes fill 7, 5 and 2: a rank has only padding
 STREAMED = "--sample-every 3 --sample-frames 13 --window 3 --ema-start 3"
@@ -91,6 +108,11 @@ RECIPES = {
         f"{SPARSE} --full --experts low --steps 4",
         quick=(("fsdp1", 2),),
         data=CONTROL_CLIPS,
+    ),
+    "dmd_lora": Recipe(DMD, WAN, f"{TURNS} --sample-every 4", quick=(("fsdp2", 1),), data=prompts_alone),
+    "dmd_full": Recipe(DMD, WAN, f"{TURNS} --full"),
+    "dmd_experts": Recipe(
+        DMD, experts_and_teacher, "--teacher {model}/teacher --generator-every 1 --steps 6 --eval-every 0"
     ),
     "causal_teacher": Recipe(CAUSAL, WAN, f"{BLOCKS} {STREAMED}", quick=(("fsdp2", 2),), data=scenes.unequal),
     "causal_full_on_the_fly": Recipe(
@@ -129,7 +151,7 @@ class Bench:
             *(recipe.script, "--model", self._once(recipe.model), "--data", self._once(recipe.data)),
             *("--prompts", self.root / "prompts.json", "--cache", self.root / "cache", "--output", output),
             *("--sp-size", sp, "--grad-accum", GLOBAL_BATCH * sp // layout.processes),
-            *f"{FLAGS} {recipe.flags} {flags}".split(),
+            *(word.format(model=self._once(recipe.model)) for word in f"{FLAGS} {recipe.flags} {flags}".split()),
         ]
 
     def launch(self, recipe, output, layout=SINGLE, sp=1, flags="", **options):
