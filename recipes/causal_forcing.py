@@ -246,9 +246,9 @@ def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
     if cfg.frames is None and "frames" not in spec.defaults and cfg.block_frames > 0:
         sizes = cfg.blocks.covering(spec.frames + 1, spec)  # the model's usual length, cut to whole blocks
         cfg = replace(cfg, frames=video_frames(sum(sizes[:-1] or sizes), spec))
+    cfg = cfg.for_model(spec, f"causal_{cfg.stage}")
     if cfg.stage == "consistency" and not cfg.ema_decay and "ema_decay" not in cfg.given:
         cfg = replace(cfg, ema_decay=0.99)
-    cfg = cfg.for_model(spec, f"causal_{cfg.stage}")
 
     cfg.check_recycling()
     if cfg.stage != "teacher" and (cfg.error_recycling or cfg.forcing != "teacher"):

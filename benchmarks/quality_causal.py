@@ -1,0 +1,204 @@
+"""The causal rows of benchmarks/quality.py: the toy's stages, streamed for four times their training length.
+
+The training takes minutes on a GPU and hours on a CPU.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import torch
+from diffusers import AutoencoderKLWan
+from torch import Tensor
+
+from recipes import generate
+from reeltune import ASSETS
+from reeltune.common import files, rng
+from reeltune.common.causal.cache import Window
+from reeltune.common.causal.sampler import Sampler, Streaming
+from reeltune.common.data import shots, stories
+from reeltune.common.models import wan
+from toy import clips, score, vae
+from toy import wan as toy_wan
+from toy.judge import judge
+from toy.score import Score
+
+BLOCK, BLOCKS = 3, 3
+"""A training clip has 33 frames."""
+SCENES = 4096
+MAX_STEP, MAX_SPEED_CHANGE = 3.5, 0.3
+"""In pixels a frame. True speeds lie between 1 and 2."""
+
+EVERY_STAGE = "--full --batch-size 128 --sample-every 0 --eval-every 0 --save-every 0"
+TEACHER = "--steps 2000 --shift 5 --warmup-steps 30 --caption-dropout 0.1 --betas 0.9 0.98 --max-grad-norm 0.1"
+FURTHER = "--steps 120 --batch-size 12 --lr 1e-4 --caption-dropout 0.1 --betas 0.9 0.98 --error-buckets 10"
+"""The teacher trains on for this long, once with error recycling and once without."""
+CONSISTENCY = "--stage consistency --steps 400"
+DMD = "--stage dmd --steps 100"
+
+Row = tuple[str, object, str, bool]
+"""What is measured, the figure, any target, and whether it is met."""
+
+
+def first_frame(block: int) -> int:
+    return max(0, 4 * BLOCK * block - 3)
+
+
+@torch.no_grad()
+def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCENES) -> None:
+    """Latents of the toy's clips, a row for each shot. Half of them cut to another prompt, or to the same elsewhere."""
+    codec, draws, rows = AutoencoderKLWan.from_pretrained(model / "vae").to(device), rng.generator("scenes"), []
+    every = clips.prompts(48)
+    chunk = 256 if device.type == "cuda" else 16
+    for first in range(0, count, chunk):
+        size, cut = min(chunk, count - first), (BLOCKS, 1, BLOCKS, 2)[first // chunk % 4]
+        picks = torch.randint(len(every), (2, size), generator=draws)
+        picks[1, ::3] = picks[0, ::3]
+        wanted = [[every[n] for n in row] for row in picks.tolist()]
+        before, after = (clips.render(clips.stage(some, clips.FRAMES, clips.SIZE, draws).to(device)) for some in wanted)
+        videos = torch.cat([before[:, : first_frame(cut)], after[:, : clips.FRAMES - first_frame(cut)]], 1)
+        latents = toy_wan.encode(codec, vae.to_pixels(videos)).cpu()
+        for shot, (some, parts) in enumerate(zip(wanted, latents.tensor_split([BLOCK * cut], 2), strict=True)):
+            rows += [
+                {"scene_id": str(first + n), "shot": shot, "caption": prompt.caption}
+                | {"latents_bytes": part.tobytes(), "latents_shape": list(part.shape)}
+                for n, (prompt, part) in enumerate(zip(some, parts.numpy(), strict=True))
+                if part.size
+            ]
+    table = pa.Table.from_pylist(rows)
+    with files.atomic(path) as draft, pa.ipc.new_stream(str(draft), table.schema) as writer:
+        writer.write_table(table)
+
+
+class Streamer:
+    """Samples a run as generate.py does, but many stories at once."""
+
+    def __init__(self, run: Path, device: torch.device) -> None:
+        cfg, self.spec, dits, _ = generate.build_all(generate.Config(prompt="", run=run))
+        how = Streaming.read(generate.metadata_of(cfg, dits["transformer"]))
+        assert how is not None
+        self.how, self.dit = how, dits["transformer"].load_weights(device)
+        captions = [prompt.caption for prompt in clips.prompts(48)]
+        captions += [how.scene_cut_prefix + caption for caption in captions] + [""]
+        with wan.Encoder(self.spec).text(device) as encode:
+            self.text = {caption: found["text"] for caption, found in zip(captions, encode(captions), strict=True)}
+
+    def __call__(self, told: Sequence[Sequence[clips.Prompt]], blocks: int, window: Window | None = None) -> Tensor:
+        """uint8 [stories, frames, height, width, 3], where each of a story's prompts lasts for `blocks`."""
+        how, total = self.how, blocks * len(told[0])
+        said = [
+            shots.block_captions([(p.caption, blocks) for p in story], total, how.scene_cut_prefix) for story in told
+        ]
+        script = stories.make_script((BLOCK,) * total, [captions for captions, _ in said], self.text.__getitem__)
+        sampler = Sampler(self.spec, self.dit, replace(how, window=window or how.window))
+        shape, negative = self.spec.latent_shape(1, clips.SIZE, clips.SIZE), {"text": self.text[""][None]}
+        latents = sampler.blocks(replace(script, cuts=said[0][1]), negative, shape, rng.generator("quality"))
+        return torch.cat(list(sampler.frames(latents)), 1)
+
+
+class Continuity(NamedTuple):
+    """Shares of clips, judged at every boundary between blocks."""
+
+    position: float
+    """The shape does not jump."""
+    both: float
+    """Nor does its speed change, from the eight frames before to the eight after."""
+
+    def __str__(self) -> str:
+        return f"{self.both:.0%} (in position alone, {self.position:.0%})"
+
+
+def continuous(videos: Tensor) -> Continuity:
+    paint = (videos.float() - torch.tensor(clips.BACKGROUND, device=videos.device)).norm(dim=-1)
+    mass = (paint / paint.amax((2, 3), keepdim=True).clamp(min=1e-6) - 0.3).clamp(min=1e-9)
+    places = torch.arange(clips.SIZE, device=videos.device)
+    centres = torch.stack([(mass.sum(axis) * places).sum(2) for axis in (2, 3)], 2) / mass.sum((2, 3))[..., None]
+    steps = centres.diff(dim=1).norm(dim=2)  # step n leads to frame n + 1
+    position = speed = torch.ones(len(videos), dtype=torch.bool, device=videos.device)
+    for edge in range(first_frame(1), videos.shape[1], 4 * BLOCK):
+        before, after = steps[:, edge - 9 : edge - 1].median(1).values, steps[:, edge : edge + 8].median(1).values
+        position = position & (steps[:, edge - 2 : edge + 3].amax(1) <= MAX_STEP)
+        speed = speed & ((before - after).abs() <= MAX_SPEED_CHANGE) & (after >= 0.5)  # standing still does not count
+    return Continuity(position.float().mean().item(), (position & speed).float().mean().item())
+
+
+def keeps(prompts: Sequence[clips.Prompt], videos: Tensor) -> float:
+    """The share of clips that have their prompt's colour and shape in every stretch of a training clip's length."""
+    stretches = max(1, videos.shape[1] // clips.FRAMES)
+    return fmean(
+        all(
+            (seen.colour, seen.shape) == (prompt.colour, prompt.shape)
+            for seen in map(judge, video.tensor_split(stretches))
+        )
+        for prompt, video in zip(prompts, videos, strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class Measured:
+    short: Score
+    kept: float
+    continuous: Continuity
+    continuous_throughout: Continuity
+    last_sharpness: float
+
+    @classmethod
+    def of(cls, stream: Streamer, prompts: list[clips.Prompt], window: Window | None = None) -> "Measured":
+        videos = stream([[prompt] for prompt in prompts], 4 * BLOCKS, window)
+        short, last = videos[:, : clips.FRAMES], Score.of(prompts, videos[:, -clips.FRAMES :])
+        return cls(
+            Score.of(prompts, short), keeps(prompts, videos), continuous(short), continuous(videos), last.sharpness
+        )
+
+    @property
+    def drift(self) -> str:
+        return (
+            f"{self.kept:.0%} keep colour and shape, {self.continuous_throughout} are continuous at all 11 "
+            f"boundaries; sharpness goes from {self.short.sharpness:.2f} to {self.last_sharpness:.2f}"
+        )
+
+
+def switches(stream: Streamer, prompts: list[clips.Prompt]) -> float:
+    """The share of streams that show one prompt and then, from a latent frame after the cut on, another."""
+    known = clips.prompts(48)
+    others = [[o for o in known if o.colour != p.colour and o.shape != p.shape][n % 24] for n, p in enumerate(prompts)]
+    videos, cut = stream(list(zip(prompts, others, strict=True)), BLOCKS), first_frame(BLOCKS)
+    return fmean(
+        keeps([one], video[None, :cut]) * keeps([other], video[None, cut + 4 :])
+        for one, other, video in zip(prompts, others, videos, strict=True)
+    )
+
+
+def judged(name: str, stream: Streamer, prompts: list[clips.Prompt]) -> Iterator[Row]:
+    def at_least(what: str, share: float) -> Row:
+        return f"{name}, {what}", f"{share:.0%}", "at least 80%", share >= 0.8
+
+    found = Measured.of(stream, prompts)
+    yield f"{name}, prompts", found.short, "at least 80%", found.short.follows >= 0.8
+    yield at_least("colour and shape over 4 times the length", found.kept)
+    yield f"{name}, continuous across blocks", found.continuous, "at least 80%", found.continuous.both >= 0.8
+    blind = continuous(stream([[prompt] for prompt in prompts], BLOCKS, Window(BLOCK)))
+    yield f"{name}, continuous with the cache emptied", blind, "under 20%", blind.position < 0.2
+    yield at_least("prompt switch", switches(stream, prompts))
+    yield f"{name}, drift", found.drift, "", True
+
+
+def causal(bench: Any) -> Iterator[Row]:
+    def train(name: str, flags: str, *paths: str) -> Path:
+        return bench.train(f"causal-{name}", "causal_forcing", bench.wan, *f"{EVERY_STAGE} {flags}".split(), *paths)
+
+    whole = score.sample(score.open_pipeline(bench.wan).to(bench.device), bench.known)
+    yield "the bidirectional toy, continuous at the same frames", continuous(torch.stack(list(whole))), "", True
+    if not (scenes := bench.folder / "scenes.arrow").exists():
+        write_scenes(scenes, bench.wan, bench.device)
+    teacher = train("teacher", TEACHER, f"--data={scenes}")
+    yield from judged("teacher", Streamer(teacher, bench.device), bench.known)
+    for name, flag in (("without", ""), ("with", "--error-recycling")):
+        run = train(f"{name}-recycling", f"{FURTHER} {flag}", f"--init={teacher}")
+        yield f"drift {name} error recycling", Measured.of(Streamer(run, bench.device), bench.known).drift, "", True
+    start = train("consistency", CONSISTENCY, f"--init={teacher}")
+    student = train("student", DMD, f"--init={start}", f"--data={ASSETS / 'demo-prompts.txt'}")
+    yield from judged("student", Streamer(student, bench.device), bench.known)
