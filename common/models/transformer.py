@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -47,6 +48,7 @@ class Transformer(_Module):
     sparsity: float | None = None
     """Of calls that name no attention; None is dense. After `use_sparsity` it may be set at any time."""
     base_precision: quant.Precision = "bf16"
+    _rounded_share: float = 0.0
     draws: quant.Draws
     """Keys the stochastic rounding of NVFP4 gradients."""
     adapters: Adapters
@@ -88,7 +90,7 @@ class Transformer(_Module):
         if precision != self.base_precision:
             assert self.base_precision == "bf16", "a model is quantised once"
             quant.convert(self.units(), precision, masters, device, self.draws)
-            self.base_precision = precision
+            self.base_precision, self._rounded_share = precision, quant.scratch_share(precision, masters)
 
     def units(self) -> list[Any]:
         """The blocks in running order. Each has a `footprint`, and reads its weights only inside its own forward."""
@@ -104,10 +106,14 @@ class Transformer(_Module):
         """The dense attention kernel that runs on `device`."""
         return attention.choose(self.backend, self.config.attention_head_dim, self.compute_dtype, device)
 
+    def footprints(self) -> list[memory.Footprint]:
+        """The blocks' own, with room for the rounded copies that quantised layers make."""
+        own = [block.footprint for block in self.units()]
+        return [replace(f, scratch=round(f.scratch * (1 + self._rounded_share))) for f in own]
+
     def keeps(self, tokens: int) -> list[memory.Keep]:
         """What each block keeps for its backward pass, with this many tokens in this rank's batch."""
-        footprints = [block.footprint for block in self.units()]
-        return memory.plan(footprints, tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung)
+        return memory.plan(self.footprints(), tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung)
 
     def demand(self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False) -> ladder.Demand:
         """What the model asks of one device's memory, for a batch of this shape and with `state` bytes of optimizer."""
@@ -116,9 +122,8 @@ class Transformer(_Module):
         patch = self.spec.size_multiple // self.spec.spatial_scale
         tokens = math.prod(latent_shape) // self.spec.latent_channels // patch**2
         token_bytes = -(-tokens // self.sequence.size) * self.compute_dtype.itemsize
-        footprints = [unit.footprint for unit in self.units()]
         fixed = sum(sizes.values()) - sum(movable) + state
-        return ladder.Demand(fixed, movable, footprints, token_bytes, state > 0, takes_turns)
+        return ladder.Demand(fixed, movable, self.footprints(), token_bytes, state > 0, takes_turns)
 
     def stored_dtype(self, name: str, parameter: nn.Parameter) -> torch.dtype:
         if quant.is_stored(name, parameter):

@@ -61,6 +61,15 @@ def describe(blocks: Iterable[nn.Module]) -> str:
     return "; ".join(f"{count} linear layers {kind}" for kind, count in sorted(kinds.items(), key=lambda k: -k[1]))
 
 
+def scratch_share(precision: Precision, masters: bool) -> float:
+    """The rounded operands that live at once, as a share of a block's gradients in flight.
+
+    The widest operand is about two thirds of those. fp8 copies it at half size, and NVFP4 at full size, or three times
+    for a weight gradient.
+    """
+    return 2.0 if masters else {"bf16": 0.0, "fp8": 1 / 3, "nvfp4": 2 / 3}[precision]
+
+
 def is_stored(name: str, parameter: Tensor) -> bool:
     """Whether a parameter is codes or scales, whose dtype must never change."""
     return parameter.dtype.itemsize == 1 or name.endswith(".weight_scale")

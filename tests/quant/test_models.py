@@ -96,6 +96,20 @@ def test_quantised_weights_travel_from_the_host(specs, precision, device, dtype)
     assert error(found[1], expected[1]) < (1e-6 if device == "cpu" else 0.1)
 
 
+def test_the_memory_plan_counts_stored_bytes_and_rounded_copies(specs):
+    demands = {}
+    for precision in ("bf16", "fp8", "nvfp4"):
+        model = build(wan, specs[wan], precision, dtype=torch.bfloat16)
+        demands[precision] = model.demand((1, tiny.CHANNELS, 3, 6, 10))
+        blocks = model.load_weights("cpu").units()
+        frozen = [sum(p.nbytes for p in block.parameters() if not p.requires_grad) for block in blocks]
+        assert demands[precision].movable == frozen
+    plain, fp8, nvfp4 = demands.values()
+    assert plain.movable[0] > fp8.movable[0] > nvfp4.movable[0]
+    assert plain.footprints[0] == blocks[0].footprint
+    assert plain.footprints[0].scratch < fp8.footprints[0].scratch < nvfp4.footprints[0].scratch
+
+
 @pytest.mark.parametrize("top", [448.0, 416.0, None])
 def test_comfyui_fp8_files_are_not_rounded_again(tiny_wan, tmp_path, top):
     """Their scale is one for the whole tensor, or absent, so a row's largest code may be any."""
