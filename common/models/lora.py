@@ -48,11 +48,10 @@ def make_trainable(model: Model, cfg: ModelConfig, adapter: str = "default") -> 
 
 def apply(model: Model, path: Path, strength: float = 1.0, adapter: str = "loaded") -> Model:
     """Add a LoRA file as a frozen adapter. It is not merged, since bf16 weights would round a small update away."""
-    lora = read(model, path)
-    _merge(model, Lora({}, lora.tensors, lora.deltas), strength)
-    layers = {layer: Factors(down, up * strength) for layer, (down, up) in lora.layers.items()}
-    if layers:
-        _attach(model, adapter, {layer: len(down) for layer, (down, _) in layers.items()}, 1.0, layers, 0, False)
+    lora = read(model, path).scaled(strength)
+    _merge(model, Lora({}, lora.tensors, lora.deltas))
+    if ranks := {layer: len(factors.down) for layer, factors in lora.layers.items()}:
+        _attach(model, adapter, ranks, 1.0, lora.layers, 0, trainable=False)
     return model
 
 
@@ -116,13 +115,13 @@ def _random_down(shape: torch.Size, *key: int | str) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=rng.generator(*key))
 
 
-def _merge(model: Transformer, lora: Lora, strength: float = 1.0) -> None:
+def _merge(model: Transformer, lora: Lora) -> None:
     """Have the base weights load with `lora` already added to them."""
     if foreign := sorted(lora.tensors.keys() - lora_files.shapes_of(model).keys()):
         raise UserError(f"The LoRA was trained with {foreign[0]}, which this model lacks. Pass its --sparsity too.")
     for name in {*lora.tensors, *lora.deltas, *(f"{layer}.weight" for layer in lora.layers)}:
-        model.fresh[name] = partial(_merged, lora, name, model.first_value(name), strength)
+        model.fresh[name] = partial(_merged, lora, name, model.first_value(name))
 
 
-def _merged(lora: Lora, name: str, base: Callable[[], Tensor], strength: float) -> Tensor:
-    return lora.merged(name, base(), strength)
+def _merged(lora: Lora, name: str, base: Callable[[], Tensor]) -> Tensor:
+    return lora.merged(name, base())

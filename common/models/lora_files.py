@@ -27,7 +27,7 @@ _ROLES = {
     "up": r"(lora_B(\.\w+)?|lora[._]up)\.weight",
     "up_bias": r"lora_B(\.\w+)?\.bias",
     "alpha": "alpha",
-    "diff": "diff|diff_m",
+    "diff": "diff",
     "diff_b": "diff_b",
 }
 _KEY = re.compile(r"(?P<layer>.+?)\.(" + "|".join(f"(?P<{role}>{ending})" for role, ending in _ROLES.items()) + ")")
@@ -55,16 +55,16 @@ class Lora:
         layers = {layer: Factors(down, strength * up) for layer, (down, up) in self.layers.items()}
         return replace(self, layers=layers, deltas={name: strength * delta for name, delta in self.deltas.items()})
 
-    def merged(self, name: str, weight: Tensor, strength: float = 1.0) -> Tensor:
+    def merged(self, name: str, weight: Tensor) -> Tensor:
         """The base parameter `name` with this LoRA applied: in fp32 if that changes it, else `weight` itself."""
         if name in self.tensors:
             return self.tensors[name].to(weight.device)
         if name in self.deltas:
-            weight = weight.float() + strength * self.deltas[name].to(weight.device)
+            weight = weight.float() + self.deltas[name].to(weight.device)
         layer, leaf = split_name(name)
         if leaf == ".weight" and layer in self.layers:
             down, up = (factor.to(weight.device) for factor in self.layers[layer])
-            weight = torch.addmm(weight.float(), up, down, alpha=strength)
+            weight = torch.addmm(weight.float(), up, down)
         return weight
 
 
@@ -82,7 +82,8 @@ def read(path: Path, model: nn.Module | Shapes, naming: Naming) -> Lora:
         tensor = entry.load().to(torch.float32, copy=True)
         if not tensor.isfinite().all():
             raise UserError(f"{path} holds NaN or infinity in {key}. Use an earlier checkpoint of that LoRA.")
-        match = _KEY.fullmatch(_PREFIX.sub("", key.replace("_fsdp_wrapped_module.", ""), count=1))
+        plain = key.replace("_fsdp_wrapped_module.", "").replace(".diff_m", ".modulation.diff")  # LightX2V's spelling
+        match = _KEY.fullmatch(_PREFIX.sub("", plain, count=1))
         if key.startswith(WHOLE_PREFIX):
             name = key.removeprefix(WHOLE_PREFIX)
             _check_shape(path, name, tensor.shape, shapes.get(name, entry.shape))

@@ -108,6 +108,13 @@ def test_deltas_and_convolutions_round_trip(tmp_path):
         torch.testing.assert_close(lora_files.read(tmp_path / name, WAN_SHAPES, WAN).deltas, deltas)
 
 
+def test_lightx2v_modulation_deltas(tmp_path):
+    block, head = torch.randn(1, 6, 32), torch.randn(1, 2, 32)
+    save_file({"diffusion_model.blocks.1.diff_m": block, "diffusion_model.head.diff_m": head}, tmp_path / "in")
+    deltas = lora_files.read(tmp_path / "in", WAN_SHAPES, WAN).deltas
+    torch.testing.assert_close(deltas, {"blocks.1.scale_shift_table": block, "scale_shift_table": head})
+
+
 Q = "transformer.blocks.0.attn1.to_q"
 BAD = {
     "1 of 3 keys": {"lora_te_layers_0_q_proj.lora_up.weight": torch.ones(4, 2)},
