@@ -71,6 +71,9 @@ def main(cfg: Config) -> None:
     family = families.of(cfg.model, cfg.base_model)
     spec = family.read_spec(cfg.model, cfg.base_model)
     model = family.build(spec, ModelConfig(full=True), choose_component(cfg, spec))  # the architecture alone
+    if cfg.to == "merged":  # a Hub model's keys show only now
+        model.make_room(model.files())
+        model.check_files()
 
     experts = export.lora_folder(cfg.lora, spec, model.component)
     source = experts if cfg.expert and experts.is_dir() else cfg.lora

@@ -1,38 +1,45 @@
 """Finding a pipeline's files, in a folder or on the Hub. Configs come first, and weights only when they are needed."""
 
+import functools
 import hashlib
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError
+from safetensors import SafetensorError
 
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Spec
+from reeltune.common.models.tensor_files import json_object
 
 HINTS_FILE, HINTS_VERSION = "reeltune.json", 1
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_AGAIN = "Copy or download it again; in a Git clone, run `git lfs pull`."
+
+
+def from_hub(name: str, flag: str, kinds: str, **options: Any) -> Path:
+    """The snapshot of the repository `name`, which is no local path. `kinds` says what `flag` takes."""
+    missing, owner = f"{flag} {name}: no such folder or file", name.partition("/")[0]
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise UserError(f"{missing}. Give {kinds}.")
+    if Path(owner).is_dir():
+        raise UserError(f"{missing}. Give {kinds}. For a Hub id, start from a folder that has no {owner}/ in it.")
+    try:
+        return Path(snapshot_download(name, **options))
+    except Exception as error:  # its HTTP client, and so the errors, differ by version
+        raise UserError(
+            f"{missing}, and the Hub did not supply it ({_cause(error)}). "
+            "Check the spelling and the connection; for a private or gated one, run `hf auth login`."
+        ) from None
 
 
 def locate(name: str, flag: str = "--model") -> tuple[Path, str | None]:
     """The pipeline folder that `name` means, and its Hub id if it is one. Of a Hub model, only configs are fetched."""
     path, hub_id = Path(name).expanduser(), None
     if not path.exists():
-        if not _HUB_ID.fullmatch(name) or path.parent.is_dir():
-            raise UserError(f"{flag} {name}: no such folder. Give a diffusers pipeline folder or a Hub id.")
-        try:
-            path, hub_id = (
-                Path(snapshot_download(name, allow_patterns=["*config.json", "model_index.json", HINTS_FILE])),
-                name,
-            )
-        except (OSError, HfHubHTTPError) as error:
-            raise UserError(
-                f"{flag} {name}: no such folder, and the Hub did not supply it ({str(error).splitlines()[0]}). "
-                "Check the spelling, and run `hf auth login` for a gated model."
-            ) from error
+        configs = ["*config.json", "model_index.json", HINTS_FILE]
+        path, hub_id = from_hub(name, flag, "a diffusers pipeline folder or a Hub id", allow_patterns=configs), name
     if not (path / "model_index.json").is_file():
         raise UserError(
             f"{flag} {name} is not a diffusers pipeline folder: it has no model_index.json. Use the model's diffusers "
@@ -45,25 +52,42 @@ def locate(name: str, flag: str = "--model") -> tuple[Path, str | None]:
 def fetch(spec: Spec, component: str) -> Path:
     """The folder of one part of the pipeline, such as `vae`, downloaded first if the model is on the Hub."""
     if spec.hub_id:
-        try:
-            snapshot_download(spec.hub_id, revision=spec.folder.name, allow_patterns=[f"{component}/*"])
-        except (OSError, HfHubHTTPError) as error:
-            raise UserError(
-                f"Downloading {component} of {spec.hub_id} failed: {error}. Run again to resume."
-            ) from error
+        _download(spec.hub_id, spec.folder, component)
+    folder = _folder(spec, component)
+    if component.startswith("tokenizer"):  # without its vocabulary, transformers builds one that knows no word
+        if vocabulary := next((p for p in (folder / "tokenizer.json", folder / "vocab.json") if p.is_file()), None):
+            read_json(vocabulary)
+        elif not any(folder.glob("*.model")):
+            raise UserError(f"{folder} has no vocabulary, such as tokenizer.json. {_AGAIN}")
+    return folder
+
+
+@functools.cache  # the VAE is fetched for every sample, and each call draws progress bars
+def _download(hub_id: str, snapshot: Path, component: str) -> None:
+    try:
+        snapshot_download(hub_id, revision=snapshot.name, allow_patterns=[f"{component}/*"])
+    except Exception as error:
+        raise UserError(f"Downloading {component} of {hub_id} failed ({_cause(error)}). Run again to resume.") from None
+
+
+def _folder(spec: Spec, component: str) -> Path:
     if not (spec.folder / component).is_dir():
-        raise UserError(f"{spec.folder} has no {component} folder. Copy or download the whole pipeline.")
+        raise UserError(
+            f"{spec.hub_id or spec.folder} has no {component} folder, which this transformer needs. "
+            "Use its own pipeline, and copy or download all of it."
+        )
     return spec.folder / component
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Copy or download the model again.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object. Copy or download the model again.")
-    return content
+        return json_object(path.read_bytes(), path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path} ({error.strerror}). {_AGAIN}") from None
 
 
 def read_hints(folder: Path) -> dict[str, Any]:
@@ -96,7 +120,8 @@ def fingerprint(*paths: Path) -> str:
 def component_identity(spec: Spec, *components: str) -> str:
     """Changes when these parts of the pipeline do. It needs no download."""
     if spec.hub_id:
-        return f"{spec.hub_id}@{spec.folder.name}/{'+'.join(components)}"
+        parts = "+".join(_folder(spec, component).name for component in components)  # each has a config by now
+        return f"{spec.hub_id}@{spec.folder.name}/{parts}"
     return fingerprint(*(fetch(spec, component) for component in components))
 
 
@@ -105,8 +130,8 @@ def load_whole(cls: Any, spec: Spec, component: str, dtype: torch.dtype, tolerat
     folder = fetch(spec, component)
     try:
         model, report = cls.from_pretrained(folder, output_loading_info=True, dtype=dtype)
-    except OSError as error:
-        raise UserError(f"Cannot load {folder}: {error}") from error
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"Cannot load {folder} ({_cause(error)}). {_AGAIN}") from error
     if missing := sorted(set(report["missing_keys"]) - set(tolerate)):
-        raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Copy or download it again.")
+        raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {_AGAIN}")
     return model.eval().requires_grad_(False)

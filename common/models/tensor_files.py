@@ -17,7 +17,6 @@ from torch import Tensor
 from reeltune.common.errors import UserError
 
 VERSION = 1
-PICKLES = (".pt", ".pth", ".bin", ".ckpt")
 _STAMP = "reeltune"
 _WRAPPERS = ("module", "state_dict", "generator_ema", "generator", "generator_lora", "model")  # by preference
 
@@ -36,7 +35,7 @@ def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """A file's tensors and its header."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. Check the path, or download the file again.")
-    if path.suffix.lower() in PICKLES:
+    if is_pickle(path):
         return _open_pickle(path), {}
     try:
         file = safe_open(path, "pt")
@@ -48,6 +47,12 @@ def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         for name, view in views.items()
     }
     return tensors, file.metadata() or {}
+
+
+def is_pickle(path: Path) -> bool:
+    """By content: in the Hub's cache, a file's real name is its hash."""
+    start = _start(path)
+    return start[8:9] != b"{" and start.startswith((b"PK", b"\x80"))
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
@@ -79,14 +84,14 @@ def json_object(text: str | bytes, source: Path) -> dict[str, Any]:
     except ValueError:
         value = None
     if not isinstance(value, dict):
-        raise UserError(f"{source} holds damaged JSON. Copy or download it again.")
+        raise UserError(f"{source} holds damaged JSON. {_advice(source)}")
     return value
 
 
 def _open_pickle(path: Path) -> dict[str, Stored]:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError):
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError, SafetensorError):
         raise UserError(
             f"{path} is damaged, or holds objects other than tensors, which could run code when loaded. "
             f"Use a safetensors copy of it. {_advice(path)}"
@@ -102,12 +107,16 @@ def _dtype_name(tensor: Tensor) -> str:
     return f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.element_size()}"
 
 
-def _advice(path: Path) -> str:
+def _start(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            start = file.read(32)
-    except OSError:
-        return "Check that you may read it."
+            return file.read(32)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
+
+
+def _advice(path: Path) -> str:
+    start = _start(path)
     if start.startswith(b"version https://git-lfs"):
         return "It is a Git LFS pointer: run `git lfs pull`."
     if start.startswith(b"GGUF"):

@@ -48,7 +48,7 @@ def open_weights(path: Path, naming: Naming) -> Weights:
     for file in _files(path):
         tensors, header = tensor_files.open_file(file)
         metadata |= tensor_files.stamped_metadata(file, header)
-        if file.suffix.lower() in tensor_files.PICKLES and any(t.dtype.startswith("F8") for t in tensors.values()):
+        if tensor_files.is_pickle(file) and any(t.dtype.startswith("F8") for t in tensors.values()):
             raise UserError(f"{file} holds fp8 weights whose scales are kept elsewhere. {_UNQUANTISED}")
         if twice := stored.keys() & tensors.keys():
             raise UserError(f"{path} holds several copies of {min(twice)}. Pass the one file that you mean.")
@@ -59,6 +59,8 @@ def open_weights(path: Path, naming: Naming) -> Weights:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
+    if (path / "model_index.json").is_file():
+        raise UserError(f"{path} is a whole pipeline. Leave out --base-model, or pass its transformer folder.")
     for name in ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"):
         if (index := path / f"{name}.index.json").is_file():
             shards = tensor_files.json_object(index.read_bytes(), index).get("weight_map", {})

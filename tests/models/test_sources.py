@@ -1,0 +1,136 @@
+"""Models in the Hub's cache, laid out as the published ones are, and downloads that went wrong."""
+
+import hashlib
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from recipes import convert_lora, wan_lora
+from reeltune.common.errors import UserError
+from reeltune.common.models import sources, wan
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.wan.names import NAMING
+from reeltune.common.models.weight_files import open_weights
+from reeltune.common.run import cli
+from tests.models.foreign_files import original_checkpoint
+
+WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Puts a folder in an offline Hub cache, where each file is a link to a blob named by its hash."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def publish(folder, name):
+        repository = tmp_path / "hub" / f"models--someone--{name}"
+        snapshot = repository / "snapshots" / ("a" * 40)
+        for part in ("blobs", "refs"):
+            (repository / part).mkdir(parents=True)
+        (repository / "refs/main").write_text(snapshot.name)
+        for file in filter(os.path.isfile, folder.rglob("*")):
+            blob = shutil.copy(file, repository / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest())
+            (link := snapshot / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(os.path.relpath(blob, link.parent))
+        return snapshot
+
+    return publish
+
+
+def edit_json(path, drop=(), **changes):
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in drop} | changes))
+
+
+def edit_weights(path, prefix="", extra=None):
+    save_file({prefix + k.removeprefix(prefix): v for k, v in load_file(path).items()} | (extra or {}), path)
+
+
+def test_a_hub_model_in_the_published_layout_trains_as_a_folder_does(wan_folders, clips, publish, tmp_path):
+    old = shutil.copytree(wan_folders("i2v"), tmp_path / "old")  # as diffusers 0.33 and transformers 4 wrote it
+    edit_json(old / "model_index.json", ("transformer_2", "boundary_ratio", "expand_timesteps"))
+    edit_json(old / "transformer/config.json", ("pos_embed_seq_len",))
+    edit_json(old / "vae/config.json", ("scale_factor_spatial", "scale_factor_temporal", "is_residual", "patch_size"))
+    edit_json(old / "image_encoder/config.json", architectures=["CLIPVisionModelWithProjection"])
+    edit_weights(
+        old / "image_encoder/model.safetensors", "vision_model.", {"visual_projection.weight": torch.ones(4, 8)}
+    )
+    edit_weights(old / WEIGHTS, extra={"blocks.0.attn2.norm_added_q.weight": torch.ones(16)})
+    publish(old, "i2v")
+
+    def train(model, output):
+        flags = "--height 32 --width 32 --frames 5 --rank 2 --steps 1 --eval-every 0 --sample-every 0"
+        paths = ["--model", str(model), "--data", str(clips), "--output", str(output)]
+        wan_lora.main(cli.parse(wan_lora.Config, [*paths, *flags.split()]))
+        return load_file(output / "lora/pytorch_lora_weights.safetensors")
+
+    from_hub, from_folder = train("someone/i2v", tmp_path / "a"), train(wan_folders("i2v"), tmp_path / "b")
+    torch.testing.assert_close(from_hub, from_folder, rtol=0, atol=0)
+
+
+def test_a_pickle_in_the_hubs_cache(tiny_wan, publish, tmp_path):
+    weights = load_file(tiny_wan / WEIGHTS)
+    (tmp_path / "one").mkdir()
+    torch.save({"generator": original_checkpoint(weights, NAMING)}, tmp_path / "one/model.pt")
+    spec = wan.read_spec(str(publish(tmp_path / "one", "one") / "model.pt"), str(tiny_wan))
+    torch.testing.assert_close(dict(wan.build(spec, ModelConfig()).files()), weights)
+
+
+def test_a_merge_keeps_a_hub_models_extra_layers(tiny_wan, publish, tmp_path):
+    gates = {f"blocks.{n}.to_gate_compress.weight": torch.randn(32, 32) for n in (0, 1)}
+    gates |= {f"blocks.{n}.to_gate_compress.bias": torch.randn(32) for n in (0, 1)}
+    edit_weights(shutil.copytree(tiny_wan, tmp_path / "gated") / WEIGHTS, extra=gates)
+    publish(tmp_path / "gated", "gated")
+    save_file({"diffusion_model.blocks.0.self_attn.q.diff_b": torch.ones(32)}, tmp_path / "in")
+    convert_lora.main(convert_lora.Config(tmp_path / "in", tmp_path / "merged", "merged", "someone/gated"))
+    merged = open_weights(tmp_path / "merged/transformer", NAMING)
+    torch.testing.assert_close({name: merged[name] for name in gates}, gates)
+
+
+def test_a_base_model_without_the_image_encoder_is_refused_at_once(wan_folders, publish):
+    publish(wan_folders("t2v"), "t2v")
+    with pytest.raises(UserError, match="someone/t2v has no image_encoder"):
+        wan.Encoder(wan.read_spec(str(wan_folders("i2v") / "transformer"), "someone/t2v"))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("someone/typo", "the Hub did not supply"), ("someone/a--b", "the Hub did not supply"), ("here/x", "no here/")],
+)
+def test_a_name_that_is_no_model(publish, tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(UserError, match=message):
+        wan.read_spec(name)
+
+
+def test_a_download_that_breaks_off(tiny_wan, publish, monkeypatch):
+    def broken(*args, **options):
+        raise RuntimeError("connection reset")
+
+    publish(tiny_wan, "t2v")
+    spec = wan.read_spec("someone/t2v")
+    monkeypatch.setattr(sources, "snapshot_download", broken)
+    with pytest.raises(UserError, match=r"vae of someone/t2v failed .connection reset.. Run again"):
+        sources.fetch(spec, "vae")
+
+
+DAMAGE = {
+    "Cannot load .*git lfs pull": lambda folder: (folder / "text_encoder/model.safetensors").write_text(POINTER),
+    "Cannot load": lambda folder: edit_json(folder / "text_encoder/config.json", d_ff=32),
+    "Git LFS pointer": lambda folder: (folder / "tokenizer/tokenizer.json").write_text(POINTER),
+    "no vocabulary": lambda folder: (folder / "tokenizer/tokenizer.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_partly_downloaded_text_encoder_is_refused(tiny_wan, tmp_path, message):
+    DAMAGE[message](folder := shutil.copytree(tiny_wan, tmp_path / "model"))
+    with pytest.raises(UserError, match=message), wan.Encoder(wan.read_spec(str(folder))).text(torch.device("cpu")):
+        pass
