@@ -4,7 +4,6 @@ Columns are read straight from the memory-mapped table, undecoded, so embedded c
 """
 
 import glob
-import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -21,23 +20,6 @@ from reeltune.common.errors import UserError
 _HELD_OUT = ("validation", "val", "valid", "dev", "eval", "test")
 
 
-def download(source: str, flag: str) -> str:
-    """A Hub dataset as a local folder, which may be in any layout."""
-    missing = f"{flag} {source}: there is no such file or folder"
-    is_file = suffix(source) in MEDIA_SUFFIXES | text.TABLE_SUFFIXES | {".txt", ".parquet", ".tar"}
-    if is_file or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or os.path.isdir(source.split("/")[0]):
-        raise UserError(f"{missing}. Give a folder of clips with .txt captions, an index file or a Hub dataset id.")
-    import huggingface_hub
-
-    try:
-        return str(huggingface_hub.snapshot_download(source, repo_type="dataset"))
-    except Exception as error:  # its HTTP client, and so the errors, differ by version
-        raise UserError(
-            f"{missing}, and the Hub did not give a dataset of that name ({type(error).__name__}). "
-            "Check the spelling and the connection; for a private dataset, run `hf auth login`."
-        ) from None
-
-
 def choose_split(splits: Collection[str], source: str, wanted: Wanted) -> str:
     flag, usual = ("--val-split", _HELD_OUT) if wanted.held_out else ("--split", ("train",))
     for name in [wanted.split] if wanted.split else [*usual, *(splits if len(splits) == 1 else ())]:
@@ -52,8 +34,10 @@ def choose_split(splits: Collection[str], source: str, wanted: Wanted) -> str:
 def outside_split(files: list[str], root: str, wanted: Wanted) -> set[str]:
     """Splits are folders (`train/a.mp4`, `data/train/0.tar`) or begin a table's name (`data/train-00.parquet`)."""
     names = "|".join(map(re.escape, ["train", *_HELD_OUT, *filter(None, [wanted.split])]))
-    pattern = re.compile(rf"(?:data/)?({names})/|(?:.*/)?({names})(?:[-_.][^/]*)?\.(?:parquet|arrow|tar|csv|jsonl)$")
+    table = rf"(?:.*/)?({names})(?:[-_.][^/]*)?\.(?:parquet|arrow|tar|csv|tsv|jsonl)$"
+    pattern = re.compile(rf"(?:data/)?({names})/|{table}", re.I)
     splits = {path: match[1] or match[2] for path in files if (match := pattern.match(path, len(root) + 1))}
+    splits = {path: name if name == wanted.split else name.lower() for path, name in splits.items()}
     found = set(splits.values())
     if not found and not wanted.split:
         return set()

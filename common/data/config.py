@@ -82,7 +82,11 @@ class DataConfig:
     def check(self, spec: Spec) -> None:
         """Refuse what can be seen to be wrong without opening the data."""
         check_size(spec, *self.clip_size(spec))
-        self.sources()
+        for source in [name for name, _ in self.sources()] + [self.val_data] * bool(self.val_data):
+            if os.path.realpath(os.path.expanduser(str(source))) == os.path.realpath(self.output):
+                raise UserError(
+                    f"--output {self.output} is a data folder: its samples would become data. Pick another."
+                )
         for flag, value in (("--batch-size", self.batch_size), ("--grad-accum", self.grad_accum)):
             if value < 1:
                 raise UserError(f"{flag} must be at least 1, not {value}.")

@@ -10,6 +10,7 @@ from typing import Any
 
 from reeltune.common.data import text
 from reeltune.common.data.rows import LATENT_SUFFIXES, Cell, File, Media, Row, Unusable, suffix
+from reeltune.common.data.text import filled
 from reeltune.common.errors import UserError
 
 # Groups in order of preference. Two names of one group in a table are ambiguous.
@@ -92,13 +93,14 @@ class Finder:
             return File(os.path.abspath(path))
         for skip in range(len(parts)) if absolute else [0]:  # a moved dataset keeps the ends of its paths
             for base in self.bases:
-                if parts and (found := self._follow(base, parts[skip:])):
+                if parts and (found := self.follow(base, parts[skip:])):
                     if absolute and notes is not None:
                         notes.append(f"{cleaned} does not exist here; took {found}")
                     return File(found)
         raise Unusable(f"there is no {cleaned[:300]} in {self.bases[0]}", "Mend the path, or remove the row.")
 
-    def _follow(self, path: str, parts: list[str]) -> str | None:
+    def follow(self, path: str, parts: list[str]) -> str | None:
+        """What `parts` name below `path`, in any case."""
         for part in parts:
             if not os.path.exists(os.path.join(path, part)):
                 if path not in self._listings:
@@ -111,10 +113,6 @@ class Finder:
                 part = matches[0]
             path = os.path.join(path, part)
         return os.path.normpath(path)
-
-
-def filled(value: Any) -> bool:
-    return value is not None and not (isinstance(value, str) and not value.strip())
 
 
 def media(value: Any, find: Finder, notes: list[str] | None = None) -> Media:
@@ -147,7 +145,7 @@ def to_rows(records: Sequence[text.Record], source: str, find: Finder, wanted: W
         )
     last_column = [name for name in columns if name != text.SURPLUS][-1]
     others = {name: [s for s in spellings(name) if s in columns] for name in wanted.other_media}
-    no_caption = Unusable(
+    no_caption = Uncaptioned(
         f"{source} has no caption column under a usual name; it has: {listed(columns)}",
         "Name it with --caption-column, or give every clip one caption with --trigger.",
     )
@@ -178,7 +176,8 @@ def to_rows(records: Sequence[text.Record], source: str, find: Finder, wanted: W
                 caption = f"{caption}{record[text.SURPLUS]}"  # an unquoted caption with commas
             row.captions = text.captions(caption)
             if caption_column is None:
-                row.fault = _sidecar(row, no_caption)
+                row.captions = _sidecar(row, find, wanted)
+                row.fault = None if row.captions else no_caption
         except Unusable as fault:
             row.fault = fault.with_traceback(None)
     return rows
@@ -217,11 +216,20 @@ def json_caption(file: File, name: str, wanted: Wanted) -> tuple[str, ...]:
     return text.captions(record.get(wanted.caption(record, f"the .json file of {name}") or ""))
 
 
-def _sidecar(row: Row, missing: Unusable) -> Unusable | None:
-    """An index without captions leaves them to the .txt files."""
-    if os.path.isfile(path := os.path.splitext(row.name)[0] + ".txt"):
-        row.captions = text.read_caption(File(path))
-    return None if row.captions else Uncaptioned(missing.reason, missing.fix)
+def caption_endings(clip_ending: str) -> tuple[str, ...]:
+    """What may follow a clip's stem in the name of its caption file, by preference."""
+    return f"{clip_ending}.txt", ".txt", ".txt.txt", ".caption", ".caption.txt", ".prompt.txt"
+
+
+def _sidecar(row: Row, find: Finder, wanted: Wanted) -> tuple[str, ...]:
+    """An index without captions leaves them to the files beside the clips."""
+    if isinstance(clip := next(iter(row.media.values()), None), File):
+        folder, name = os.path.split(clip.path)
+        stem, ending = os.path.splitext(name)
+        for end in caption_endings(ending):
+            if path := find.follow(folder, [stem + end]):
+                return wanted.caption_files.read(File(path))
+    return ()
 
 
 class Uncaptioned(Unusable):

@@ -100,7 +100,7 @@ def read(path: Path, encoder: Encoder, size: Size, cache_folder: Path) -> list[R
     caption_column = next((column for group in index.CAPTION_COLUMNS for column in group if column in columns), None)
     if caption_column is None:
         raise UserError(f"--prompts {path} has no prompts. Write one a line, or a table with a `caption` column.")
-    if "image" not in _taken(encoder) and any(index.filled(r.get(s)) for r in records for s in media_columns["image"]):
+    if "image" not in _taken(encoder) and any(text.filled(r.get(s)) for r in records for s in media_columns["image"]):
         console.warn(f"{path} names start images, which this model does not take; only the captions are used.")
 
     find, requests = index.Finder(os.path.dirname(name), "."), []
@@ -116,7 +116,7 @@ def read(path: Path, encoder: Encoder, size: Size, cache_folder: Path) -> list[R
             media = {}
             for column in _taken(encoder):
                 from_video = media_columns["video"] if column == "image" and encoder.spec.needs_image else ()
-                if given := [record[s] for s in (*media_columns[column], *from_video) if index.filled(record.get(s))]:
+                if given := [record[s] for s in (*media_columns[column], *from_video) if text.filled(record.get(s))]:
                     media[column] = survey.look(index.media(given[0], find), encoder.spec.fps)
             own = (
                 _number(record, "num_frames", "frames") or size[0],
@@ -133,7 +133,7 @@ def read(path: Path, encoder: Encoder, size: Size, cache_folder: Path) -> list[R
 
 def _number(record: text.Record, *names: str) -> int | None:
     for name in names:
-        if index.filled(value := record.get(name)):
+        if text.filled(value := record.get(name)):
             try:
                 if float(str(value)) >= 1 and float(str(value)).is_integer():
                     return int(float(str(value)))

@@ -5,6 +5,7 @@ import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from reeltune.common import console
@@ -12,16 +13,22 @@ from reeltune.common.data import arrow, index, scenes, text
 from reeltune.common.data.index import Finder, Uncaptioned, Wanted, fold
 from reeltune.common.data.rows import LATENT_SUFFIXES, MEDIA_SUFFIXES, File, Row, Unusable, suffix
 from reeltune.common.errors import UserError
+from reeltune.common.models.sources import from_hub
 
 CLIP_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
 CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
+_CONTAINERS = text.TABLE_SUFFIXES | {".txt", ".parquet", ".arrow", ".tar"}
 _INDEX = re.compile(r"(metadata|captions|videos2caption)\.(csv|tsv|json|jsonl|parquet)")
 
 
 def read(source: str, wanted: Wanted, cache: Path) -> list[Row]:
     path = os.path.abspath(os.path.expanduser(source))
     if not source.strip() or not os.path.exists(path):
-        path = arrow.download(source, "--val-data" if wanted.held_out else "--data")
+        flag = "--val-data" if wanted.held_out else "--data"
+        kinds = "a folder of clips with .txt captions, an index file or a Hub dataset id"
+        if suffix(source) in MEDIA_SUFFIXES | _CONTAINERS:
+            raise UserError(f"{flag} {source}: no such folder or file. Give {kinds}.")
+        path = str(from_hub(source, flag, kinds, repo_type="dataset"))
     return scenes.gathered(_folder(path, wanted, cache) if os.path.isdir(path) else _file(path, wanted, cache))
 
 
@@ -88,7 +95,7 @@ def _files(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row
     for path in files:
         by_suffix[suffix(path)].append(path)
     clips = [path for ending in sorted(MEDIA_SUFFIXES) for path in by_suffix[ending]]
-    indexes = _indexes(files)
+    indexes = _indexes(files, wanted)
 
     if not indexes:
         if rows := scenes.read_longlive(files, root, wanted):
@@ -96,17 +103,19 @@ def _files(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row
         rows = _sidecars({path: File(path) for path in files}, wanted)
         rows += [row for path in by_suffix[".tar"] for row in _shard(path, wanted)]
         tables = by_suffix[".parquet"] or by_suffix[".arrow"]
-        if any(row.captions for row in rows):
-            if tables:  # other trainers keep their caches beside the clips
-                console.say(f"{root}: reading its captioned clips, not its tables, such as {tables[0]}.")
-            return rows
-        if tables:
+        captioned = any(row.captions for row in rows)
+        if tables and not captioned:
             return arrow.read(tables, _finder(root), wanted, cache)
-        indexes = [p for p in files if os.path.dirname(p) == root and suffix(p) in text.TABLE_SUFFIXES]
-        if len(indexes) != 1 or not _names_clips(indexes[0], wanted):  # a lone table under any name is the index
-            if 1 < len(indexes) < len(clips):
-                console.warn(f"{root} has several tables. To use one as the index, give it as --data.")
+        if tables:  # other trainers keep their caches beside the clips
+            console.say(f"{root}: reading its captioned clips, not its tables, such as {tables[0]}.")
+        if captioned and not any(isinstance(row.fault, Uncaptioned) for row in rows):
             return rows
+        indexes = _unusual_indexes(files, clips, root, wanted)
+        if captioned and indexes:
+            console.warn(f"{root}: reading the captions beside its clips. To read {indexes[0]}, give it as --data.")
+        if captioned or not indexes:
+            return rows
+        _check_one(root, indexes)
 
     rows = [row for path in indexes for row in _file(path, wanted, cache)]
     named = {m.path for row in rows for m in row.media.values() if isinstance(m, File)}
@@ -120,15 +129,39 @@ def _files(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row
     return rows + _sidecars(rest, wanted)
 
 
-def _names_clips(path: str, wanted: Wanted) -> bool:
+def _unusual_indexes(files: list[str], clips: list[str], root: str, wanted: Wanted) -> list[str]:
+    """The tables in `root`, under any name, that name clips; or else its only table, if that has captions."""
+    stems = {fold(os.path.splitext(path)[0]) for path in clips}
+    tables = [path for path in files if os.path.dirname(path) == root and suffix(path) in text.TABLE_SUFFIXES]
+    tables = [path for path in tables if suffix(path) != ".json" or fold(path[:-5]) not in stems]
+    found, known = [], wanted.known()
+    clip_columns = known.difference(*index.CAPTION_COLUMNS)
+    for path in tables:
+        try:
+            columns = {name for record in text.read_table(path, known) for name in record if text.filled(record[name])}
+        except Unusable:  # a broken table is reported when it is read; a stray .json is not data
+            columns = set() if suffix(path) == ".json" else known
+        if columns & (known if len(tables) == 1 else clip_columns):
+            found.append(path)
+    return found
+
+
+def _is_card(path: str, wanted: Wanted) -> bool:
+    """A metadata.json may describe the folder as a whole: one object, which names no clip."""
     try:
-        records = text.read_table(path, wanted.known())
+        records = text.read_table(path, ()) if suffix(path) == ".json" and os.path.getsize(path) < 2**20 else []
     except Unusable:
-        return suffix(path) != ".json"  # a broken table is reported when it is read; a stray .json is not data
-    return bool(records and wanted.known() & set(records[0]))
+        return False
+    return len(records) == 1 and (wanted.known() - {"description"}).isdisjoint(records[0])
 
 
-def _indexes(files: Iterable[str]) -> list[str]:
+def _check_one(folder: str, indexes: list[str]) -> None:
+    if len(indexes) > 1:
+        names = " and ".join(map(os.path.basename, indexes[:4]))
+        raise UserError(f"{folder} has more than one index: {names}. Give the one to use as --data.")
+
+
+def _indexes(files: Iterable[str], wanted: Wanted) -> list[str]:
     """The index of each folder that has one."""
     found = defaultdict(list)
     for path in files:
@@ -138,11 +171,9 @@ def _indexes(files: Iterable[str]) -> list[str]:
     chosen = []
     for folder, paths in found.items():
         # video.txt may be the caption of video.mp4, and merge.txt only points to a JSON file.
-        tables = [path for path in paths if suffix(path) != ".txt"]
+        tables = [path for path in paths if suffix(path) != ".txt" and not _is_card(path, wanted)]
         lists = [path for path in paths if suffix(path) == ".txt" and _lists_files(path)]
-        if len(paths := tables or lists[:1]) > 1:
-            names = " and ".join(map(os.path.basename, paths))
-            raise UserError(f"{folder} has more than one index: {names}. Give the one to use as --data.")
+        _check_one(folder, paths := tables or lists[:1])
         chosen += paths
     return chosen
 
@@ -177,7 +208,7 @@ def _two_lists(path: str, wanted: Wanted) -> list[Row]:
                 "Give each clip one line in both, and remove any title line."
             )
         records = [{"video": a, "caption": b} for a, b in zip(clips, captions, strict=True) if a or b]
-    return index.to_rows(records, path, _finder(folder), Wanted(other_media=wanted.other_media))
+    return index.to_rows(records, path, _finder(folder), replace(wanted, video_column=None, caption_column=None))
 
 
 def _untitled(lines: list[str], wanted: Wanted) -> list[str]:
@@ -223,7 +254,7 @@ def _shard(path: str, wanted: Wanted) -> list[Row]:
 def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
     """`a.mp4` with `a.txt`, and for models that take them `a.control_video.mp4` and the like."""
     beside: dict[str, File] = {}
-    clips = []
+    clips, unknown = [], []
     for name, file in files.items():
         ending = suffix(name)
         stem = name[: -len(ending)]
@@ -233,15 +264,20 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
             beside[fold(stem)] = file
         elif ending in MEDIA_SUFFIXES:
             clips.append((name, stem, ending))
+        elif ending and ending not in _CONTAINERS:
+            unknown.append((name, fold(stem)))
 
     rows = []
+    with_pixels = {fold(stem) for _, stem, ending in clips if ending not in LATENT_SUFFIXES}
     for name, stem, ending in clips:
         row = Row(name, media={"latents" if ending in LATENT_SUFFIXES else "video": files[name]})
         rows.append(row)
         key = fold(stem)
         row.media |= {column: beside[f"{key}.{column}"] for column in wanted.other_media if f"{key}.{column}" in beside}
         try:
-            endings = (f"{ending}.txt", ".txt", ".txt.txt", ".caption", ".caption.txt", ".prompt.txt")
+            if ending in LATENT_SUFFIXES and key in with_pixels:  # another trainer's cache, perhaps not normalised
+                raise Unusable("the clip of the same name is used instead", "To train on it, move that clip away.")
+            endings = index.caption_endings(ending)
             if caption := next((beside[key + e] for e in endings if key + e in beside), None):
                 row.captions = wanted.caption_files.read(caption)
             elif f"{key}.json" in beside:
@@ -253,6 +289,6 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
                 raise Uncaptioned("its caption file is empty" if caption else "it has no caption", where)
         except Unusable as fault:
             row.fault = fault.with_traceback(None)
-        except OSError as error:
-            row.fault = Unusable(f"its caption cannot be read ({error.strerror})", "Check the file.")
-    return rows
+    stems = {fold(stem) for _, stem, _ in clips}
+    fault = Unusable("it has a caption, but is no kind of clip that can be read", "Convert it to mp4, JPEG or PNG.")
+    return rows + [Row(name, fault=fault) for name, key in unknown if f"{key}.txt" in beside and key not in stems]

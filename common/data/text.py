@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -62,12 +63,9 @@ def read_lines(path: str | Path) -> list[str]:
 
 def read_caption(file: File) -> tuple[str, ...]:
     limit = 4 * MAX_CAPTION + 4
-    try:
-        with file.open() as stream:
-            raw = stream.read(4096)  # asking for the limit at once would allocate it for every file
-            raw += stream.read(limit) if len(raw) == 4096 else b""
-    except OSError as error:
-        raise Unusable(f"its caption cannot be read ({error.strerror})", "Check the file's permissions.") from None
+    with file.open() as stream:
+        raw = stream.read(4096)  # asking for the limit at once would allocate it for every file
+        raw += stream.read(limit) if len(raw) == 4096 else b""
     if len(raw) > limit:
         raise Unusable(*_TOO_LONG)
     try:
@@ -85,9 +83,19 @@ class CaptionFiles:
         self.current: dict[str, Any] = {}
 
     def read(self, file: File) -> tuple[str, ...]:
-        stamp = cache.key(file.stamp())
-        found = self.current[stamp] = self.known.get(stamp) or list(read_caption(file))
+        try:
+            stamp = cache.key(file.stamp())
+            found = self.current[stamp] = self.known.get(stamp) or list(read_caption(file))
+        except OSError as error:
+            raise Unusable(f"its caption cannot be read ({error.strerror})", "Check the file.") from None
         return tuple(found)
+
+
+def filled(value: Any) -> bool:
+    """pandas writes an empty cell as NaN."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
 def captions(value: Any) -> tuple[str, ...]:
@@ -97,7 +105,7 @@ def captions(value: Any) -> tuple[str, ...]:
         item = decode(item) if isinstance(item, bytes) else item
         if isinstance(item, dict | list):
             raise Unusable("the caption is not text", "Choose a column of text with --caption-column.")
-        text = "" if item is None else str(item)
+        text = str(item) if filled(item) else ""
         if len(text) > MAX_CAPTION:
             raise Unusable(*_TOO_LONG)
         text = _INVISIBLE.sub("", text)

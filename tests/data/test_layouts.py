@@ -259,7 +259,7 @@ def test_a_hub_id_is_read_from_the_hubs_cache(tmp_path, expected, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     torch.testing.assert_close(everything(prepare(tmp_path, "someone/clips", batch_size=2)), expected)
-    with pytest.raises(UserError, match="no such file or folder, and the Hub"):
+    with pytest.raises(UserError, match="no such folder or file, and the Hub"):
         prepare(tmp_path, "someone/other")
 
 
@@ -340,6 +340,71 @@ def test_another_trainers_cache_beside_the_clips_is_not_data(tmp_path):
     save(root / "cache/wan/metadata/grouped.arrow", "theirs")
     save_file({"latents_3x4x4": torch.zeros(3, 3, 4, 4)}, root / "a_0032x0032_wan.safetensors")
     assert len(prepare(tmp_path, root, trigger="SKS")) == 3
+
+
+def test_latents_beside_their_clip_are_not_a_second_sample(tmp_path):
+    sidecars(root := tmp_path / "data")
+    torch.save(torch.zeros(3, 3, 4, 4), root / "a.pt")
+    assert len(prepare(tmp_path, root)) == 3
+    assert "clip of the same name" in report(tmp_path)["a.pt"]["reason"]
+
+
+def test_a_captioned_file_of_an_unknown_kind_is_reported(tmp_path):
+    sidecars(root := tmp_path / "data")
+    for name in ("old.vob", "old.txt", "a.wav", "notes.docx", "README.txt"):
+        save(root / name, "x")
+    prepare(tmp_path, root)
+    assert [name for name, entry in report(tmp_path).items() if entry["status"] == "rejected"] == ["old.vob"]
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"metadata.json": '{"name": "pets", "description": "My pets", "version": 1}'},
+        {"videos.txt": "\n".join(CAPTIONS)},
+        {"metadata.csv": "\n".join(["file_name", *CAPTIONS])},
+    ],
+)
+@pytest.mark.parametrize("ending", [".TXT", ".caption"])
+def test_sidecars_count_beside_a_table_without_captions(tmp_path, expected, others, ending):
+    sidecars(root := tmp_path / "data", caption_ending=ending)
+    for name, content in others.items():
+        save(root / name, content)
+    torch.testing.assert_close(everything(prepare(tmp_path, root, batch_size=2)), expected)
+
+
+def test_an_index_under_any_name_is_never_passed_over_in_silence(tmp_path, expected, capsys):
+    root = indexed("pets.csv", as_csv(records()))(tmp_path / "data")
+    save(root / "validation.json", '{"data": [{"caption": "a dog", "video_path": null}]}')
+    torch.testing.assert_close(everything(prepare(tmp_path, root, batch_size=2)), expected)
+    second = save(root / "more.json", json.dumps(records()))
+    with pytest.raises(UserError, match=r"more than one index: more.json and pets.csv"):
+        prepare(tmp_path, root, trigger="SKS")
+    second.unlink()
+    save(root / "a.txt", "one sidecar")
+    assert len(prepare(tmp_path, root)) == 1
+    assert "pets.csv, give it as --data" in "".join(capsys.readouterr())
+
+
+def test_a_missing_value_from_pandas_is_no_caption(tmp_path):
+    rows = [
+        {"video": "a.mp4", "caption": float("nan")},
+        {"video": "猫.mp4", "caption": "a cat", "scene_id": float("nan")},
+    ]
+    prepare(tmp_path, indexed("metadata.json", json.dumps(rows))(tmp_path / "data"), encoder := Encoder())
+    assert encoder.captions == ["", "a cat"]
+
+
+def test_splits_in_capitals(tmp_path):
+    sidecars(root := tmp_path / "data", folders=("Train", "Train", "Test"))
+    assert len(prepare(tmp_path, root)) == 2
+    assert len(prepare(tmp_path, root, split="Test")) == len(prepare(tmp_path, root, split="test")) == 1
+
+
+def test_the_run_folder_may_not_be_the_data(tmp_path):
+    sidecars(root := tmp_path / "data")
+    with pytest.raises(UserError, match="is a data folder"):
+        prepare(tmp_path, root, output=root)
 
 
 def test_a_run_folder_and_the_cache_inside_the_data_are_not_data(tmp_path):

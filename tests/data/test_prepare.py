@@ -89,7 +89,7 @@ def test_the_report_names_each_file_and_bad_ones_do_not_stop_the_run(tmp_path, f
         ({"holdout": 3}, "leaves none of the 3"),
         ({"holdout": float("nan")}, "--holdout"),
         ({"holdout": 1, "val_data": "x"}, "Give one"),
-        ({"val_data": "/no/such/folder"}, "--val-data /no/such/folder: there is no such"),
+        ({"val_data": "/no/such/folder"}, "--val-data /no/such/folder: no such folder"),
         ({"prompts": Path("none.txt")}, "--prompts none.txt"),
     ],
 )
