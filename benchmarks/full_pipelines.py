@@ -2,11 +2,12 @@
 
     python -m benchmarks.full_pipelines wan-1.3b /some/folder --text-layers 1
 
-It needs a GPU to draw the weights on, and little memory: they go to disk a shard at a time.
+It needs a GPU to draw the weights on, and little memory: they go to disk shard by shard.
 """
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,19 +66,23 @@ def _write_weights(model: nn.Module, stem: Path, dtype: torch.dtype) -> None:
     shards: list[dict[str, tuple[int, ...]]] = []
     size = _SHARD
     for name, parameter in model.named_parameters():
+        if name == "encoder.embed_tokens.weight":  # UMT5's second name for `shared`
+            continue
         if size >= _SHARD:
             shards.append({})
             size = 0
         shards[-1][name] = tuple(parameter.shape)
         size += parameter.numel()
-    device, index = torch.device("cuda" if torch.cuda.is_available() else "cpu"), {}
-    for number, shapes in enumerate(shards):
-        file = f"{stem.name}-{number:05}.safetensors"
-        weights = {
-            name: full_size.random_weight(name, shape, device).to("cpu", dtype) for name, shape in shapes.items()
-        }
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    files = [f"{stem.name}-{number:05}.safetensors" for number in range(len(shards))]
+
+    def write_shard(file: str, shapes: dict[str, tuple[int, ...]]) -> None:
+        weights = {name: full_size.random_weight(name, shape, device).to(dtype).cpu() for name, shape in shapes.items()}
         save_file(weights, stem.with_name(file), {"format": "pt"})
-        index |= dict.fromkeys(shapes, file)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_shard, files, shards))
+    index = {name: file for file, shapes in zip(files, shards, strict=True) for name in shapes}
     stem.with_suffix(".safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 

@@ -42,6 +42,8 @@ def main(cfg: Config, on_line: Callable[[str, psutil.Process], None] = lambda li
     recipe, model, flags = JOBS[cfg.job]
     if not (cfg.work / "model").exists():
         full_pipelines.write(model, cfg.work / "model")
+    if (cfg.work / "run").exists():
+        sys.exit(f"{cfg.work / 'run'} is left from an earlier run. Delete it, or pick another --work.")
     prompt = {"caption": "a street", "num_inference_steps": cfg.sample_steps}
     (cfg.work / "prompts.json").write_text(json.dumps({"data": [prompt]}))
     paths = {"model": "model", "output": "run", "cache": "cache", "prompts": "prompts.json"}

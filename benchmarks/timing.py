@@ -1,10 +1,12 @@
 """Timing a step on a GPU, and its peak memory."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import psutil
 import torch
@@ -46,6 +48,7 @@ def measure(build: Callable[[], Step], repeats: int, show_profile: bool = False)
         times.append(time.perf_counter() - start)
     host = psutil.Process().memory_info()
     peaks = torch.cuda.max_memory_reserved() / card.GIB, (host.rss - host.shared) / card.GIB
+    assert all(map(math.isfinite, chain(*losses))), f"a step was not finite: {losses}"
     result = Result(statistics.median(times[1:]), times[0], *peaks, losses[0])
     if show_profile:
         with profile(activities=[ProfilerActivity.CUDA]) as recorded:

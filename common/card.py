@@ -43,13 +43,18 @@ def share_in_use(device: torch.device) -> float:
 
 
 def host_limit() -> int:
-    """The bytes of host memory that this process can still take, within its container's limit if it has one."""
+    """This process's share of `host_free`."""
+    return host_free() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def host_free() -> int:
+    """The bytes of host memory that can still be taken, within the container's limit if there is one."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):
         group = Path("/sys/fs/cgroup")
         used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
         free = min(free, int((group / "memory.max").read_text()) - int(used))
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return free
 
 
 def place_encoder(model: nn.Module, device: torch.device) -> None:

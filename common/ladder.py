@@ -8,6 +8,7 @@ from reeltune.common.card import GIB
 from reeltune.common.memory import Footprint, Rung
 
 _PROCESS = 4 * GIB  # of the host: Python, the libraries, batches and a checkpoint on its way to disk
+_TILED_DECODE = 3 * GIB
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,16 @@ class Demand:
     """Of one activation for every token of the largest batch."""
     trains: bool = True
     takes_turns: bool = False
+
+    @property
+    def forward_bytes(self) -> int:
+        """The activations of a pass without gradients."""
+        return self.token_bytes * max(block.whole for block in self.footprints) // 2
+
+    @property
+    def sample_bytes(self) -> int:
+        """Such a pass, or decoding its result in tiles. Only a released model's picture needs whole tiles."""
+        return max(self.forward_bytes, min(_TILED_DECODE, 64 * self.forward_bytes))
 
 
 @dataclass(frozen=True)
@@ -41,10 +52,13 @@ class Plan:
         return f"Memory plan {self.rung}: {self.summary}. A step takes {estimate}."
 
 
-def choose(demands: Sequence[Demand], device_room: int, host_room: int, named: Rung | None = None) -> Plan:
+def choose(
+    demands: Sequence[Demand], device_room: int, host_room: int, named: Rung | None = None, spare: int = 0
+) -> Plan:
     """The first plan that fits, or else the nearest: the caller compares its estimates with the limits.
 
-    A `named` rung is taken whether or not it is needed, and applies to every block.
+    A `named` rung is taken whether or not it is needed, and applies to every block. Between steps, the weights
+    leave `spare` bytes of the device for sampling.
     """
     if named:
         return _plan(demands, named, 1.0 if named in ("stream", "lean") else 0.0, device_room, frugal=named != "keep")
@@ -53,7 +67,7 @@ def choose(demands: Sequence[Demand], device_room: int, host_room: int, named: R
     steps: list[tuple[Rung, float]] = [("keep", 0.0), ("offload", 0.0)]
     steps += [("stream", share) for share in shares[1:]] + [("lean", share) for share in shares]
     plans = [_plan(demands, rung, share, device_room) for rung, share in steps]
-    fitting = [plan for plan in plans if plan.device_bytes <= device_room] or plans[-1:]
+    fitting = [plan for plan in plans if plan.device_bytes <= device_room and plan.budget >= spare] or plans[-1:]
     thriftiest = min(fitting, key=lambda plan: plan.host_bytes)
     return next((plan for plan in fitting if plan.host_bytes <= host_room), thriftiest)
 
@@ -76,9 +90,11 @@ def _plan(demands: Sequence[Demand], rung: Rung, share: float, room: int, frugal
             keeps = memory.plan(demand.footprints, demand.token_bytes, budget, rung)
             uses.append((*(demand.token_bytes * size for size in memory.held(demand.footprints, keeps)), keeps))
         else:
-            uses.append((demand.token_bytes * max(block.whole for block in demand.footprints) // 2, 0, []))
+            uses.append((demand.forward_bytes, 0, []))
     activations, offloaded, keeps = max(uses, key=lambda use: use[0])
     summary = memory.describe(keeps)
     if any(streamed):
         summary += f"; {max(streamed)} of {max(len(d.movable) for d in demands)} blocks streamed from the host"
+    elif share:
+        summary += "; nothing is streamed, since these weights train or are sharded"
     return Plan(rung, streamed, budget, weights + activations, on_host + offloaded, summary)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from reeltune.common import card
 from reeltune.common.errors import UserError
 
+_WAYS_OUT = "Free some memory, pass --base-precision fp8, or shard the model over several GPUs."
 _ALIGNMENT = 256  # bytes; matrix kernels are fastest on weights that start at such an address
 
 
@@ -221,13 +222,12 @@ def _pack(parameters: list[nn.Parameter]) -> torch.UntypedStorage:
 
 def _pinned(size: int, device: torch.device) -> Tensor:
     """Pinned in place: PyTorch's pinned allocator rounds up to a power of two, half as much again for a 14B block."""
+    if device.type == "cuda" and size > card.host_free() - 2 * card.GIB:  # or the system would kill the process
+        raise UserError(f"The host has too little free memory for what the GPU cannot hold. {_WAYS_OUT}")
     host = torch.zeros(size, dtype=torch.uint8)  # on all cores; pinning untouched pages takes them one by one
     if device.type == "cuda":
         if code := int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), size, 0)):
-            raise UserError(
-                f"Pinning host memory failed (CUDA error {code}). Free some memory, pass --base-precision fp8, or "
-                "shard the model over several GPUs."
-            )
+            raise UserError(f"Pinning host memory failed (CUDA error {code}). {_WAYS_OUT}")
         weakref.finalize(host, _unpin, host.untyped_storage(), device).atexit = False
     return host
 

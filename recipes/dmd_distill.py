@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from reeltune import ASSETS
-from reeltune.common import data, distill, rng, schedulers, sparse
+from reeltune.common import console, data, distill, rng, schedulers, sparse
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.wan import trio
@@ -52,7 +52,7 @@ class Config(TrainConfig, sparse.SparseConfig):
     export_every: int = 0
     """Steps between copies of the student alone in exports/, which are never rotated away; 0 makes none."""
 
-    fixed: ClassVar = (*TrainConfig.fixed, "timesteps", "teacher", "critic", "style_lora", "sparsity")
+    fixed: ClassVar = (*TrainConfig.fixed, "timesteps", "sparsity")
 
 
 class Network:
@@ -154,6 +154,14 @@ class Distillation:
             logged | stats | {"critic_loss": stats["loss"]} | {f"{role.name}_updates": role.updates for role in roles}
         )
 
+    def steps_of_every_role(self) -> list[int]:
+        """The first steps that, between them, update each expert of the student and of the critic."""
+        first: dict[Role, int] = {}
+        for step in range(self.cfg.generator_every, 100 * self.cfg.generator_every, self.cfg.generator_every):
+            first.setdefault(self.student.role_at(self.branch(step, "generator").sigmas[-1]), step)
+            first.setdefault(self.critic.role_at(self.branch(step, "critic").score), step)
+        return sorted(set(first.values()))
+
     def fixed_loss(self, batch: data.Batch, sigma: Tensor) -> Loss:
         """The generator loss of the student's last step, with teacher and critic at a given level."""
         branch = Branch(tuple(t / 1000 for t in self.cfg.timesteps), sigma[0].item(), (0.0, 1.0))
@@ -178,6 +186,8 @@ def check(cfg: Config, spec: wan.WanSpec) -> None:
             raise UserError(f"{flag} is {value}; it must be above 0.")
     if not 1 <= cfg.guidance < float("inf"):
         raise UserError(f"--guidance is {cfg.guidance}; it must be 1 (no guidance) or more.")
+    if 0 < cfg.steps < cfg.generator_every:
+        console.warn(f"The student's first update is at step {cfg.generator_every}, after --steps {cfg.steps}.")
 
 
 def main(cfg: Config) -> None:
@@ -186,7 +196,7 @@ def main(cfg: Config) -> None:
     check(cfg, spec)
     parts = trio.build(cfg, spec, teacher=cfg.teacher, critic=cfg.critic, style=cfg.style_lora)
 
-    with Run(cfg, spec, recipe="dmd_distill") as run:
+    with Run(cfg, spec, recipe="dmd_distill", inputs=trio.identities(*parts[1:], cfg.style_lora)) as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world, prompts_only_ok=True)
         student = Network(run, "student", parts[0], trains=True, dense=False)
         critic = Network(run, "critic", parts[1], trains=True, dense=True, lr=cfg.critic_lr, ema_decay=0, export=False)
@@ -196,7 +206,7 @@ def main(cfg: Config) -> None:
         sampler = distill.FewStepSampler(student.at, cfg.timesteps, decoder)
 
         # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(clips, rehearse=(cfg.generator_every,)):
+        for step in run.steps(clips, rehearse=dmd.steps_of_every_role()):
             for role in student.roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = {"timesteps": list(cfg.timesteps), **sparse.metadata(cfg.sparsity_at(step))}

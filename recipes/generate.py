@@ -6,6 +6,7 @@ python recipes/generate.py --high-noise-run runs/motion --low-noise-run runs/loo
 python recipes/generate.py --run runs/causal --prompt "first shot" --then "second shot" --frames 961
 """
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,7 @@ def for_expert(cfg: Config, which: str) -> Config:
     """The flags as they apply to the `high` or the `low` noise expert."""
     expert = wan.EXPERTS[which]
     run, loras = getattr(cfg, f"{which}_noise_run"), getattr(cfg, f"{which}_noise_lora")
-    if run and read_run(run).settings.get("experts") not in (which, "both"):
+    if run and read_run(run).settings.get("experts", "both") not in (which, "both"):
         raise UserError(f"--{which}-noise-run {run} did not train the {which}-noise expert. Pass a run that did.")
     own = with_run(cfg, run or cfg.any_run, trained=bool(run or cfg.run))
     for path in own.lora:
@@ -157,9 +158,9 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     timesteps, *others = (metadata.get("timesteps") for _, metadata in built.values())
     if any(other != timesteps for other in others):
         raise UserError("The two experts were not distilled for the same timesteps. Take both from one run.")
-    if timesteps and (cfg.steps is not None or cfg.guidance is not None):
+    if timesteps and (cfg.steps, cfg.guidance, flags.negative_prompt) != (None, None, None):
         raise UserError(
-            f"This student always takes {len(timesteps)} steps, unguided. Leave out --steps and --guidance."
+            f"A student takes its {len(timesteps)} steps, unguided. Leave out --steps, --guidance and --negative-prompt."
         )
     return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
 
@@ -200,6 +201,8 @@ def main(cfg: Config) -> None:
         raise UserError(f"--output {cfg.output} must name an .mp4 file.")
     if cfg.steps is not None and cfg.steps < 1:
         raise UserError(f"--steps is {cfg.steps}; it must be 1 or more.")
+    if not (math.isfinite(cfg.strength) and (cfg.guidance is None or 1 <= cfg.guidance < math.inf)):
+        raise UserError("--strength must be a finite number, and --guidance 1 (no guidance) or more.")
     # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
     causal_run = cfg.run is not None and "block_frames" in read_run(cfg.run).settings
     given_frame = causal_run or cfg.block_frames is not None

@@ -1,6 +1,7 @@
 """Memory plans move tensors about and recompute them, and change no result."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from reeltune.common.card import GIB
 from reeltune.common.memory import Footprint
 from reeltune.common.models import hunyuan, wan
 from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.wan.vae import Vae
 from tests import tiny, tiny_hunyuan
 from tests.models.test_wan_forward import inputs
 from tests.oracles import error, gradients, stir
@@ -154,6 +156,27 @@ def test_the_chosen_plan_fits_and_less_room_never_streams_less(room, host):
     assert plan.device_bytes <= room * GIB and plan.host_bytes <= host * GIB
     order = ["keep", "offload", "stream", "lean"]
     assert (order.index(roomier.rung), roomier.streamed) <= (order.index(plan.rung), plan.streamed)
+
+
+def test_a_run_on_stills_leaves_room_for_a_sample():
+    stills = replace(DEMAND, token_bytes=DEMAND.token_bytes // 21)
+    assert ladder.choose([stills], 14 * GIB, 64 * GIB).budget < DEMAND.sample_bytes
+    assert ladder.choose([stills], 14 * GIB, 64 * GIB, spare=DEMAND.sample_bytes).budget >= 3.1 * GIB
+
+
+def test_a_vae_that_runs_out_of_memory_turns_to_tiles(tiny_wan, monkeypatch, capsys):
+    vae = Vae(wan.read_spec(str(tiny_wan)), torch.device("cpu"))
+    latents, decode = torch.randn(tiny.CHANNELS, 2, 4, 4), vae.model.decode
+    expected = vae.decode(latents)
+
+    def short_of_memory(clip):
+        if not vae.model.use_tiling:
+            raise torch.OutOfMemoryError
+        return decode(clip)
+
+    monkeypatch.setattr(vae.model, "decode", short_of_memory)
+    assert torch.equal(vae.decode(latents), expected)  # smaller than a tile
+    assert "blended tiles" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,12 @@ class Clips:
         size = max((sample.bucket.size for sample in self._samples), key=math.prod)
         return self._cfg.batch_size, *self._encoder.spec.latent_shape(*size)
 
+    @property
+    def sample_shape(self) -> tuple[int, ...] | None:
+        """Of the largest sample's latents, if samples are made."""
+        sizes = [request.job.size for request in self._requests]
+        return self._encoder.spec.latent_shape(*max(sizes, key=math.prod)) if sizes else None
+
     def largest(self) -> Batch:
         """A micro-batch that needs as much memory as any."""
         sample = max(self._samples, key=lambda s: (math.prod(s.bucket.size), len(s.bucket.media)))

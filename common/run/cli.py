@@ -113,7 +113,8 @@ def _out_of_memory(error: Exception, names: set[str]) -> str:
     ways = ["lower --frames, --height or --width"]
     if "sp_size" in names:
         ways = [
-            "set --memory-gb a few GiB below what is free, which recomputes more",
+            "pass --memory-plan lean, which needs the least, or raise --memory-gb if you set it",
+            "pass --base-precision fp8, which halves the frozen weights",
             "lower --batch-size and raise --grad-accum",
             *ways,
             "on several GPUs, shard the weights with accelerate_configs/fsdp2.yaml and the clip with --sp-size",

@@ -88,7 +88,7 @@ class TrainConfig(ModelConfig, DataConfig):
             return step / self.warmup_steps
         if self.lr_schedule == "constant":
             return 1.0
-        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        done = (step - 1 - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2
 
     def settings(self) -> dict[str, Any]:

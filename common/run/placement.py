@@ -104,10 +104,10 @@ class Placement:
         if model.base_precision != "bf16":
             console.say(f"{name}: {quant.describe(model.units())}")
 
-    def plan_memory(self, latent_shape: tuple[int, ...] | None) -> None:
-        """Choose and print the memory plan for batches up to this shape, and set the loaded models to it."""
+    def plan_memory(self, latent_shape: tuple[int, ...] | None, sample_shape: tuple[int, ...] | None = None) -> None:
+        """Choose, print and apply the memory plan for batches and samples up to these shapes."""
         world, cfg = self._setup.world, self._cfg
-        plan = self._plan(latent_shape) if latent_shape else None
+        plan = self._plan(latent_shape, sample_shape) if latent_shape else None
         if plan and (world.device.type == "cuda" or cfg.dry_run or cfg.memory_plan != "auto"):
             console.say(str(plan))
         if cfg.dry_run:
@@ -118,6 +118,7 @@ class Placement:
         coming = max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
         if world.device.type == "cuda":
             room = memory.activation_budget(world.device, cfg.memory_gb, coming + self._shuttle.absent_bytes())
+            room = min(room, plan.budget) if plan else room
         else:
             room = max(0, int(cfg.memory_gb * GIB if cfg.memory_gb else self._host_room / 2) - coming)
         budget = min(world.gather_objects(room, "planning memory"))  # ranks must agree, to recompute alike
@@ -125,7 +126,7 @@ class Placement:
             backend.raw.activation_budget = budget if cfg.memory_plan in ("auto", "keep") else 0
             backend.raw.rung = plan.rung if plan else "keep"
 
-    def _plan(self, latent_shape: tuple[int, ...]) -> ladder.Plan:
+    def _plan(self, latent_shape: tuple[int, ...], sample_shape: tuple[int, ...] | None) -> ladder.Plan:
         world, cfg = self._setup.world, self._cfg
         weight_shards, _ = self._backend.shards(self._setup)
         demands = []
@@ -144,7 +145,8 @@ class Placement:
             return ladder.choose(demands, self._host_room // 2, self._host_room, named or "keep")
         rooms = world.gather_objects((int(card.USABLE * limit), self._host_room), "measuring memory")
         room, host_room = (min(sizes) for sizes in zip(*rooms, strict=True))
-        plan = ladder.choose(demands, room, host_room, named)
+        sampling = [self.blank(model).demand(sample_shape).sample_bytes for model in self._wants if sample_shape]
+        plan = ladder.choose(demands, room, host_room, named, spare=max(sampling, default=0))
         if plan.host_bytes > host_room and world.device.type == "cuda" and not cfg.dry_run:
             raise UserError(
                 f"{plan} The host has only {host_room / GIB:.0f} GiB free. Pass --base-precision fp8, or lower "

@@ -16,7 +16,7 @@ from typing import Any, Self
 import psutil
 import torch
 
-from reeltune.common import console, data
+from reeltune.common import attention, console, data
 from reeltune.common.errors import UserError
 from reeltune.common.memory import GIB
 from reeltune.common.models.spec import Spec
@@ -38,7 +38,9 @@ class Run:
     Every rank makes the same calls, in the same order.
     """
 
-    def __init__(self, cfg: TrainConfig, spec: Spec, *, recipe: str) -> None:
+    def __init__(self, cfg: TrainConfig, spec: Spec, *, recipe: str, inputs: Mapping[str, str] | None = None) -> None:
+        """`inputs` identifies, by flag, further files that must be the same when the run resumes."""
+        self._inputs = dict(inputs or {})
         self.cfg, self.spec, self.recipe, self.folder = cfg, spec, recipe, Path(cfg.output)
         self.metadata: dict[str, Any] = {}
         """JSON values that every export carries."""
@@ -55,6 +57,9 @@ class Run:
         self.world = self._setup.world
         with ExitStack() as stack:
             stack.callback(self.world.watchdog.stop)
+            attention.choose(
+                self.cfg.attention, self.spec.config["attention_head_dim"], self._setup.dtype, self.world.device
+            )
             self._placement = Placement(self._setup, self.cfg)
             console.say(f"{self.recipe}: {self._placement.describe()}")
             stack.enter_context(folder.locked(self.folder, self.world))
@@ -135,7 +140,9 @@ class Run:
         Memory is planned for the largest of `clips`. On a GPU the steps `rehearse`, which between them should update
         every role, first run on those clips and are discarded, so that a lack of memory shows at once.
         """
-        self._placement.plan_memory(clips.largest_shape if clips else None)
+        self._placement.plan_memory(
+            *((clips.largest_shape, getattr(clips, "sample_shape", None)) if clips else (None,))
+        )
         if self.cfg.dry_run:
             return
         first = self._begin()
@@ -280,6 +287,7 @@ class Run:
         return {
             "recipe": self.recipe,
             "--model": self.spec.identity,
+            **self._inputs,
             **{flag(name): settings[name] for name in self.cfg.fixed},
             "global batch": self.cfg.batch_size * self.cfg.grad_accum * self.world.dp_size,
         }

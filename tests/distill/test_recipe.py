@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import WanPipeline
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from recipes import dmd_distill, generate, wan_lora
 from reeltune.common.errors import UserError
@@ -77,7 +77,7 @@ def test_each_role_updates_in_its_turn_and_the_base_never(distil, tiny_wan, monk
 
 @pytest.mark.parametrize("from_clips", [True, False])
 def test_a_shared_base_trains_like_three_models(distil, tiny_wan, clips, prompts, from_clips):
-    flags = "--steps 6 --generator-every 2 --save-every 2 --keep-checkpoints 0 --memory-gb 1e-6 --batch-size 2"
+    flags = "--steps 6 --generator-every 2 --save-every 2 --keep-checkpoints 0 --memory-plan recompute --batch-size 2"
     data = clips if from_clips else prompts
     separate = distil("separate", f"{flags} --teacher {tiny_wan} --critic {tiny_wan}", data=data)
     compare.assert_same_training(distil("shared", flags, data=data), separate)
@@ -105,6 +105,26 @@ def test_style_and_student_leave_in_one_file(distil, tiny_wan):
     on_merged = distil("on-merged", flags, model=run.parent / "merged")
     both, alone = changes(run / LORA), changes(on_merged / LORA)
     assert error({key: both[key] - change for key, change in changes(style / LORA).items()}, alone) < 1e-2
+
+
+def test_a_style_that_changed_or_cannot_be_exported_is_refused(distil, tmp_path):
+    style = distil("style", "--steps 1", recipe=wan_lora)
+    distil("run", f"--steps 1 --style-lora {style}")
+    distil("style", "--steps 2", recipe=wan_lora)
+    with pytest.raises(UserError, match="--style-lora"):
+        distil("run", f"--steps 2 --style-lora {style}")
+
+    with pytest.raises(UserError, match="needs sparse attention"):
+        distil("dense", f"--style-lora {distil('sparse', '--steps 1 --sparsity 0.5', recipe=wan_lora)}")
+    save_file({"diffusion_model.blocks.0.self_attn.q.diff_b": torch.ones(32)}, tmp_path / "bias.safetensors")
+    with pytest.raises(UserError, match="also changes whole weights"):
+        distil("biased", f"--style-lora {tmp_path}/bias.safetensors")
+
+
+def test_a_single_file_serves_as_the_teacher(distil, tiny_wan):
+    file = tiny_wan / "transformer" / "diffusion_pytorch_model.safetensors"
+    runs = [distil(str(i), f"--steps 5 {flags}") for i, flags in enumerate(["", f"--teacher {file}"])]
+    compare.assert_identical(*runs)
 
 
 def test_two_experts_are_routed_by_timestep(distil, wan_folders, prompts, monkeypatch):
@@ -149,7 +169,7 @@ def test_samples_generate_and_the_documented_stock_code_agree(distil, tiny_wan, 
     write_video = generate.data.write_video
     monkeypatch.setattr(generate.data, "write_video", lambda *args: (written.append(args[1]), write_video(*args)))
     generate.main(
-        cli.parse(generate.Config, f"--run {run} --output {tmp_path}/out.mp4 --prompt".split() + ["a red square"])
+        cli.parse(generate.Config, [*f"--run {run} --output {tmp_path}/out.mp4 --prompt".split(), "a red square"])
     )
     assert np.array_equal(frames(tmp_path / "out.mp4"), frames(run / "samples" / "step-000004" / "00.mp4"))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora, wan
+from reeltune.common.models import lora, lora_files, sources, wan
 from reeltune.common.models.layers import Adapters
 from reeltune.common.models.wan.vae import statistics
 
@@ -35,6 +35,12 @@ def build(
     if style and cfg.full and cfg.init_lora and not teacher:
         raise UserError("With --full, the student starts from --style-lora or from --init-lora. Give only one.")
 
+    files = [file for component in teacher_spec.transformers if (file := _file(style, teacher_spec, component))]
+    if any(lora_files.read_metadata(file).get("sparsity") is not None for file in files):
+        raise UserError(
+            f"--style-lora {style} needs sparse attention, and the teacher is dense. Train it without --sparsity."
+        )
+
     def load(spec: wan.WanSpec, cfg: Any, start: Path | None = None) -> Models:
         return {c: wan.build(spec, replace(cfg, init_lora=_file(start, spec, c)), c) for c in spec.transformers}
 
@@ -44,6 +50,11 @@ def build(
     def styled(spec: wan.WanSpec, models: Models, wanted: bool = True) -> Models:
         for component, model in models.items():
             if wanted and (file := _file(style, spec, component)):
+                if not (cfg.full or teacher) and lora.read(model, file).deltas:
+                    raise UserError(
+                        f"--style-lora {file} also changes whole weights, which the exported LoRA could not hold. "
+                        "Merge it into the model with recipes/convert_lora.py, and distil that."
+                    )
                 lora.apply(model, file, adapter="style")
         return models
 
@@ -62,11 +73,19 @@ def build(
     )
 
 
+def identities(critic: Part, teacher: Part, style: Path | None) -> dict[str, str]:
+    """What a resume compares, by content."""
+    files = [_file(style, teacher.spec, component) for component in teacher.spec.transformers]
+    styles = sources.fingerprint(*(lora_files.find(file) for file in files if file))
+    return {"--critic": critic.spec.identity, "--teacher": teacher.spec.identity, "--style-lora": styles}
+
+
 def _other(model: str | None, flag: str, student: wan.WanSpec) -> wan.WanSpec:
     if model is None:
         return student
     try:
-        spec = wan.read_spec(model)
+        single_file = Path(model).expanduser().is_file()  # it shares the student's encoders
+        spec = wan.read_spec(model, (student.hub_id or str(student.folder)) if single_file else None)
     except UserError as error:
         raise UserError(str(error).replace("--model", flag)) from None
     for name, theirs, ours in zip(("latents", "inputs"), _interface(spec), _interface(student), strict=True):

@@ -1,0 +1,72 @@
+"""Memory plans and the rehearsal, through whole recipes."""
+
+import re
+
+import pytest
+
+from benchmarks import full_size
+from recipes import dmd_distill, wan22_moe_low_high_noise, wan_lora
+from reeltune.common import card
+from reeltune.common.models import wan
+from reeltune.common.run import Role, cli, run
+from tests import tiny
+from tests.launch import compare
+
+FLAGS = """--height 32 --width 32 --frames 9 --rank 4 --lr 5e-3 --ema-decay 0.5 --eval-every 2 --save-every 2
+--keep-checkpoints 0 --precision fp32"""
+RECIPES = [(wan_lora, ""), (dmd_distill, "--generator-every 2"), (wan22_moe_low_high_noise, "--switch-every 1")]
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return tiny.wan_folder(tmp_path_factory.mktemp("deep"), num_layers=4)
+
+
+@pytest.fixture
+def go(deep, clips, tmp_path):
+    (tmp_path / "prompts.json").write_text('{"data": [{"caption": "a ball", "num_inference_steps": 2}]}')
+
+    def go(recipe, name, flags):
+        paths = f"--model {deep} --data {clips} --output {tmp_path / name} --prompts {tmp_path}/prompts.json"
+        recipe.main(cli.parse(recipe.Config, f"{paths} {FLAGS} {flags}".split()))
+        return tmp_path / name
+
+    return go
+
+
+@pytest.mark.parametrize("recipe, flags", RECIPES)
+def test_neither_the_leanest_plan_nor_rehearsals_change_a_run(go, recipe, flags, monkeypatch, capsys):
+    monkeypatch.setattr(run, "REHEARSED_ON", ())
+    plain = go(recipe, "plain", f"{flags} --steps 4")
+
+    rehearsed, update = [], Role.update
+    monkeypatch.setattr(run, "REHEARSED_ON", ("cpu", "cuda"))
+    monkeypatch.setattr(
+        Role, "update", lambda role, *args: (rehearsed.append(role.rehearsing and role.name), update(role, *args))[1]
+    )
+    go(recipe, "lean", f"{flags} --steps 2 --memory-plan stream --sample-every 0")
+    lean = go(recipe, "lean", f"{flags} --steps 4 --memory-plan lean")
+    assert set(filter(None, rehearsed)) == compare.updates(compare.checkpoints(lean)[-1]).keys()
+    assert re.search("Memory plan lean: .* 8 chunks; 4 of 4 blocks streamed", capsys.readouterr().out)
+
+    for path in (plain / "samples" / "step-000000").iterdir():  # which the first half was told not to make
+        path.unlink()
+    compare.assert_same_training(lean, plain)
+    assert [path.name for path in compare.checkpoints(lean)] == ["step-000002", "step-000004"]
+
+
+@pytest.mark.parametrize("gib, rung", [(75, "keep"), (47, "offload"), (23, "stream"), (15, "stream"), (12, "lean")])
+def test_a_dry_run_plans_wan_14b_for_a_card_of_that_size(tiny_wan, tmp_path, monkeypatch, capsys, gib, rung):
+    folder = full_size.write_configs("wan-14b", tmp_path / "model")
+    for part in ("tokenizer", "text_encoder"):
+        (folder / part).symlink_to(tiny_wan / part)
+    skeleton = wan.WanTransformer.skeleton(wan.read_spec(str(folder)))
+    monkeypatch.setattr("reeltune.common.models.transformer._open", lambda *_: full_size.random_weights(skeleton, None))
+    monkeypatch.setattr(card, "host_limit", lambda: 64 * card.GIB)
+    monkeypatch.setattr(card, "limit", lambda _: gib * card.GIB)
+    data = tiny.clip_folder(tmp_path / "clips", count=1, frames=81)
+
+    flags = f"--model {folder} --data {data} --output {tmp_path}/run --dry-run --precision bf16 --memory-gb {gib}"
+    wan_lora.main(cli.parse(wan_lora.Config, flags.split()))
+    found, estimate = re.search(r"Memory plan (\w+): .* about ([\d.]+) GiB of GPU", capsys.readouterr().out).groups()
+    assert found == rung and 0.8 * gib < float(estimate) < gib
