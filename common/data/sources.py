@@ -290,5 +290,5 @@ def _sidecars(files: Mapping[str, File], wanted: Wanted) -> list[Row]:
         except Unusable as fault:
             row.fault = fault.with_traceback(None)
     stems = {fold(stem) for _, stem, _ in clips}
-    fault = Unusable("it has a caption, but is no kind of clip that can be read", "Convert it to mp4, JPEG or PNG.")
-    return rows + [Row(name, fault=fault) for name, key in unknown if f"{key}.txt" in beside and key not in stems]
+    other = Unusable("it has a caption, but is no kind of clip that can be read", "Convert it to mp4, JPEG or PNG.")
+    return rows + [Row(name, fault=other) for name, key in unknown if f"{key}.txt" in beside and key not in stems]

@@ -26,11 +26,19 @@ _MARKS = (  # the UTF-32 mark begins with the UTF-16 one
 )
 # Left by captioning scripts: terminal colours, control characters, and in JSON half of a surrogate pair.
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff]")
+_NOT_TEXT = {
+    b"{\\rtf": ("it is rich text", "Save it as plain text."),
+    b"PK\x03\x04": ("it is a spreadsheet or a document", "Export it as CSV or plain text."),
+    b"version https://git-lfs": ("it is a Git LFS pointer", "Run `git lfs pull`."),
+}
 _TOO_LONG = f"the caption is longer than {MAX_CAPTION:,} characters", "Shorten it; models read a few hundred words."
 
 
 def decode(raw: bytes) -> str:
     """Unicode text with plain newlines. Legacy encodings cannot be told apart, so they are refused."""
+    for start, fault in _NOT_TEXT.items():
+        if raw.startswith(start):
+            raise Unusable(*fault)
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
     even, odd = raw[0:400:2].count(0), raw[1:400:2].count(0)
     if encoding == "utf-8" and max(even, odd) > 1 + 4 * min(even, odd):  # unmarked UTF-16: ASCII's high bytes are zero

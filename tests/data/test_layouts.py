@@ -395,6 +395,21 @@ def test_a_missing_value_from_pandas_is_no_caption(tmp_path):
     assert encoder.captions == ["", "a cat"]
 
 
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (r"{\rtf1\ansi a cat}", "rich text"),
+        ("PK\3\4", "document"),
+        ("version https://git-lfs.github.com/spec/v1", "LFS"),
+    ],
+)
+def test_a_caption_that_only_looks_like_text_is_rejected(tmp_path, content, reason):
+    sidecars(root := tmp_path / "data")
+    save(root / "a.txt", content)
+    assert len(prepare(tmp_path, root)) == 2
+    assert reason in report(tmp_path)["a.mp4"]["reason"]
+
+
 def test_splits_in_capitals(tmp_path):
     sidecars(root := tmp_path / "data", folders=("Train", "Train", "Test"))
     assert len(prepare(tmp_path, root)) == 2
