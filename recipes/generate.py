@@ -160,7 +160,8 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
         raise UserError("The two experts were not distilled for the same timesteps. Take both from one run.")
     if timesteps and (cfg.steps, cfg.guidance, flags.negative_prompt) != (None, None, None):
         raise UserError(
-            f"A student takes its {len(timesteps)} steps, unguided. Leave out --steps, --guidance and --negative-prompt."
+            f"This student always takes {len(timesteps)} steps, unguided. "
+            "Leave out --steps, --guidance and --negative-prompt."
         )
     return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
 
