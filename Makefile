@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PIP = "$(VENV)/bin/python" -m pip
-TORCH := $(or $(shell sed -n 's/^torch==\([0-9.]*\).*/\1/p' requirements.txt),2.13.0)
+TORCH = 2.13.0
 
 .PHONY: demo test test-all
 
@@ -20,8 +20,11 @@ $(VENV)/.requirements: requirements.txt pyproject.toml | $(VENV)/.torch
 	$(PIP) install -r requirements.txt
 	@touch $@
 
+# The last two packages are oracles for a few tests, which need none of their heavy dependencies.
 $(VENV)/.requirements-dev: requirements-dev.txt $(VENV)/.requirements
 	$(PIP) install -r requirements-dev.txt
+	$(PIP) install --no-deps diffsynth==2.1.12
+	SKIP_CUDA_BUILD=1 $(PIP) install --no-deps --no-build-isolation fouroversix==1.0.5
 	@touch $@
 
 # On Linux the usual torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from wherever pip is set up

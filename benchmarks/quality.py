@@ -19,15 +19,16 @@ from typing import NamedTuple
 
 import torch
 import tyro
+from torch import Tensor
 
-from benchmarks import quality_precision
+from benchmarks import quality_causal, quality_precision
 from recipes import generate
 from reeltune import ASSETS
 from reeltune.common import data, distill, rng
 from reeltune.common.errors import UserError
 from reeltune.common.models import families
 from reeltune.common.run import launch
-from toy import clips, make, score
+from toy import clips, make, score, wan
 from toy.score import Score
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
@@ -81,7 +82,7 @@ class Bench:
         return Score.of(prompts, score.sample(score.open_pipeline(model, lora).to(self.device), prompts, **settings))
 
     def ours(self, run: Path, prompts: list[clips.Prompt], frames: int = clips.FRAMES, size: int = clips.SIZE) -> Score:
-        """Sample a run as generate.py does, for the methods that diffusers has no pipeline for."""
+        """Sample a Wan run as generate.py does, for the methods that diffusers has no pipeline for."""
         _, spec, dits, timesteps = generate.build_all(generate.Config(prompt="", run=run))
         family = families.named(spec.family)
         sampler = family.Sampler(spec, *(dit.load_weights(self.device) for dit in dits.values()))
@@ -91,13 +92,16 @@ class Bench:
         encoded = data.encode_prompts(
             family.Encoder(spec), self.device, captions, frames=frames, height=size, width=size
         )
-        videos = []
-        for first in range(0, len(encoded), batch := score.batch_size(self.device)):
-            some = encoded[first : first + batch]  # the toy's captions are all equally long
-            text = {name: torch.cat([prompt.conditioning[name] for prompt in some]) for name in some[0].conditioning}
-            latents = sampler(text, some[0].negative, some[0].latent_shape, rng.generator("quality", first))
-            videos += [sampler.decode(clip) for clip in latents]
-        return Score.of(prompts, videos)
+        vae = wan.VAE.from_pretrained(spec.folder / "vae").to(self.device)
+
+        def videos() -> Iterator[Tensor]:
+            for first in range(0, len(encoded), batch := score.batch_size(self.device)):
+                some = encoded[first : first + batch]  # the toy's captions are all equally long
+                text = {name: torch.cat([one.conditioning[name] for one in some]) for name in some[0].conditioning}
+                noise = rng.generator("quality", first)
+                yield from wan.decode(vae, sampler(text, some[0].negative, some[0].latent_shape, noise))
+
+        return Score.of(prompts, videos())
 
 
 def _child_seconds() -> float:
@@ -144,24 +148,33 @@ def experts(bench: Bench) -> Iterator[Line]:
     yield at_least("concept after", bench.stock(bench.wan, bench.concept, run / "lora"), 0.8)
 
 
-def sparse(bench: Bench) -> Iterator[Line]:
-    folder = bench.folder / "large-clips"
+def large_fine_tune(bench: Bench, name: str, *flags: str) -> Score:
+    """Learn the concept at a size where sparse attention has tiles to choose among."""
+    folder, frames, size = bench.folder / "large-clips", LARGE["frames"], LARGE["size"]
     if not folder.exists():
         make.write_demo(folder, **LARGE)
-    flags = [f"--data={folder}", f"--frames={LARGE['frames']}", f"--height={LARGE['size']}", f"--width={LARGE['size']}"]
-    flags += ["--sample-every=0", "--eval-every=0"]
-    dense = bench.ours(bench.train("dense", "wan_lora", bench.wan, *flags), bench.concept, **LARGE)
-    yield at_least("dense, 49x128x128", dense, 0.8)
-    run = bench.train("sparse", "wan_lora", bench.wan, *flags, "--sparsity=0.75")
-    yield at_least("sparsity 0.75", bench.ours(run, bench.concept, **LARGE), dense.follows - 0.05)
+    shared = f"--frames {frames} --height {size} --width {size} --steps 400 --batch-size 16 --lr 3e-3"
+    shared += " --sample-every 0 --eval-every 0 --save-every 400"
+    run = bench.train(name, "wan_lora", bench.wan, f"--data={folder}", *shared.split(), *flags)
+    return bench.ours(run, bench.concept, **LARGE)
+
+
+def sparse(bench: Bench) -> Iterator[Line]:
+    dense = large_fine_tune(bench, "dense")
+    yield Line("dense, 49x128x128", dense, "shape at least 80%", dense.right("shape") >= 0.8)
+    yield at_least("sparsity 0.75", large_fine_tune(bench, "sparse", "--sparsity=0.75"), dense.follows - 0.05)
 
 
 def precision(bench: Bench) -> Iterator[Line]:
     yield from (at_least(*line) for line in quality_precision.lines(bench))
 
 
+def causal(bench: Bench) -> Iterator[Line]:
+    return (Line(*row) for row in quality_causal.causal(bench))
+
+
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
-    row.__name__: row for row in (toy, lora, hunyuan, experts, sparse, precision)
+    row.__name__: row for row in (toy, lora, hunyuan, experts, sparse, precision, causal)
 }
 
 

@@ -21,5 +21,9 @@ def attend_nearby(attention: Any, depth: int) -> None:
     near[1, 0:4] = 1.5  # the same time, in any place
     if depth % 2:
         near[1, 24:28] = near[1, 44:48] = 1.0  # the nearest tokens
-    attention.to_q.bias.copy_(near.flatten())
     attention.to_k.bias.copy_(near.flatten())
+    if depth % 2:
+        # Turning the query makes that head look one frame back or ahead. Without it, left and right look alike.
+        turn = torch.polar(torch.ones(2), torch.tensor([1.0, 0.5]) * (depth % 4 - 2))
+        torch.view_as_complex(near[1, 0:4].view(2, 2)).mul_(turn)
+    attention.to_q.bias.copy_(near.flatten())

@@ -22,11 +22,13 @@ TEXT_WIDTH = 32
 SCALING_FACTOR = 0.476986
 SHIFT = 3.0
 VAE = AutoencoderKLHunyuanVideo
-STAGES = (({"clips": 1, "stills": 1}, "--steps 5000 --batch-size 128 --lr 4e-3"),)  # repeats, and the recipe's flags
+STAGES = (({"clips": 1, "stills": 1}, "--steps 6700 --batch-size 128 --lr 4e-3"),)  # repeats, and the recipe's flags
 HINTS: dict[str, Any] = {"shift": SHIFT, "sample_steps": 20, "guidance": 1.0}
 DEFAULTS: dict[str, Any] = {
     "steps": 300,
-    "lr": 2e-3,
+    "lr": 3e-3,
+    # The family's default, attention alone, is too little in so small a model: the new shape does not appear.
+    "lora_targets": ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "proj_mlp", "proj_out"],
     "lr_schedule": "cosine",
     "batch_size": 8,
     "eval_every": 50,

@@ -21,11 +21,12 @@ VAE = AutoencoderKLWan
 STAGES = (  # how often each set of clips is repeated, and the recipe's flags
     (
         {"clips": 1, "stills": 1},
-        "--steps 3000 --batch-size 128 --lr 5e-3 --min-lr-ratio 0.4 --caption-dropout 0.1 --precision fp32",
+        "--steps 2200 --batch-size 128 --lr 5e-3 --min-lr-ratio 0.4 --caption-dropout 0.1 --precision fp32",
     ),
-    ({"clips": 1, "stills": 2, "large": 3}, "--steps 3000 --batch-size 64 --lr 2.5e-3 --caption-dropout 0.1"),
+    ({"clips": 1, "stills": 2, "large": 3}, "--steps 3200 --batch-size 64 --lr 2.5e-3 --caption-dropout 0.1"),
 )
 HINTS: dict[str, Any] = {"shift": SHIFT, "sample_steps": 20, "guidance": 2.0}
+_FEW_STEPS = {"steps": 100, "lr": 2e-4, "betas": [0.9, 0.98], "guidance": 2.0, "solver_steps": 12}
 DEFAULTS: dict[str, Any] = {
     "steps": 300,
     "lr": 2e-3,
@@ -35,6 +36,10 @@ DEFAULTS: dict[str, Any] = {
     "sample_every": 100,
     "save_every": 100,
     "demo": {"holdout": 8},
+    "causal_teacher": {"solver_steps": 12},
+    "causal_ode": _FEW_STEPS | {"ode_clips": 256},
+    "causal_consistency": _FEW_STEPS | {"ema_decay": 0.9},
+    "causal_dmd": _FEW_STEPS | {"lr": 5e-5, "critic_lr": 2e-4, "betas": [0.0, 0.99], "generator_every": 2},
 }
 
 
@@ -94,6 +99,14 @@ def encode(trained_vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
     """Normalised latents, from diffusers' own encoder."""
     mean, std = (pixels.new_tensor(values).view(-1, 1, 1, 1) for values in (LATENTS_MEAN, LATENTS_STD))
     return (trained_vae.encode(pixels).latent_dist.mean - mean) / std
+
+
+@torch.no_grad()
+def decode(trained_vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+    """A batch of normalised latents as uint8 [batch, frames, height, width, 3] on the CPU."""
+    mean, std = (latents.new_tensor(values).view(-1, 1, 1, 1) for values in (LATENTS_MEAN, LATENTS_STD))
+    pixels = trained_vae.decode(latents * std + mean).sample
+    return ((pixels + 1) * 127.5).round().byte().permute(0, 2, 3, 4, 1).cpu()
 
 
 def _channels_last(x: Tensor) -> Tensor:
