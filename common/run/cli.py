@@ -64,7 +64,15 @@ def parse(config_class: type[Config], args: Sequence[str]) -> Config:
         if stop.code:
             _let_first_process_speak()
         raise
-    return replace(cfg, given=frozenset(given)) if hasattr(cfg, "given") else cfg
+    values = {name: _at_home(getattr(cfg, name)) for name in names}
+    return replace(cfg, **values, **({"given": frozenset(given)} if hasattr(cfg, "given") else {}))
+
+
+def _at_home(value: Any) -> Any:
+    """No shell expands the ~ of a path in a YAML file, or after `--flag=`."""
+    if isinstance(value, tuple):
+        return tuple(map(_at_home, value))
+    return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
 
 def _flag_names(config_class: Any) -> set[str]:
@@ -74,7 +82,7 @@ def _flag_names(config_class: Any) -> set[str]:
 def _config_path(args: Sequence[str]) -> Path | None:
     words = [part for word in args for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     paths = [value for word, value in pairwise(words) if word == "--config"]
-    return Path(paths[-1]) if paths else None
+    return _at_home(Path(paths[-1])) if paths else None
 
 
 def _read_config(path: Path, names: set[str]) -> dict[str, Any]:

@@ -32,6 +32,13 @@ def test_flags_beat_the_file_which_beats_the_model_which_beats_the_defaults(tmp_
     assert cfg.weight_decay == TrainConfig.weight_decay
 
 
+def test_a_tilde_is_home_in_paths_but_not_in_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "flags.yaml").write_text("output: ~/run\ntrigger: ~/word")
+    cfg = cli.parse(TrainConfig, ["--config=~/flags.yaml", "--init-lora=~/style"])
+    assert (cfg.output, cfg.init_lora, cfg.trigger) == (tmp_path / "run", tmp_path / "style", "~/word")
+
+
 def test_a_model_suggests_by_recipe_and_for_the_demo(spec):
     spec = replace(spec, defaults={"lr": 0.5, "distil": {"lr": 0.25}, "demo": {"holdout": 8}})
     assert (TrainConfig().for_model(spec).lr, TrainConfig().for_model(spec, "distil").lr) == (0.5, 0.25)
