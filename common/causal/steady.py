@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reeltune.common import console
 from reeltune.common.attention import Attention, Dense, Grid
 from reeltune.common.causal.cache import Cache
 from reeltune.common.models.wan.arrangement import Arrangement
@@ -69,8 +70,13 @@ class Steady(Arrangement):
 def _recorded(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
     work()  # compiles kernels and picks cuDNN's plans, which a graph cannot
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # the video's writer waits on events meanwhile
-        result = work()
+    try:
+        # A failed capture leaves its own stream current. And the video's writer waits on events in the meantime.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            result = work()
+    except RuntimeError as error:
+        console.warn(f"The pass cannot be recorded as a CUDA graph, so it is queued kernel by kernel: {error}")
+        return work
 
     def replay() -> Tensor:
         graph.replay()

@@ -208,9 +208,9 @@ def test_in_bf16_the_passes_are_as_exact_as_a_plain_one(three_heads):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 2])
-def test_a_recorded_pass_equals_an_ordinary_one(three_heads, batch):
+def test_a_recorded_pass_equals_an_ordinary_one(three_heads, batch, capsys):
     dit = helpers.load(three_heads, "cuda", torch.bfloat16)
     script = helpers.script((2,) * 7, batch, given=True, cuts=(1, 4)).to(torch.device("cuda"))
     noisy, clean, window = clip(script, "noisy").cuda(), clip(script, "clean").cuda(), Window(5, 1, True)
     ours, theirs = (torch.cat(rolled_out(dit, noisy, script, clean, window, graphs), 2) for graphs in (True, False))
-    assert torch.equal(ours, theirs)
+    assert torch.equal(ours, theirs) and "cannot be recorded" not in capsys.readouterr().err
