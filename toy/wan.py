@@ -24,6 +24,7 @@ STAGES = (  # how often each set of clips is repeated, and the recipe's flags
         "--steps 2200 --batch-size 128 --lr 5e-3 --min-lr-ratio 0.4 --caption-dropout 0.1 --precision fp32",
     ),
     ({"clips": 1, "stills": 2, "large": 3}, "--steps 3200 --batch-size 64 --lr 2.5e-3 --caption-dropout 0.1"),
+    ({"clips": 1, "stills": 1, "large": 6}, "--steps 3400 --batch-size 64 --lr 3e-3 --caption-dropout 0.1"),
 )
 HINTS: dict[str, Any] = {"shift": SHIFT, "sample_steps": 20, "guidance": 2.0}
 _FEW_STEPS = {"steps": 100, "lr": 2e-4, "betas": [0.9, 0.98], "guidance": 2.0, "solver_steps": 12}
