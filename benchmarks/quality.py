@@ -21,7 +21,7 @@ import torch
 import tyro
 from torch import Tensor
 
-from benchmarks import quality_causal, quality_precision
+from benchmarks import quality_causal, quality_dmd, quality_precision
 from recipes import generate
 from reeltune import ASSETS
 from reeltune.common import data, distill, rng
@@ -165,6 +165,10 @@ def sparse(bench: Bench) -> Iterator[Line]:
     yield at_least("sparsity 0.75", large_fine_tune(bench, "sparse", "--sparsity=0.75"), dense.follows - 0.05)
 
 
+def dmd(bench: Bench) -> Iterator[Line]:
+    return (Line(*line) for line in quality_dmd.lines(bench))
+
+
 def precision(bench: Bench) -> Iterator[Line]:
     yield from (at_least(*line) for line in quality_precision.lines(bench))
 
@@ -174,7 +178,7 @@ def causal(bench: Bench) -> Iterator[Line]:
 
 
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
-    row.__name__: row for row in (toy, lora, hunyuan, experts, sparse, precision, causal)
+    row.__name__: row for row in (toy, lora, hunyuan, experts, sparse, dmd, precision, causal)
 }
 
 
