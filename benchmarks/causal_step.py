@@ -13,7 +13,7 @@ import torch
 import tyro
 
 from benchmarks import full_size, lora_step, timing
-from reeltune.common import memory
+from reeltune.common import card, memory
 from reeltune.common.causal import forcing
 from reeltune.common.data.script import Script
 from reeltune.common.data.shots import Blocks
@@ -58,7 +58,7 @@ def build(cfg: Config) -> timing.Step:
 def main(cfg: Config) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    memory.avoid_fragmentation()
+    card.avoid_fragmentation()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}, clip and block {CLIPS[cfg.model]}")
     timing.report(cfg.model, timing.measure(partial(build, cfg), cfg.repeats, cfg.profile), None)
 

@@ -19,7 +19,7 @@ import tyro
 
 from benchmarks import full_size, lora_step, timing
 from recipes import wan22_moe_low_high_noise as recipe
-from reeltune.common import memory, offload
+from reeltune.common import card, memory, offload
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 
@@ -54,7 +54,7 @@ def build(cfg: Config, spec: wan.WanSpec, device: torch.device) -> wan.WanTransf
 
 def prepare(cfg: Config) -> tuple[offload.Shuttle, dict[wan.WanTransformer, timing.Step]]:
     """Both experts, parked on the host, and a training step for each."""
-    memory.avoid_fragmentation()
+    card.avoid_fragmentation()
     device = torch.device("cuda")
     with tempfile.TemporaryDirectory() as folder:
         spec = wan.read_spec(str(full_size.write_configs("wan-14b", Path(folder))))
@@ -85,7 +85,7 @@ def measure(cfg: Config, turns: offload.Shuttle, steps: dict[wan.WanTransformer,
         switching.append(seconds(steps[models[number % 2]]))
         steady.append(seconds(steps[models[number % 2]]))
         print(f"with a switch: {switching[-1]:.3f} s; without: {steady[-1]:.3f} s", flush=True)
-    peak = torch.cuda.max_memory_reserved() / memory.GIB
+    peak = torch.cuda.max_memory_reserved() / card.GIB
     cost = (statistics.mean(switching) / statistics.mean(steady) - 1) / cfg.switch_every
     print(f"Peak {peak:.1f} GiB. Every {cfg.switch_every} steps: {cost:.2%}.")
     met = cost < TARGET and peak <= cfg.memory_gb

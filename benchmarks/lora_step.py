@@ -27,7 +27,7 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from benchmarks import full_size, timing
-from reeltune.common import memory, quant, schedulers
+from reeltune.common import card, quant, schedulers
 from reeltune.common.models import hunyuan, lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
@@ -137,7 +137,7 @@ def read_spec(cfg: Config) -> Spec:
 def main(cfg: Config) -> bool:
     if cfg.model == "hunyuan" and cfg.sparsity is not None:
         sys.exit("--sparsity is for Wan only.")
-    memory.avoid_fragmentation()
+    card.avoid_fragmentation()
     device, spec = torch.device("cuda"), read_spec(cfg)
     frames = cfg.frames or spec.frames
     text = torch.randn(1, TEXT_TOKENS, 4096, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)

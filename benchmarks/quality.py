@@ -125,7 +125,7 @@ def toy(bench: Bench) -> Iterator[Line]:
         met = bool(0.8 <= spread <= 1.25 and offset.abs() <= 0.5)
         yield Line(name, measured, "0.8 to 1.25 times the spread, mean within half of it", met)
     yield at_least("stills", bench.stock(bench.wan, clips.prompts(bench.cfg.samples, still=True), frames=1), 0.9)
-    yield at_least("49x128x128", bench.stock(bench.wan, bench.known, **LARGE), 0.9)
+    yield at_least("49x128x128", bench.stock(bench.wan, bench.known, None, **LARGE), 0.9)
 
 
 def _learns_concept(bench: Bench, name: str, recipe: str, model: Path) -> Iterator[Line]:

@@ -1,6 +1,6 @@
 """The causal rows of benchmarks/quality.py: the toy's stages, streamed for four times their training length.
 
-The training takes minutes on a GPU and hours on a CPU.
+It needs a GPU: on a CPU the training would take hours.
 """
 
 from collections.abc import Iterator, Sequence

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 import tyro
@@ -22,7 +22,7 @@ from benchmarks import full_pipelines
 from reeltune.common.card import GIB
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-JOBS = {
+JOBS: dict[str, tuple[str, Any, list[str]]] = {
     "wan22": ("wan22_moe_low_high_noise.py", "wan-14b", ["--steps=2", "--switch-every=1", "--shift=5"]),
     "hunyuan": ("hunyuan_lora.py", "hunyuan", ["--steps=1", "--frames=49"]),
 }

@@ -18,7 +18,7 @@ import tyro
 from torch import Tensor
 
 from benchmarks import full_size
-from reeltune.common import memory, rng, schedulers
+from reeltune.common import card, rng, schedulers
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.sampler import Sampler, Streaming, write_stream
 from reeltune.common.data.script import Script
@@ -66,7 +66,7 @@ def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
         nonlocal start, frames
         for number, chunk in enumerate(sampler.frames(blocks), 1):
             frames += chunk.shape[1] * (number > filling)
-            held.append(torch.cuda.memory_allocated() / memory.GIB)
+            held.append(torch.cuda.memory_allocated() / card.GIB)
             yield chunk[0]
             if number == filling:
                 torch.cuda.synchronize()
@@ -76,7 +76,7 @@ def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
     rate = frames / (time.perf_counter() - start)
     print(
         f"{rate:.1f} frames/s over {frames} frames; {held[filling]:.2f} GiB held at their start and {held[-1]:.2f} at "
-        f"their end, {torch.cuda.max_memory_reserved() / memory.GIB:.1f} GiB reserved at most",
+        f"their end, {torch.cuda.max_memory_reserved() / card.GIB:.1f} GiB reserved at most",
         flush=True,
     )
     return rate
@@ -85,7 +85,7 @@ def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
 def main(cfg: Config) -> bool:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    memory.avoid_fragmentation()
+    card.avoid_fragmentation()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
     with tempfile.TemporaryDirectory() as folder:
         rate = measure(cfg, build(cfg, Path(folder)), Path(folder) / "stream.mp4")

@@ -68,7 +68,7 @@ def _obstacle(backend: Backend, head_size: int, dtype: torch.dtype, device: torc
     try:
         with warnings.catch_warnings(action="ignore"):
             Dense(backend)(probe, probe, probe)
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # flash-attn 4 takes the same name, and has no such function
         return f"{error} (install it with `pip install flash-attn --no-build-isolation`)"
     except RuntimeError as error:
         return f"with heads of {head_size} in {dtype}: {error}"

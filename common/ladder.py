@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reeltune.common import memory
+from reeltune.common import memory, offload
 from reeltune.common.card import GIB
 from reeltune.common.memory import Footprint, Rung
 
@@ -76,7 +76,7 @@ def _plan(demands: Sequence[Demand], rung: Rung, share: float, room: int, frugal
     streamed = tuple(round(share * len(d.movable)) if any(d.movable) else 0 for d in demands)
     weights, on_host, visitor, window = sum(d.fixed for d in demands), _PROCESS, 0, 0
     for demand, count in zip(demands, streamed, strict=True):
-        away = [demand.movable[index] for index in memory.evenly(count, len(demand.movable))]
+        away = [demand.movable[index] for index in offload.evenly(count, len(demand.movable))]
         staying = sum(demand.movable) - sum(away)
         on_host += sum(away) + demand.takes_turns * staying
         weights += (not demand.takes_turns) * staying
@@ -84,11 +84,12 @@ def _plan(demands: Sequence[Demand], rung: Rung, share: float, room: int, frugal
     weights += visitor + window
 
     budget = 0 if frugal else max(0, room - weights)
-    uses = []  # one model runs at a time
+    uses: list[tuple[int, int, list[memory.Keep]]] = []  # one model runs at a time
     for demand in demands:
         if demand.trains:
             keeps = memory.plan(demand.footprints, demand.token_bytes, budget, rung)
-            uses.append((*(demand.token_bytes * size for size in memory.held(demand.footprints, keeps)), keeps))
+            here, there = memory.held(demand.footprints, keeps)
+            uses.append((here * demand.token_bytes, there * demand.token_bytes, keeps))
         else:
             uses.append((demand.forward_bytes, 0, []))
     activations, offloaded, keeps = max(uses, key=lambda use: use[0])

@@ -15,10 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from reeltune.common import card, offload
-from reeltune.common.card import GIB, avoid_fragmentation, freeing
-from reeltune.common.offload import evenly
-
-__all__ = ["GIB", "avoid_fragmentation", "evenly", "freeing"]
 
 Result = TypeVar("Result")
 
@@ -97,7 +93,7 @@ def describe(keeps: Sequence[Keep]) -> str:
 def activation_budget(device: torch.device, limit_gib: float | None, coming: int) -> int:
     """The bytes on a GPU that are left for activations, once `coming` more than now are allocated."""
     available = card.limit(device)
-    usable = card.USABLE * min(available, limit_gib * GIB if limit_gib else available)
+    usable = card.USABLE * min(available, limit_gib * card.GIB if limit_gib else available)
     return max(0, int(usable) - torch.cuda.memory_allocated(device) - coming)
 
 

@@ -119,7 +119,7 @@ class Shuttle:
         window = 2 * max((self._bytes([unit]) for unit in self._streamed), default=0)
         return most + window - self._bytes(self._visiting)
 
-    def _park(self, part: nn.Module, model: Any) -> None:
+    def _park(self, part: Any, model: Any) -> None:
         inside = {p for unit in model.units() for p in unit.parameters()} if part is model else set()
         frozen = [p for p in part.parameters() if not p.requires_grad and p not in inside]
         if frozen and part not in self._parcels:

@@ -33,7 +33,7 @@ def draw_sigma(uniform: Tensor, density: Density, amount: float, low: float = 0.
 
 
 def bell_weight(sigma: Tensor, amount: float) -> Tensor:
-    """A loss weight that peaks at sigma 1/2, is 0 at both ends, and averages 1 over uniform draws shifted by `amount`."""
+    """A loss weight that peaks at sigma 1/2, is 0 at both ends, and averages 1 over uniform, shifted draws."""
 
     def bell(sigma: Tensor) -> Tensor:
         return torch.exp(-2 * (sigma - 0.5) ** 2) - math.exp(-0.5)

@@ -59,17 +59,17 @@ class Network:
     """Student, critic or teacher, loaded. With Wan 2.2's two experts, the noise level picks the transformer."""
 
     def __init__(self, run: Run, name: str, part: trio.Part, *, trains: bool, dense: bool, **training: Any) -> None:
-        self.spec, self.roles, self.calls = part.spec, dict[str, Role](), dict[str, Callable[..., Tensor]]()
+        self.spec = part.spec
+        self.roles: dict[str, Role] = {}
+        self.calls: dict[str, Callable[..., Tensor]] = {}
         turns = len(part.models) > 1  # the idle expert's frozen weights wait on the host
+        labels = {expert.component: f"{name}_{expert.name}" if turns else name for expert in wan.EXPERTS.values()}
         for component, model in part.models.items():
-            label = (
-                f"{name}_{next(e.name for e in wan.EXPERTS.values() if e.component == component)}" if turns else name
-            )
             if trains:
-                self.roles[component] = run.train(
-                    label, model, adapter=part.adapters[-1], takes_turns=turns, **training
-                )
-            dit = self.roles[component].model if trains else run.frozen(label, model, takes_turns=turns)
+                role = run.train(labels[component], model, adapter=part.adapters[-1], takes_turns=turns, **training)
+                self.roles[component], dit = role, role.model
+            else:
+                dit = run.frozen(labels[component], model, takes_turns=turns)
             attention = model.dense(run.world.device) if dense else None  # None follows the model's sparsity
             self.calls[component] = partial(dit, adapters=part.adapters, attention=attention)
 

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reeltune.common import console, schedulers
+from reeltune.common.card import GIB
 from reeltune.common.data.reel_batches import ReelBatch
 from reeltune.common.data.shots import Blocks
 from reeltune.common.errors import UserError
-from reeltune.common.memory import GIB
 from reeltune.common.parallel import World
 
 _KINDS = ("latent", "noise")

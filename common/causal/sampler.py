@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reeltune.common import data, memory
+from reeltune.common import card, data
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.rollout import Rollout
 from reeltune.common.data.script import Script
@@ -97,7 +97,7 @@ class Sampler(wan.Sampler):
     def frames(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
         """uint8 [batch, frames, height, width, 3] on the device for each block. A GPU decodes in bf16."""
         vae = Vae(self.spec, self.device)
-        with memory.freeing(vae.model):
+        with card.freeing(vae.model):
             yield from map(StreamDecoder(vae, torch.bfloat16 if vae.device.type == "cuda" else torch.float32), blocks)
 
     def decode(self, latents: Tensor) -> Tensor:

@@ -116,13 +116,13 @@ def cut(row: Row, seen: dict[str, Seen], encoder: Encoder, size: Size, buckets: 
         crop = f", cropping {lost:.0%}" if lost >= 0.005 else ""
         hint = " (--buckets keeps the aspect ratio)" if lost > 0.1 and not buckets else ""
         notes.append(f"{verb} from {info.height}x{info.width} to {height}x{width}{crop}{hint}")
-    if info.count > 1 and whole != info.count:
-        notes.append(f"resampled from {info.count / info.seconds:.4g} to {spec.fps} fps, at the same speed")
+    if info.stored_frames > 1 and whole != info.stored_frames:
+        notes.append(f"resampled from {info.stored_frames / info.seconds:.4g} to {spec.fps} fps, at the same speed")
     if available < whole:
         notes.append(f"cut to the {available} frames that its other media have")
     if len(starts) > 1:
         notes.append(f"cut into {len(starts)} windows of {frames} frames")
-    elif frames < size[0] and info.count > 1:
+    elif frames < size[0] and info.stored_frames > 1:
         notes.append(f"shorter than --frames {size[0]}, so trained at {frames} of its {available} frames")
     elif available > frames:
         hint = " (--buckets uses all of it)" if not buckets and len(windows(available, frames)) > 1 else ""

@@ -53,7 +53,7 @@ def clips(
     world: World,
     read: Callable[[Any, float], Tensors] | None = None,
 ) -> dict[str, Unusable]:
-    """Encode each job under its key, and return those that failed. `read` gives the frames of jobs that are no `Job`."""
+    """Encode each job under its key, and return those that failed. `read` gives the frames of other kinds of job."""
     failed: dict[str, Unusable] = {}
     device = world.device
 

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from reeltune.common import console
 from reeltune.common.data import buckets, cache, encode, prompts, report, sources, survey, text
@@ -59,7 +59,7 @@ def from_first_rank(world: World, phase: str, work: Callable[[], T]) -> T:
     """One rank looks at the files, so the ranks cannot disagree about them. All end with its error."""
     if world.size == 1:
         return work()
-    result: T | UserError | None = None
+    result: Any = None
     if world.rank == 0:
         try:
             result = work()

@@ -176,8 +176,8 @@ def encode_prompts(
     with tempfile.TemporaryDirectory() as folder:
         store = cache.Cache(Path(folder))
         jobs = {key: request.job for request in requests if (key := request.key(encoder))}
-        for fault in encode.clips(jobs, encoder, store, World.single(device)).values():
-            raise fault.about(" or ".join(given.values()))
+        for failure in encode.clips(jobs, encoder, store, World.single(device)).values():
+            raise failure.about(" or ".join(given.values()))
         texts = dict.fromkeys([*(request.caption for request in requests), negative_prompt])
         encode.captions(list(texts), encoder, store, World.single(device))
         return [load(request, negative_prompt, encoder, store) for request in requests]

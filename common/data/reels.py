@@ -153,5 +153,5 @@ def _note(reels: list[Reel], spec: Spec, blocks: int, anywhere: bool) -> None:
             info, (_, height, width) = seen.info, first.bucket.size
             resized = f"scaled and cropped from {info.height}x{info.width} to {height}x{width}"
             notes |= {info.remarks: bool(info.remarks), resized: (info.height, info.width) != (height, width)}
-            notes[f"resampled to {spec.fps} fps, at the same speed"] = 1 < info.count != length
+            notes[f"resampled to {spec.fps} fps, at the same speed"] = 1 < info.stored_frames != length
         row.notes += [note for note, applies in notes.items() if applies]

@@ -33,7 +33,7 @@ class Info(NamedTuple):
     height: int
     width: int
     """As displayed: after rotation and pixel aspect."""
-    count: int
+    stored_frames: int
     seconds: float
     origin: float = 0.0
     """The first frame's timestamp."""
@@ -44,10 +44,10 @@ class Info(NamedTuple):
     @property
     def slack(self) -> float:
         """A frame this little after a sampled instant counts as shown: containers round their timestamps."""
-        return min(0.011, 0.3 * self.seconds / self.count)
+        return min(0.011, 0.3 * self.seconds / self.stored_frames)
 
     def frames_at(self, fps: float) -> int:
-        return 1 if self.count == 1 else max(1, math.ceil((self.seconds - self.slack) * fps))
+        return 1 if self.stored_frames == 1 else max(1, math.ceil((self.seconds - self.slack) * fps))
 
 
 @contextmanager
@@ -121,7 +121,7 @@ def _probe_video(media: Media) -> Info:
             raise Unusable("it has no frame that can be decoded", "Copy or export it again.")
         tick = float(stream.time_base)
         origin = first if frame.pts is None or container.format.name == "avi" else frame.pts
-        length = length or (last - first) / max(count - 1, 1)
+        duration = length or (last - first) / max(count - 1, 1)
         aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
         height, width = frame.height, max(1, round(frame.width * aspect))
         if _orientation(frame)[0]:
@@ -131,7 +131,7 @@ def _probe_video(media: Media) -> Info:
         if frame.interlaced_frame:
             remarks.append("interlaced; one field of each frame is used")
         shown = (last - origin) * tick
-        return Info(height, width, count, shown + length * tick, origin * tick, shown, "; ".join(remarks))
+        return Info(height, width, count, shown + duration * tick, origin * tick, shown, "; ".join(remarks))
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
@@ -161,7 +161,7 @@ def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[flo
                 now = following if counted or frame.time is None else frame.time - info.origin
                 if seek and time is None and (now > start + info.slack or (frame.time is None and not counted)):
                     break
-                time, following = now, now + info.seconds / info.count
+                time, following = now, now + info.seconds / info.stored_frames
                 yield time, frame
             if time is not None or not seek:
                 return
@@ -197,7 +197,7 @@ def _shown(timed: Iterable[tuple[float, Any]], instants: list[float], info: Info
         held, since = frame, time
         if since >= info.last - info.slack:
             break
-    if held is None or since < min(info.last, instants[-1]) - 2.5 * info.seconds / info.count:
+    if held is None or since < min(info.last, instants[-1]) - 2.5 * info.seconds / info.stored_frames:
         raise Unusable(f"it cannot be decoded beyond {since:.1f} s", "Copy or export it again.")
     yield from [held] * (len(instants) - done)
 

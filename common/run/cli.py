@@ -16,7 +16,7 @@ import torch.distributed as dist
 import tyro
 import yaml
 
-from reeltune.common import console, memory
+from reeltune.common import card, console
 from reeltune.common.errors import UserError
 from reeltune.common.parallel import RanksDisagree
 from reeltune.common.run.config import flag
@@ -26,7 +26,7 @@ Config = TypeVar("Config")
 
 def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
     """Run `main` on the command line's flags."""
-    memory.avoid_fragmentation()
+    card.avoid_fragmentation()
     names = _flag_names(config_class)
     try:
         main(parse(config_class, sys.argv[1:]))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from reeltune.common import card, console, ladder, memory, offload, quant
+from reeltune.common.card import GIB
 from reeltune.common.errors import UserError
-from reeltune.common.memory import GIB
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import fsdp, zero
 from reeltune.common.run.backend import Backend, blank_copy

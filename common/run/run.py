@@ -17,8 +17,8 @@ import psutil
 import torch
 
 from reeltune.common import attention, console, data
+from reeltune.common.card import GIB
 from reeltune.common.errors import UserError
-from reeltune.common.memory import GIB
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import checkpoints, folder, report, samples, startup

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from reeltune.common import card, memory
+from reeltune.common import card
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources
 from reeltune.common.models.hunyuan.vae import Vae, encoder_dtype, scaling_factor
@@ -65,13 +65,13 @@ class Encoder:
             ends = tokens.attention_mask.sum(1).tolist()
             return [{"text": hidden[i, crop:end].clone(), "pooled": pooled[i].clone()} for i, end in enumerate(ends)]
 
-        with memory.freeing(llama), memory.freeing(clip):
+        with card.freeing(llama), card.freeing(clip):
             yield encode
 
     @contextmanager
     def video(self, device: torch.device) -> Iterator[Callable[[Tensors], Tensors]]:
         vae = Vae(self.spec, device)
-        with memory.freeing(vae.model):
+        with card.freeing(vae.model):
             yield lambda media: {"latents": vae.encode(media["video"])} if "video" in media else {}
 
     def normalise(self, latents: Tensor) -> Tensor:

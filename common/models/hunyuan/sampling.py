@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import memory, schedulers
+from reeltune.common import card, schedulers
 from reeltune.common.models.hunyuan.vae import Vae
 from reeltune.common.models.spec import Spec, Tensors
 
@@ -48,7 +48,7 @@ class Sampler:
     def decode(self, latents: Tensor) -> Tensor:
         """One clip's latents as uint8 [frames, height, width, 3]. The VAE is loaded for the call, then freed."""
         vae = Vae(self.spec, self.device)
-        with memory.freeing(vae.model):
+        with card.freeing(vae.model):
             return vae.decode(latents.reshape(latents.shape[-4:]))
 
     def _placed(self, conditioning: Tensors, batch: int) -> Tensors:

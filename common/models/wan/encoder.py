@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from reeltune.common import card, memory
+from reeltune.common import card
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources
 from reeltune.common.models.spec import Tensors
@@ -61,7 +61,7 @@ class Encoder:
             lengths = tokens.attention_mask.sum(1).tolist()
             return [{"text": states[:length].clone()} for states, length in zip(hidden, lengths, strict=True)]
 
-        with memory.freeing(model):
+        with card.freeing(model):
             yield encode
 
     @contextmanager
@@ -86,7 +86,7 @@ class Encoder:
                 encoded["image_embeds"] = see(image[0])
             return encoded
 
-        with memory.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as see:
+        with card.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as see:
             yield encode
 
     def normalise(self, latents: Tensor) -> Tensor:
@@ -130,5 +130,5 @@ class Encoder:
             pixels = processor(images=Image.fromarray(frame.cpu().numpy()), return_tensors="pt").pixel_values
             return model(pixel_values=pixels.to(device), output_hidden_states=True).hidden_states[-2][0]
 
-        with memory.freeing(model):
+        with card.freeing(model):
             yield see

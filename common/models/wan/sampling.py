@@ -6,7 +6,7 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import memory
+from reeltune.common import card
 from reeltune.common.models import sources
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.spec import WanSpec
@@ -55,7 +55,7 @@ class Sampler:
     def decode(self, latents: Tensor) -> Tensor:
         """One clip's latents as uint8 [frames, height, width, 3]. The VAE is loaded for the call, then freed."""
         vae = Vae(self.spec, self.device)
-        with memory.freeing(vae.model):
+        with card.freeing(vae.model):
             return vae.decode(latents.reshape(latents.shape[-4:]))
 
     def _serving(self, timestep: float) -> tuple[nn.Module, float]:
