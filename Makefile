@@ -4,17 +4,25 @@ VENV ?= .venv
 PIP = "$(VENV)/bin/python" -m pip
 TORCH = 2.13.0
 
-.PHONY: demo test test-all
+# A test file to each worker, and a thread to each test: many tests start processes of their own.
+PYTEST = OMP_NUM_THREADS=1 "$(VENV)/bin/python" -m pytest -n logical --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.requirements
 	"$(VENV)/bin/accelerate" launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
 		recipes/wan_lora.py --output runs/demo $(ARGS)
 
 test: $(VENV)/.requirements-dev
-	"$(VENV)/bin/python" -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-all: $(VENV)/.requirements-dev
-	"$(VENV)/bin/python" -m pytest -m "" $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
+
+lint: $(VENV)/.requirements-dev
+	"$(VENV)/bin/ruff" check .
+	"$(VENV)/bin/ruff" format --check .
+	"$(VENV)/bin/mypy"
 
 $(VENV)/.requirements: requirements.txt pyproject.toml | $(VENV)/.torch
 	$(PIP) install -r requirements.txt

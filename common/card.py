@@ -23,6 +23,11 @@ def avoid_fragmentation() -> None:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
+def in_use() -> torch.device:
+    """Where this process works: its GPU once it has touched one. A model's weights may be elsewhere."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+
+
 def cap(device: torch.device, gib: float | None) -> None:
     """Make the allocator refuse to reserve more than `gib`. None lifts the cap."""
     total = torch.cuda.mem_get_info(device)[1]

@@ -13,12 +13,7 @@ from reeltune.common.models.spec import Spec, Tensors
 class Sampler:
     def __init__(self, spec: Spec, dit: nn.Module) -> None:
         self.spec, self.dit = spec, dit
-
-    @property
-    def device(self) -> torch.device:
-        """Where the work runs. The weights may be offloaded elsewhere."""
-        on_gpu = torch.cuda.is_initialized()
-        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.device = card.in_use()
 
     @torch.no_grad()
     def __call__(

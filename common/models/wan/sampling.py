@@ -18,12 +18,7 @@ class Sampler:
         """With two experts, `dit` is the high-noise one."""
         assert (low_noise_dit is None) == (spec.boundary is None), "a sampler needs all of the model's experts"
         self.spec, self.dit, self.low_noise_dit = spec, dit, low_noise_dit
-
-    @property
-    def device(self) -> torch.device:
-        """Where the work runs. The weights may be parked or offloaded elsewhere."""
-        on_gpu = torch.cuda.is_initialized()
-        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.device = card.in_use()
 
     @torch.no_grad()
     def __call__(
