@@ -1,6 +1,6 @@
 """Does each recipe learn? Trains the bundled toys, samples them with fixed seeds and judges the pixels.
 
-    python -m benchmarks.quality              # every row
+    python -m benchmarks.quality              # every row but causal, which needs a GPU
     python -m benchmarks.quality toy lora
 
 The exit status is 1 if a target is missed. To add a recipe, write a function that yields its lines and put it in ROWS.
@@ -45,7 +45,7 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Config:
     rows: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Which rows to measure. Default: all."""
+    """Which rows to measure. Default: all but `causal`."""
     samples: int = 144
     """Clips in each score."""
     runs: Path | None = None
@@ -191,7 +191,7 @@ def main(cfg: Config) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(cfg, cfg.runs or Path(scratch))
         bench.folder.mkdir(parents=True, exist_ok=True)
-        for name in cfg.rows or ROWS:
+        for name in cfg.rows or [name for name in ROWS if name != "causal"]:
             for what, measured, target, met in ROWS[name](bench):
                 verdict = ("ok" if met else "MISS") if target else ""
                 print(f"{verdict:<4} {name}, {what}: {measured}" + (f"  [{target}]" if target else ""), flush=True)

@@ -166,8 +166,8 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
 
 
-def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.device) -> bool:
-    """On a GPU, two experts take turns, and blocks that do not fit are streamed from the host. True if all stay."""
+def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.device) -> None:
+    """On a GPU, two experts take turns, and blocks that do not fit are streamed from the host."""
     turns, streamed = len(dits) > 1 and device.type == "cuda", (0,) * len(dits)
     if device.type == "cuda":
         demands = [dit.demand(latent_shape, takes_turns=turns) for dit in dits]
@@ -179,7 +179,6 @@ def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.d
     for dit, count in zip(dits, streamed, strict=True):
         shuttle.load(dit, turns)
         shuttle.stream(dit, count)
-    return not turns and not any(streamed)
 
 
 def write_stream(
@@ -191,8 +190,8 @@ def write_stream(
     prefix, negative = how.scene_cut_prefix, cfg.negative_prompt or ""
     prompt = stories.encode_story(story, how.blocks, prefix, negative, wan.Encoder(spec), device)
     channels, frames, height, width = prompt.latent_shape
-    resident = load([dit], (channels, min(frames, how.window.frames), height, width), device)
-    sampler = causal.Sampler(spec, dit, how, graphs=resident and device.type == "cuda")
+    load([dit], (channels, min(frames, how.window.frames), height, width), device)
+    sampler = causal.Sampler(spec, dit, how)
     stream.write(cfg.output, prompt, story.size[0], cfg.seed, sampler)
     console.say(f"Wrote {cfg.output}")
 
