@@ -1,4 +1,4 @@
-"""The ladder of memory plans: the fastest rung on which a run fits the GPU and the host. No rung changes a result."""
+"""The ladder of memory plans: the fastest rung on which a run fits GPU and host. No rung changes the precision."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -33,4 +33,4 @@ class ModelConfig:
     memory_gb: float | None = None
     """GiB of GPU memory to stay within; more memory means less recomputation. Default: what is free."""
     memory_plan: Literal["auto", "keep", "recompute", "offload", "stream", "lean"] = "auto"
-    """How to fit the GPU; auto takes the fastest plan that does. No plan changes the result."""
+    """How to fit the GPU; auto takes the fastest plan that does. No plan changes the precision."""
