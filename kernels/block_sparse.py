@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reeltune.kernels import block_sparse_triton as kernels
 from reeltune.kernels.block_sparse_tiles import SLOTS, Tiles, by_tile, strided
+from reeltune.kernels.launch import HAS_TRITON
 
 HEAD_SIZES = (32, 64, 128)
 
@@ -43,7 +43,7 @@ OTHERS = {"forward": Tuning(64, 3), "backward_queries": Tuning(32, 3), "backward
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether `attention` and the kernels in `block_sparse_tiles` can run. If not, their twins serve."""
-    return device.type == "cuda" and dtype in (torch.bfloat16, torch.float16) and head_size in HEAD_SIZES
+    return HAS_TRITON and device.type == "cuda" and dtype in (torch.bfloat16, torch.float16) and head_size in HEAD_SIZES
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tiles: Tiles) -> Tensor:
@@ -123,5 +123,7 @@ def _walks(paired: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor, int]:
 
 def _walked(a: Tensor, b: Tensor, tuning: Tuning) -> tuple[Any, ...]:
     """Two tensors in tile order, then their descriptors for the copy engine."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # not at the top: Triton may be absent
+
     block = [tuning.step, a.shape[-1]]
     return a, b, *(TensorDescriptor.from_tensor(x.flatten(0, 2), block) if tuning.tma else None for x in (a, b))

@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+
+from reeltune.kernels.launch import tl, triton
 
 EDGE = 4
 SLOTS = EDGE**3

@@ -7,10 +7,8 @@ order. Logits are the same fp32 products, scaled afterwards, in all three kernel
 A piece is `first slot * 128 + real tokens`, so `piece >> 13` is its tile and `piece >> 11` its chunk.
 """
 
-import triton
-import triton.language as tl
-
 from reeltune.kernels.block_sparse_tiles import head_index, in_raster, in_tiled, real_rows, tile_index
+from reeltune.kernels.launch import tl, triton
 
 
 @triton.jit(do_not_specialize=["row_stride", "column_stride", "whole", "pieces", "width"])

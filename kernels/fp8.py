@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from reeltune.kernels.launch import row_options, uses_triton
+from reeltune.kernels.launch import row_options, tl, triton, uses_triton
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0

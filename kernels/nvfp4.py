@@ -6,12 +6,10 @@ with the tensor's scale apart: an ordinary matmul of two of them sums the very p
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from reeltune.kernels.fp8 import E4M3, LARGEST
-from reeltune.kernels.launch import uses_triton
+from reeltune.kernels.launch import tl, triton, uses_triton
 
 BLOCK = 16
 _CODES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -1,11 +1,9 @@
 """The end of a quantised linear layer in one pass over its output: both scales, the LoRA update and the bias."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from reeltune.kernels.launch import uses_triton
+from reeltune.kernels.launch import tl, triton, uses_triton
 
 _TILE = {"ROWS": 64, "COLUMNS": 128, "RANKS": 32, "num_warps": 4}
 
