@@ -10,14 +10,14 @@ def is_first_process() -> bool:
 
 def say(message: str) -> None:
     if is_first_process():
-        print(_plain(message), flush=True)
+        print(plain(message), flush=True)
 
 
 def warn(message: str) -> None:
     if is_first_process():
-        print(f"warning: {_plain(message)}", file=sys.stderr, flush=True)
+        print(f"warning: {plain(message)}", file=sys.stderr, flush=True)
 
 
-def _plain(message: str) -> str:
+def plain(message: str) -> str:
     """Captions and file names end up in messages; their control characters must not drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in message)

@@ -133,8 +133,7 @@ def _out_of_memory(error: Exception, names: set[str]) -> str:
 def _fail(message: str) -> NoReturn:
     _let_first_process_speak()
     where = "" if console.is_first_process() else f" on rank {os.environ['RANK']}"
-    printable = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in message)
-    print(f"error{where}: {printable}", file=sys.stderr, flush=True)
+    print(f"error{where}: {console.plain(message)}", file=sys.stderr, flush=True)
     sys.exit(1)
 
 

@@ -140,9 +140,7 @@ class Run:
         Memory is planned for the largest of `clips`. On a GPU the steps `rehearse`, which between them should update
         every role, first run on those clips and are discarded, so that a lack of memory shows at once.
         """
-        self._placement.plan_memory(
-            *((clips.largest_shape, getattr(clips, "sample_shape", None)) if clips else (None,))
-        )
+        self._placement.plan_memory(clips.largest_shape if clips else None, getattr(clips, "sample_shape", None))
         if self.cfg.dry_run:
             return
         first = self._begin()
