@@ -77,6 +77,7 @@ class Reels:
         reels: Sequence[Reel],
         told: Sequence[stories.Story],
         halo: int,
+        window: int | None,
     ) -> None:
         self._cfg, self._encoder, self._world, self._store = cfg, encoder, world, store
         self._stories, self._halo, self._evaluated = told, halo, evaluated(reels)
@@ -86,6 +87,10 @@ class Reels:
         self.shape = encoder.spec.latent_shape(*cfg.clip_size(encoder.spec))
         self.largest_shape = cfg.batch_size, self.shape[0], 2 * self.shape[1] - self.sizes[-1], *self.shape[2:]
         """What memory is planned for: the two copies of a teacher-forced pass, or a clip and its cache."""
+        shapes = [encoder.spec.latent_shape(*story.size) for story in told]
+        held = [(channels, min(frames, window or self.shape[1]), *area) for channels, frames, *area in shapes]
+        self.sample_shape = max(held, key=math.prod) if held else None
+        """A rollout holds one window of its frames, however long it is."""
         self.rehearsing = False
         """Changes nothing here, since every batch is as large as any."""
         self._ends = list(itertools.accumulate(self.sizes, initial=0))

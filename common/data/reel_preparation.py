@@ -28,11 +28,19 @@ class _Plan:
 
 
 def prepare_reels(
-    cfg: ShotConfig, encoder: Encoder, world: World, *, halo: int, prompts_only: bool = False, trains: bool = True
+    cfg: ShotConfig,
+    encoder: Encoder,
+    world: World,
+    *,
+    halo: int,
+    prompts_only: bool = False,
+    trains: bool = True,
+    window: int | None = None,
 ) -> Reels:
     """Every rank calls this. `halo` is how many latent frames back the VAE's encoder looks.
 
     With `prompts_only` the clips are ignored, and without `trains` only what evaluation needs is encoded.
+    `window` is the latent frames that a sample's rollout sees, by default a training clip's.
     """
     cfg.check(encoder.spec)
     store = cache.Cache(cfg.cache_folder())
@@ -41,7 +49,7 @@ def prepare_reels(
     )
     if not cfg.dry_run and (plan.texts or plan.jobs):
         _encode(plan, cfg, encoder, store, world)
-    return Reels(cfg, encoder, world, store, plan.reels, plan.stories, halo)
+    return Reels(cfg, encoder, world, store, plan.reels, plan.stories, halo, window)
 
 
 def _plan(

@@ -22,11 +22,11 @@ from tests.data.helpers import CPU, embed, grey
 CUT = "The scene transitions. "
 
 
-def prepare(tmp_path, encoder=None, world=None, reach=0, prompts_only=False, **flags):
+def prepare(tmp_path, encoder=None, world=None, reach=0, prompts_only=False, window=None, **flags):
     usual = {"data": (str(tmp_path / "data"),), "cache": tmp_path / "cache", "output": tmp_path / "run"}
     cfg = ShotConfig(**usual | {"frames": 29, "block_frames": 2} | flags)
     encoder, world = encoder or helpers.Encoder(), world or World.single(CPU)
-    return prepare_reels(cfg, encoder, world, halo=reach, prompts_only=prompts_only)
+    return prepare_reels(cfg, encoder, world, halo=reach, prompts_only=prompts_only, window=window)
 
 
 def levels(batch, sample=0):
@@ -179,6 +179,13 @@ def test_prompts_for_samples_come_as_scenes_or_with_images(tmp_path):
     assert own.conditioning.first_frame.unique().tolist() == [77] and not borrowed.conditioning.first_frame.any()
     with pytest.raises(UserError, match="--start-image"):
         prepare(tmp_path, prompts=tmp_path / "i2v")
+
+
+def test_memory_is_planned_for_one_window_of_a_sample(tmp_path):
+    two_shots(tmp_path)
+    assert prepare(tmp_path, sample_frames=400, dry_run=True).sample_shape == (3, 8, 4, 4)
+    assert prepare(tmp_path, sample_frames=400, dry_run=True, window=20).sample_shape == (3, 20, 4, 4)
+    assert prepare(tmp_path, sample_every=0, dry_run=True).sample_shape is None
 
 
 def test_prompts_alone_encode_no_clips(tmp_path):
