@@ -1,0 +1,70 @@
+"""Today's code offers everything in surface.json, which record.py took from the release."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.released import surface
+
+ROOT = Path(__file__).parents[2]
+RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
+
+
+@pytest.mark.parametrize("recipe", RELEASED["flags"])
+def test_flags_keep_their_names_defaults_and_choices(recipe):
+    today, released = surface.flags(ROOT / "recipes" / recipe), RELEASED["flags"][recipe]
+    assert released.keys() <= today.keys()
+    for name, flag in released.items():
+        assert "default" not in flag or today[name]["default"] == flag["default"], name
+        assert set(flag.get("choices", ())) <= set(today[name].get("choices", ())), name
+    assert not [name for name in today.keys() - released.keys() if "default" not in today[name]]
+
+
+def member_faults(cls, released):
+    today, faults = surface.members(cls), []
+    for name, words in released.items():
+        if name not in today:
+            faults.append(f"{name} is gone")
+        elif words is not None:
+            faults += [f"{name}: {fault}" for fault in surface.breaks(words, today[name] or [])]
+    return faults
+
+
+def test_names_keep_their_paths_members_and_parameters():
+    faults = []
+    for name, entry in RELEASED["names"].items():
+        try:
+            value = surface.resolve(name)
+        except (ImportError, AttributeError):
+            faults.append(f"{name} is gone")
+            continue
+        found = surface.breaks(entry["parameters"], surface.parameters(value)) if entry.get("parameters") else []
+        found += member_faults(value, entry["members"]) if "members" in entry else []
+        faults += [f"{name}: {fault}" for fault in found]
+    assert not faults, "\n".join(faults)
+
+
+def test_what_the_library_hands_out_keeps_its_members():
+    for recipe in RELEASED["flags"]:
+        surface.flags(ROOT / "recipes" / recipe)  # loads the modules
+    classes = surface.library_classes()
+    for name, released in RELEASED["returned"].items():
+        assert min((member_faults(cls, released) for cls in classes[name]), key=len) == [], name
+
+
+@pytest.mark.parametrize(
+    ("today", "fits"),
+    [
+        (lambda a, b=1, *, c=None: 0, True),
+        (lambda a=0, b=1, c=None, d=2: 0, True),
+        (lambda a, *, b=1, c=None: 0, False),
+        (lambda x, b=1, *, c=None: 0, False),
+        (lambda a, b=2, *, c=None: 0, False),
+        (lambda a, b, *, c=None: 0, False),
+        (lambda a, b=1: 0, False),
+        (lambda a, b=1, *, d, c=None: 0, False),
+    ],
+)
+def test_the_comparison_of_parameters(today, fits):
+    assert (not surface.breaks(["a", "b=1", "*", "c=None"], surface.parameters(today))) == fits
