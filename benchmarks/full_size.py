@@ -67,6 +67,8 @@ def load(
     shuttle.stream(model, *plan.streamed)
     model.rung = plan.rung
     model.activation_budget = memory.activation_budget(device, cap_gib, state + shuttle.absent_bytes())
+    if plan.rung == "keep" and model.use_replays((1, *shape), model.activation_budget):
+        print("The blocks are replayed as CUDA graphs.", flush=True)
 
 
 def stock(cls: Any, config: dict[str, Any], device: torch.device) -> Any:

@@ -5,6 +5,7 @@ the tokens of the tiles that scored highest: the fine branch. A learned gate add
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -37,6 +38,11 @@ class Sparse:
         scores = tile_q.detach() @ tile_k.detach().mT
         chosen = scores.topk(self.kept(len(tiles)), sorted=False).indices
         return add_gated(attend(q, k, v, chosen, tiles), gate, coarse, tiles)
+
+    def kind(self, grid: Grid, device: torch.device) -> Hashable:
+        """Equal where the same kernels run. It holds the tiles' tables, which a CUDA graph of them reads."""
+        tiles = block_sparse_tiles.cut(grid, device)
+        return tiles, self.kept(len(tiles))
 
     def kept(self, tiles: int) -> int:
         """How many of `tiles` key tiles each query tile attends to."""

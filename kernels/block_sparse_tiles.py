@@ -18,7 +18,7 @@ CHUNK = 16
 """Tiles at the grid's edges are walked in chunks of this many slots, so that their padding costs next to nothing."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tiles:
     """Tiles are numbered with time slowest and width fastest. Every table is int32."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import attention, ladder, memory, quant
+from reeltune.common import attention, ladder, memory, quant, replay
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources, weight_files
 from reeltune.common.models.layers import Adapters
@@ -33,6 +33,8 @@ class Transformer(_Module):
     """Layers that a LoRA adapts whatever --lora-targets says."""
     fp32_weights: ClassVar[tuple[str, ...]] = ()
     """Frozen weights with one of these as a part of their name stay in fp32."""
+    replayable: ClassVar[bool] = False
+    """Whether the forward pass goes through `replays`."""
 
     config: Any
     spec: Spec
@@ -45,6 +47,7 @@ class Transformer(_Module):
     """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
     rung: memory.Rung = "keep"
     """What else a pass may do when even the least exceeds that budget."""
+    replays: replay.Replays | None = None
     sparsity: float | None = None
     """Of calls that name no attention; None is dense. After `use_sparsity` it may be set at any time."""
     base_precision: quant.Precision = "bf16"
@@ -91,6 +94,22 @@ class Transformer(_Module):
             assert self.base_precision == "bf16", "a model is quantised once"
             quant.convert(self.units(), precision, masters, device, self.draws)
             self.base_precision, self._rounded_share = precision, quant.scratch_share(precision, masters)
+
+    def use_replays(self, latent_shape: tuple[int, ...], budget: int) -> bool:
+        """Replay the blocks as CUDA graphs, if batches up to this shape gain by it and `budget` bytes suffice.
+
+        Only for loaded weights that stay whole on one GPU.
+        """
+        weights = list(self.units()[0].parameters())
+        if not (self.replayable and weights[0].is_cuda and self.base_precision == "bf16" and self.sequence.size == 1):
+            return False
+        demand = self.demand(latent_shape)
+        tokens = demand.token_bytes // self.compute_dtype.itemsize
+        activations = demand.token_bytes * sum(block.whole for block in demand.footprints)
+        gradients = sum(p.nbytes for p in self.parameters() if p.requires_grad)
+        if replay.worthwhile(tokens, sum(p.numel() for p in weights), activations, gradients, budget):
+            self.replays = replay.Replays(self.units(), tokens)
+        return self.replays is not None
 
     def units(self) -> list[Any]:
         """The blocks in running order. Each has a `footprint`, and reads its weights only inside its own forward."""

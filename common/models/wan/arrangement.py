@@ -1,7 +1,7 @@
 """How a caller lays out a forward pass that is not one plain clip under one prompt."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
@@ -20,6 +20,11 @@ class Arrangement:
         """Each frame's position for RoPE. Two frames may share one."""
         self.prompts = tuple(prompts)
         """Each frame's place in a text of [batch, prompts, tokens, width]."""
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for arrangements whose `layer`s do the same, so that one CUDA graph serves them. None: never replay."""
+        return "dense" if type(self) is Arrangement else None
 
     def rope(self, table: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
         """RoPE's table for all tokens. `table` makes one from the frames' positions."""

@@ -1,7 +1,7 @@
 """Wan's forward pass (Wan team, "Wan: Open and Advanced Large-Scale Video Generative Models")."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
-from reeltune.common.attention import Attention, Grid
+from reeltune.common.attention import Attention, Dense, Grid
 from reeltune.common.errors import UserError
 from reeltune.common.models import rope
 from reeltune.common.models.layers import Adapters, linear
@@ -33,6 +33,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     naming = names.NAMING
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
     fp32_weights = tuple(WanTransformer3DModel._keep_in_fp32_modules)
+    replayable = True
 
     spec: WanSpec
     # diffusers' layers, which it leaves untyped
@@ -126,23 +127,13 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             text, text_bias = self._embed_text(text, adapters)
             image = self._embed_image(conditioning["image_embeds"], adapters) if self.config.image_dim else None
 
-            dense = self.dense(x.device)
-            attention = attention or (dense if self.sparsity is None else Sparse(self.sparsity))
-            common = partial(
-                Pass,
-                grid=grid,
-                rope=self.sequence.split(angles, 0),
-                text_bias=text_bias,
-                text_runs=text_runs,
-                dense=dense,
-                sequence=self.sequence,
-                adapters=adapters,
-            )
-            for index, (block, keep) in enumerate(zip(self.blocks, self.keeps(x.shape[0] * x.shape[1]), strict=True)):
-                shared = common(
-                    attention=attention.layer(index, dense) if isinstance(attention, Arrangement) else attention
-                )
-                x = block(x, block_time, text, image, shared, keep)
+            attention = attention or (self.dense(x.device) if self.sparsity is None else Sparse(self.sparsity))
+            blocks = partial(self._run_blocks, attention, grid, text_runs, adapters)
+            inputs = x, block_time, text, image, self.sequence.split(angles, 0), text_bias
+            if self.replays and (kind := _kind(attention, grid, x.device)):
+                x = self.replays(blocks, (kind, grid, tuple(text_runs), tuple(adapters)), *inputs)
+            else:
+                x = blocks(*inputs)
 
             shift, scale = (self.scale_shift_table.to(time.dtype) + time[:, :, None]).unbind(2)
             x = linear(norm_modulate(x, 1 + scale, shift, self.norm_out.eps), self.proj_out, adapters)
@@ -152,6 +143,28 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     def angles(self, grid: Grid, device: torch.device, times: tuple[int, ...] | None = None) -> Tensor:
         """RoPE's table for a grid whose frames are at `times`."""
         return rope.table(grid, (self.rope.t_dim, self.rope.h_dim, self.rope.w_dim), 10000.0, device, times)
+
+    def _run_blocks(
+        self, attention: Attention | Sparse | Arrangement, grid: Grid, text_runs: list[int], adapters: Adapters,
+        x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, angles: Tensor, text_bias: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        dense = self.dense(x.device)
+        common = partial(
+            Pass,
+            grid=grid,
+            rope=angles,
+            text_bias=text_bias,
+            text_runs=text_runs,
+            dense=dense,
+            sequence=self.sequence,
+            adapters=adapters,
+        )
+        for index, (block, keep) in enumerate(zip(self.blocks, self.keeps(x.shape[0] * x.shape[1]), strict=True)):
+            shared = common(
+                attention=attention.layer(index, dense) if isinstance(attention, Arrangement) else attention
+            )
+            x = block(x, time, text, image, shared, keep)
+        return x
 
     def _embed_clip(self, latents: Tensor, reference: Tensor | None) -> tuple[Tensor, Grid]:
         """This rank's tokens, and the whole grid."""
@@ -211,6 +224,15 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         x = norm_modulate(image.to(self.compute_dtype), first.weight, first.bias, first.eps)
         x = linear(F.gelu(linear(x, embedder.ff.net[0].proj, adapters)), embedder.ff.net[2], adapters)
         return norm_modulate(x, last.weight, last.bias, last.eps)
+
+
+def _kind(attention: Attention | Sparse | Arrangement, grid: Grid, device: torch.device) -> Hashable:
+    """Equal for attention objects that launch the same kernels. None for one that cannot be replayed."""
+    if isinstance(attention, Sparse):
+        return attention.kind(grid, device)
+    if isinstance(attention, Arrangement):
+        return attention.kind
+    return attention if isinstance(attention, Dense) else None
 
 
 def _needs_sparsity() -> UserError:

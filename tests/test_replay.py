@@ -1,0 +1,140 @@
+"""Replayed blocks against the same model run plainly. On a CPU, a replay runs the recorded function again."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from reeltune.common import card, replay
+from reeltune.common.models import lora, wan
+from reeltune.common.models.config import ModelConfig
+from tests import tiny
+from tests.oracles import error, stir
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class RerunPool:
+    holder = None
+
+    def rehearse(self, work):
+        work()
+
+    def record(self, work):
+        mode = torch.enable_grad if torch.is_grad_enabled() else torch.no_grad
+        work()
+        return mode()(work)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.wan_folder(tmp_path_factory.mktemp("replay") / "wan", attention_head_dim=64)
+
+
+@pytest.fixture
+def pair(folder, monkeypatch):
+    """Makes two equal models, of which the first replays."""
+
+    def make(device, adapters=("default",), sparsity=None, **flags):
+        models = []
+        for _ in range(2):
+            model = wan.WanTransformer.skeleton(wan.read_spec(str(folder)))
+            model.use_sparsity(sparsity)
+            for adapter in adapters:
+                lora.make_trainable(model, ModelConfig(rank=8, **flags), adapter)
+            model.compute_dtype = torch.bfloat16 if device == "cuda" else torch.float32
+            model.activation_budget = 8 * card.GIB
+            models.append(stir(model.load_weights(device)))
+        if device == "cpu":
+            monkeypatch.setattr(replay, "Pool", RerunPool)
+            models[0].replays = replay.Replays(models[0].units(), 1000)
+        else:
+            assert models[0].use_replays((2, tiny.CHANNELS, 5, 20, 20), 8 * card.GIB)
+        return models
+
+    return make
+
+
+def call(model, seed, shape=(5, 12, 20), **options):
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+    latents, sigma, text = normal(2, tiny.CHANNELS, *shape), normal(2).sigmoid(), normal(2, 7, tiny.TEXT_WIDTH)
+    device = model.proj_out.weight.device
+    return model(latents.to(device), sigma.to(device), {"text": text.to(device)}, **options)
+
+
+def assert_alike(models, work):
+    """The same result, and the same gradients on the same weights."""
+    found, expected = (work(model) for model in models)
+    tolerance = 1e-2 if found.is_cuda else 1e-6  # cuDNN sums a gradient in no fixed order
+    assert error(found, expected) < tolerance
+    ours, theirs = ({n: p.grad for n, p in m.named_parameters() if p.grad is not None} for m in models)
+    assert ours.keys() == theirs.keys()
+    assert not ours or error(ours, theirs) < tolerance
+    with torch.no_grad():
+        for model in models:  # in place, as an optimizer does
+            for name, parameter in model.named_parameters():
+                if name in theirs:
+                    parameter.sub_(0.01 * theirs[name].sign())
+            model.zero_grad()
+
+
+def backward(loss, **options):
+    loss.backward(**options)
+    return loss.detach()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("flags", [{}, {"full": True}, {"sparsity": 0.5}], ids=str)
+def test_training_on_two_buckets_with_accumulation(pair, device, flags):
+    models = pair(device, **flags)
+
+    def step(model, number):
+        shape = (5, 12, 20) if number % 2 else (1, 20, 20)
+        return sum(backward(call(model, 2 * number + n, shape).square().mean()) for n in range(2))
+
+    for number in range(5):
+        assert_alike(models, partial(step, number=number))
+    assert len(models[0].replays.recordings) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_adapters_take_turns_with_a_teacher_in_between(pair, device):
+    models = pair(device, ("student", "critic"))
+
+    def step(model, number):
+        mine = call(model, number, adapters=("critic" if number % 2 else "student",))
+        with torch.no_grad():
+            targets = [call(model, 10 * n + number, adapters=()) for n in (1, 2)]
+        return backward((mine - targets[0] + 2 * targets[1]).square().mean())
+
+    for number in range(6):
+        assert_alike(models, partial(step, number=number))
+    assert len(models[0].replays.recordings) == 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_several_passes_in_one_loss_and_a_second_backward(pair, device):
+    models = pair(device)
+
+    def step(model):
+        loss = (call(model, 0) - call(model, 1)).square().mean() + call(model, 2, (1, 8, 8)).abs().mean()
+        return backward(loss, retain_graph=True) + backward(3 * loss)
+
+    for _ in range(3):
+        assert_alike(models, step)
+
+
+def test_a_hook_on_a_block_is_never_skipped(pair):
+    model, calls = pair("cpu")[0], []
+    model.blocks[1].register_forward_hook(lambda *_: calls.append(1))
+    for seed in range(3):
+        call(model, seed)
+    assert len(calls) == 3
+    assert not model.replays.recordings
+
+
+def test_only_small_batches_with_room_to_spare_are_recorded():
+    still, clip, block = 1560, 32760, 46_000_000
+    assert replay.worthwhile(still, block, 4 * card.GIB, 0, 16 * card.GIB)
+    assert not replay.worthwhile(still, block, 4 * card.GIB, 0, 8 * card.GIB)
+    assert not replay.worthwhile(clip, block, 4 * card.GIB, 0, 16 * card.GIB)
