@@ -4,9 +4,9 @@ It needs a GPU: on a CPU the training would take hours.
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -28,7 +28,7 @@ from toy.score import Score
 
 BLOCK, BLOCKS = 3, 3
 """A training clip has 33 frames."""
-SCENES = 4096
+SCENES = 9216
 MAX_STEP, MAX_SPEED_CHANGE = 3.5, 0.3
 """In pixels a frame. True speeds lie between 1 and 2."""
 
@@ -49,17 +49,28 @@ def first_frame(block: int) -> int:
 
 @torch.no_grad()
 def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCENES) -> None:
-    """Latents of the toy's clips, a row for each shot. Half of them cut to another prompt, or to the same elsewhere."""
+    """Latents of the toy's clips, a row for each shot. Half of them have a cut.
+
+    Half of the cuts lead to another prompt. The others skip ahead on the same path, where the shape may be anywhere and
+    may have turned: a stream's window shows such a gap after its sink.
+    """
     codec, draws, rows = AutoencoderKLWan.from_pretrained(model / "vae").to(device), rng.generator("scenes"), []
     every = clips.prompts(48)
     chunk = 256 if device.type == "cuda" else 16
     for first in range(0, count, chunk):
-        size, cut = min(chunk, count - first), (BLOCKS, 1, BLOCKS, 2)[first // chunk % 4]
+        size, cut = min(chunk, count - first), (BLOCKS, 1, BLOCKS, 2, BLOCKS, 1)[first // chunk % 6]
         picks = torch.randint(len(every), (2, size), generator=draws)
-        picks[1, ::3] = picks[0, ::3]
+        picks[1, ::2] = picks[0, ::2]
         wanted = [[every[n] for n in row] for row in picks.tolist()]
-        before, after = (clips.render(clips.stage(some, clips.FRAMES, clips.SIZE, draws).to(device)) for some in wanted)
-        videos = torch.cat([before[:, : first_frame(cut)], after[:, : clips.FRAMES - first_frame(cut)]], 1)
+        before, after = (clips.stage(some, 4 * clips.FRAMES, clips.SIZE, draws) for some in wanted)
+        edge, skips = first_frame(cut), torch.randint(clips.FRAMES, 3 * clips.FRAMES, (size,), generator=draws)
+        for n in range(0, size, 2):
+            after.centre[n] = before.centre[n].roll(-int(skips[n]), 0)
+        shown = (
+            replace(before, centre=before.centre[:, :edge]),
+            replace(after, centre=after.centre[:, : clips.FRAMES - edge]),
+        )
+        videos = torch.cat([clips.render(scenes.to(device)) for scenes in shown], 1)
         latents = toy_wan.encode(codec, vae.to_pixels(videos)).cpu()
         for shot, (some, parts) in enumerate(zip(wanted, latents.tensor_split([BLOCK * cut], 2), strict=True)):
             rows += [
@@ -125,15 +136,20 @@ def continuous(videos: Tensor) -> Continuity:
     return Continuity(position.float().mean().item(), (position & speed).float().mean().item())
 
 
-def keeps(prompts: Sequence[clips.Prompt], videos: Tensor) -> float:
-    """The share of clips that have their prompt's colour and shape in every stretch of a training clip's length."""
-    stretches = max(1, videos.shape[1] // clips.FRAMES)
-    return fmean(
-        all(
-            (seen.colour, seen.shape) == (prompt.colour, prompt.shape)
-            for seen in map(judge, video.tensor_split(stretches))
-        )
-        for prompt, video in zip(prompts, videos, strict=True)
+def scored(prompts: Sequence[clips.Prompt], videos: Tensor) -> Score:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return Score(list(prompts), list(pool.map(judge, videos.cpu())))
+
+
+def keeps(prompts: Sequence[clips.Prompt], videos: Tensor) -> Tensor:
+    """For each clip, whether it has its prompt's colour and shape in every stretch of a training clip's length."""
+    stretches = videos.tensor_split(max(1, videos.shape[1] // clips.FRAMES), 1)
+    seen = zip(*(scored(prompts, stretch).verdicts for stretch in stretches), strict=True)
+    return torch.tensor(
+        [
+            all((verdict.colour, verdict.shape) == (prompt.colour, prompt.shape) for verdict in verdicts)
+            for prompt, verdicts in zip(prompts, seen, strict=True)
+        ]
     )
 
 
@@ -148,10 +164,9 @@ class Measured:
     @classmethod
     def of(cls, stream: Streamer, prompts: list[clips.Prompt], window: Window | None = None) -> "Measured":
         videos = stream([[prompt] for prompt in prompts], 4 * BLOCKS, window)
-        short, last = videos[:, : clips.FRAMES], Score.of(prompts, videos[:, -clips.FRAMES :])
-        return cls(
-            Score.of(prompts, short), keeps(prompts, videos), continuous(short), continuous(videos), last.sharpness
-        )
+        short, last = videos[:, : clips.FRAMES], scored(prompts, videos[:, -clips.FRAMES :])
+        kept = keeps(prompts, videos).float().mean().item()
+        return cls(scored(prompts, short), kept, continuous(short), continuous(videos), last.sharpness)
 
     @property
     def drift(self) -> str:
@@ -166,10 +181,7 @@ def switches(stream: Streamer, prompts: list[clips.Prompt]) -> float:
     known = clips.prompts(48)
     others = [[o for o in known if o.colour != p.colour and o.shape != p.shape][n % 24] for n, p in enumerate(prompts)]
     videos, cut = stream(list(zip(prompts, others, strict=True)), BLOCKS), first_frame(BLOCKS)
-    return fmean(
-        keeps([one], video[None, :cut]) * keeps([other], video[None, cut + 4 :])
-        for one, other, video in zip(prompts, others, videos, strict=True)
-    )
+    return (keeps(prompts, videos[:, :cut]) & keeps(others, videos[:, cut + 4 :])).float().mean().item()
 
 
 def judged(name: str, stream: Streamer, prompts: list[clips.Prompt]) -> Iterator[Row]:
