@@ -4,7 +4,7 @@ A cache never changes: a forward pass only reads it, and `extended` makes the ne
 sees what its forward pass saw. Under sequence parallelism each rank holds its own heads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,6 +40,15 @@ class Window:
             )
         return cls(frames, sink, shot_sink)
 
+    def pins(self, block: range) -> range:
+        """Which frames of a shot's first block stay until the next cut."""
+        return block[: self.sink * self.shot_sink]
+
+    def kept(self, times: Iterable[int], pinned: range, coming: int) -> list[int]:
+        """Which of these frames a block of `coming` frames sees, in order: the sinks, then the latest that fit."""
+        ranked = sorted(times, key=lambda time: (time >= self.sink and time not in pinned, -time))
+        return sorted(ranked[: self.frames - coming])
+
 
 class Frame(NamedTuple):
     time: int
@@ -64,11 +73,11 @@ class Cache:
         that they have, and only the sinks are moved up to them, each time from their first keys.
         """
         window, now = self.window, block[-1].time + 1
-        pinned = range(block[0].time, now)[: window.sink] if cut and window.shot_sink else self.pinned
-        ranked = sorted((*self.frames, *block), key=lambda f: (f.time >= window.sink and f.time not in pinned, -f.time))
-        frames = sorted(ranked[: window.frames - coming], key=lambda frame: frame.time)
+        pinned = window.pins(range(block[0].time, now)) if cut else self.pinned
+        by_time = {frame.time: frame for frame in (*self.frames, *block)}
+        frames = [by_time[time] for time in window.kept(by_time, pinned, coming)]
         seen = [
-            frame if time == frame.time else Frame(time, _rotated(frame.keys, turn(time - frame.time)), frame.values)
+            frame if time == frame.time else Frame(time, rotated(frame.keys, turn(time - frame.time)), frame.values)
             for time, frame in enumerate(frames, now - len(frames))
         ]
         return Cache(window, tuple(frames), tuple(seen), pinned)
@@ -90,6 +99,7 @@ def nbytes(caches: Sequence[Cache]) -> int:
     return sum({id(x): x.nbytes for frame in frames for x in (frame.keys, frame.values)}.values())
 
 
-def _rotated(keys: Tensor, turn: Tensor) -> Tensor:
+def rotated(keys: Tensor, turn: Tensor) -> Tensor:
+    """Keys moved in time by the step whose RoPE table is `turn`."""
     pairs, turn = (x.to(torch.promote_types(keys.dtype, turn.dtype)).unflatten(-1, (-1, 2)) for x in (keys, turn))
     return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turn)).flatten(-2).to(keys.dtype)

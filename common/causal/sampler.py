@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from itertools import count
 from pathlib import Path
 from queue import Full, Queue
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from reeltune.common import card, data
 from reeltune.common.causal.cache import Window
-from reeltune.common.causal.rollout import Rollout
+from reeltune.common.causal.fixed import FixedRollout
 from reeltune.common.data.script import Script
 from reeltune.common.data.shots import Blocks
 from reeltune.common.models import wan
@@ -36,6 +35,10 @@ class Streaming:
     steps: int | None = None
     guidance: float | None = None
 
+    def scale(self, spec: wan.WanSpec) -> float:
+        """Of guidance, where 1 is none."""
+        return 1.0 if self.sigmas else spec.guidance if self.guidance is None else self.guidance
+
     def metadata(self) -> dict[str, Any]:
         return {"causal": asdict(self)}
 
@@ -49,7 +52,7 @@ class Streaming:
 
 class Sampler(wan.Sampler):
     def __init__(self, spec: wan.WanSpec, dit: Any, streaming: Streaming, graphs: bool = False) -> None:
-        """`graphs` is for a model that lies whole on one GPU: see `Steady`."""
+        """`graphs` replays the passes as CUDA graphs, for a model that lies whole on one GPU."""
         super().__init__(replace(spec, shift=streaming.shift, large_shift=streaming.shift), dit)
         self.streaming, self.graphs = streaming, graphs
 
@@ -74,10 +77,10 @@ class Sampler(wan.Sampler):
     ) -> Iterator[Tensor]:
         """Each block's latents as it is finished. Guidance keeps a second cache, under the negative prompt."""
         how, device = self.streaming, self.device
-        guidance = 1.0 if how.sigmas else self.spec.guidance if how.guidance is None else how.guidance
+        guidance = how.scale(self.spec)
         script = script.to(device)
         scripts = [script, script.saying(negative["text"])] if guidance > 1 else [script]
-        rollouts = [Rollout(self.dit, script, how.window, self.graphs) for script in scripts]
+        rollouts = [FixedRollout(self.dit, script, how.window, self.graphs) for script in scripts]
         for size in script.sizes:
             shape = len(script.text), latent_shape[-4], size, *latent_shape[-2:]
             noises = _noises(shape, generator, device)
@@ -140,5 +143,5 @@ def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
 
 
 def _noises(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Iterator[Tensor]:
-    for _ in count():
+    while True:
         yield torch.randn(shape, generator=generator, pin_memory=device.type == "cuda").to(device, non_blocking=True)

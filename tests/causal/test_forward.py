@@ -1,22 +1,29 @@
 """The masked passes, the cache and stock diffusers agree."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from reeltune.common import schedulers
 from reeltune.common.causal import cache, forcing
 from reeltune.common.causal.cache import Window
+from reeltune.common.causal.fixed import FixedRollout
 from reeltune.common.causal.rollout import Rollout, self_rollout
 from reeltune.common.errors import UserError
+from reeltune.common.models import wan
+from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.wan.arrangement import Arrangement
 from tests.causal import helpers
 from tests.causal.helpers import clip, distance, gradients
 
 ALL = Window(1000)
+RECORDED = partial(FixedRollout, graphs=True)
 SIGMAS = (0.9, 0.25, 0.6, 1.0)
 LAYOUTS = [((3, 3, 3), False), ((2, 2, 2, 2), True), ((1, 2, 2), False), ((1, 2, 2), True), ((3,), False)]
 
@@ -25,8 +32,8 @@ def levels(script):
     return torch.tensor(SIGMAS[: len(script.sizes)]).expand(len(script.text), -1).to(script.text.device)
 
 
-def rolled_out(dit, noisy, script, clean, window=ALL, graphs=False):
-    rollout, velocities = Rollout(dit, script, window, graphs), []
+def rolled_out(dit, noisy, script, clean, window=ALL, kind=Rollout):
+    rollout, velocities = kind(dit, script, window), []
     for span, sigma in zip(script.spans, SIGMAS * 3, strict=False):
         velocities.append(rollout.velocity(noisy[:, :, span], sigma))
         rollout.commit(clean[:, :, span])
@@ -128,18 +135,32 @@ VISIBLE = {
 
 
 @pytest.mark.parametrize("window", VISIBLE, ids=str)
-@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("kind", [Rollout, FixedRollout, RECORDED])
 @torch.no_grad()
-def test_past_the_window_positions_count_from_its_start(dit, window, graphs):
+def test_past_the_window_positions_count_from_its_start(dit, window, kind):
     script = helpers.script((2,) * 7, cuts=(1, 4))
     noisy, clean, stored = clip(script, "noisy"), clip(script, "clean"), {}
-    ours = rolled_out(dit, noisy, script, clean, window, graphs)
+    ours = rolled_out(dit, noisy, script, clean, window, kind)
     for block, (span, visible) in enumerate(zip(script.spans, VISIBLE[window], strict=True)):
         for latents, sigma in ((noisy, SIGMAS[block % 4]), (clean, 0.0)):
             frames = range(span.start, span.stop)
             attention = Renumbered(dit, stored, visible, frames, script.prompts[block], write=not sigma)
             theirs = dit(latents[:, :, span], torch.full((2,), sigma), {"text": script.text}, attention=attention)
             assert not sigma or distance(ours[block], theirs) < 1e-5
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.integers(1, 2), min_size=5, max_size=9),
+    st.sets(st.integers(1, 8)),
+    st.sampled_from([Window(2), Window(5), Window(5, 1, True), Window(6, 3), Window(8, 2, True)]),
+    st.booleans(),
+)
+def test_a_cache_in_place_equals_one_that_is_made_anew(three_heads, sizes, cuts, window, first_frame):
+    dit, script = helpers.load(three_heads), helpers.script(sizes, given=first_frame, cuts=cuts)
+    inputs = clip(script, "noisy"), script, clip(script, "clean"), window
+    for ours, theirs in zip(rolled_out(dit, *inputs, RECORDED), rolled_out(dit, *inputs), strict=True):
+        assert distance(ours, theirs) < 1e-5
 
 
 def test_a_stream_holds_constant_memory_and_loses_no_precision_far_out(dit):
@@ -207,10 +228,20 @@ def test_in_bf16_the_passes_are_as_exact_as_a_plain_one(three_heads):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("batch", [1, 2])
-def test_a_recorded_pass_equals_an_ordinary_one(three_heads, batch, capsys):
-    dit = helpers.load(three_heads, "cuda", torch.bfloat16)
-    script = helpers.script((2,) * 7, batch, given=True, cuts=(1, 4)).to(torch.device("cuda"))
-    noisy, clean, window = clip(script, "noisy").cuda(), clip(script, "clean").cuda(), Window(5, 1, True)
-    ours, theirs = (torch.cat(rolled_out(dit, noisy, script, clean, window, graphs), 2) for graphs in (True, False))
-    assert torch.equal(ours, theirs) and "cannot be recorded" not in capsys.readouterr().err
+@pytest.mark.parametrize(("batch", "precision", "full"), [(1, "bf16", True), (2, "bf16", False), (1, "fp8", False)])
+def test_a_recorded_pass_equals_an_ordinary_one(three_heads, batch, precision, full):
+    device = torch.device("cuda")
+    dit = wan.build(wan.read_spec(str(three_heads)), ModelConfig(full=full))
+    dit.compute_dtype = torch.bfloat16
+    dit.use_precision(precision, device)
+    for name, parameter in dit.load_weights(device).requires_grad_(False).named_parameters():
+        if "lora_B" in name:
+            parameter.copy_(0.1 * helpers.noise(*parameter.shape, key=name))
+    script = helpers.script((2,) * 7, batch, given=True, cuts=(1, 4), area=(16, 24)).to(device)
+    noisy, clean = (clip(script, key, (16, 24)).cuda() for key in ("noisy", "clean"))
+    inputs, calls = (noisy, script, clean, Window(5, 1, True)), []
+    dit.register_forward_pre_hook(lambda *_: calls.append(None))
+    recorded = torch.cat(rolled_out(dit, *inputs, RECORDED), 2)
+    assert len(calls) == 2 * 2 + 2  # two blocks fill the window; then one pass warms up, and one is recorded
+    assert torch.equal(recorded, torch.cat(rolled_out(dit, *inputs, FixedRollout), 2))
+    assert torch.equal(recorded, torch.cat(rolled_out(dit, *inputs), 2))
