@@ -12,6 +12,9 @@ from reeltune.common.models.spec import Spec
 from reeltune.common.models.wan.vae import Vae
 from reeltune.kernels.norm_silu import norm_silu
 
+DECODER_BYTES = 10 * 1024
+"""What a `StreamDecoder` of a released VAE takes in bf16, for each pixel of a frame."""
+
 
 def halo(spec: Spec) -> int:
     """How many latent frames before it a latent frame's pixels reach: 28 in the released VAEs."""
@@ -87,6 +90,6 @@ class StreamDecoder:
             frames[:, 2:] = x
         else:
             norm_silu(x, owed, norm.gamma.flatten(), frames[:, 2:])
-        self._past[conv] = frames[:, -2:]
+        self._past[conv] = frames[:, -2:].clone()  # a view would hold on to all the frames
         padding = (0, *(size // 2 for size in conv.kernel_size[1:]))
         return F.conv3d(frames.movedim(-1, 1), conv.weight, conv.bias if biased else None, 1, padding).movedim(1, -1)
