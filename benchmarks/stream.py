@@ -2,16 +2,20 @@
 
     python -m benchmarks.stream
 
-The weights are random, at full size. The clock starts once the window is full. The exit status is 1 if the target is
-missed.
+It loads and writes as generate.py does, with random weights at full size and a random prompt. The clock starts once the
+window is full, and stops when the file is closed. The exit status is 1 if the target is missed.
 """
 
+import math
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Literal
+from unittest import mock
 
 import torch
 import tyro
@@ -19,11 +23,14 @@ from torch import Tensor
 
 from benchmarks import full_size
 from reeltune.common import card, rng, schedulers
+from reeltune.common.causal import stream
 from reeltune.common.causal.cache import Window
-from reeltune.common.causal.sampler import Sampler, Streaming, write_stream
+from reeltune.common.causal.sampler import Sampler, Streaming
 from reeltune.common.data.script import Script
-from reeltune.common.data.shots import Blocks
-from reeltune.common.models import wan
+from reeltune.common.data.shots import Blocks, video_frames
+from reeltune.common.models import lora, wan
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.quant import Precision
 
 TARGET = 21.0
 """Frames a second, with the default settings."""
@@ -38,41 +45,51 @@ class Config:
     width: int = 832
     window: int = 12
     sink: int = 3
+    model: Literal["wan-1.3b", "wan-5b", "wan-14b"] = "wan-1.3b"
+    rank: int = 0
+    """Of a LoRA; 0 is a student whose own weights were trained."""
+    base_precision: Precision = "bf16"
+    memory_gb: float | None = None
 
 
-def build(cfg: Config, folder: Path) -> Sampler:
-    device = torch.device("cuda")
-    spec = wan.read_spec(str(full_size.write_configs("wan-1.3b", folder)))
+def build(cfg: Config, folder: Path, device: torch.device) -> Sampler:
+    spec = wan.read_spec(str(full_size.write_configs(cfg.model, folder)))
     torch.manual_seed(0)
     with device:
-        full_size.wan_vae("wan-1.3b").save_pretrained(folder / "vae")
-    model = wan.WanTransformer.skeleton(spec)
-    weights = full_size.random_weights(model, device)
-    model.files, model.compute_dtype = lambda: weights, torch.bfloat16
+        full_size.wan_vae(cfg.model).save_pretrained(folder / "vae")
+    model = full_size.skeleton(wan.WanTransformer, spec, device)
+    if cfg.rank:
+        lora.make_trainable(model, ModelConfig(rank=cfg.rank)).requires_grad_(False)
+    model.use_precision(cfg.base_precision, device)
     sigmas = tuple(schedulers.shift(n / 4, SHIFT) for n in (4, 3, 2, 1))
     how = Streaming(Blocks(BLOCK), Window.checked(cfg.window, cfg.sink, False, BLOCK), SHIFT, "", sigmas=sigmas)
-    return Sampler(spec, model.load_weights(device), how, graphs=True)
+    return stream.load(model, how, (video_frames(BLOCK * sum(lengths(cfg, spec)), spec), cfg.height, cfg.width), device)
+
+
+def lengths(cfg: Config, spec: wan.WanSpec) -> tuple[int, int]:
+    """How many blocks fill the window, and how many are timed."""
+    return cfg.window // BLOCK + 1, math.ceil(cfg.seconds * spec.fps / (BLOCK * spec.temporal_scale))
 
 
 def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
-    spec, filling = sampler.spec, cfg.window // BLOCK + 1
-    timed = -int(-cfg.seconds * spec.fps // (BLOCK * spec.temporal_scale))
+    spec, (filling, timed) = sampler.spec, lengths(cfg, sampler.spec)
     text = torch.randn(1, 1, 60, spec.config["text_dim"], generator=rng.generator("text")).bfloat16()
     script = Script((BLOCK,) * (filling + timed), text, (0,) * (filling + timed))
-    blocks = sampler.blocks(script, {}, spec.latent_shape(1, cfg.height, cfg.width), rng.generator("noise"))
-    start, frames, held = 0.0, 0, []
+    prompt = SimpleNamespace(conditioning=script, negative={}, latent_shape=spec.latent_shape(1, cfg.height, cfg.width))
+    start, frames, held, decode = 0.0, 0, [], sampler.frames
 
-    def chunks() -> Iterator[Tensor]:
+    def clocked(blocks: Iterable[Tensor]) -> Iterator[Tensor]:
         nonlocal start, frames
-        for number, chunk in enumerate(sampler.frames(blocks), 1):
+        for number, chunk in enumerate(decode(blocks), 1):
             frames += chunk.shape[1] * (number > filling)
             held.append(torch.cuda.memory_allocated() / card.GIB)
-            yield chunk[0]
+            yield chunk
             if number == filling:
                 torch.cuda.synchronize()
                 start = time.perf_counter()
 
-    write_stream(output, chunks(), spec.fps)
+    with mock.patch.object(sampler, "frames", clocked):
+        stream.write(output, prompt, video_frames(sum(script.sizes), spec), 0, sampler)
     rate = frames / (time.perf_counter() - start)
     print(
         f"{rate:.1f} frames/s over {frames} frames; {held[filling]:.2f} GiB held at their start and {held[-1]:.2f} at "
@@ -86,9 +103,11 @@ def main(cfg: Config) -> bool:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
     card.avoid_fragmentation()
+    device = torch.device("cuda")
+    card.cap(device, cfg.memory_gb)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
     with tempfile.TemporaryDirectory() as folder:
-        rate = measure(cfg, build(cfg, Path(folder)), Path(folder) / "stream.mp4")
+        rate = measure(cfg, build(cfg, Path(folder), device), Path(folder) / "stream.mp4")
     if cfg != Config():
         return True
     print(f"Target, {TARGET:g} frames/s: {'met' if rate >= TARGET else 'MISSED'}")

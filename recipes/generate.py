@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from reeltune.common import card, console, data, distill, ladder, offload, rng
+from reeltune.common import card, console, data, distill, rng
 from reeltune.common.attention import Backend
 from reeltune.common.causal import sampler as causal
 from reeltune.common.causal import start, stream
 from reeltune.common.data import stories
 from reeltune.common.errors import UserError
-from reeltune.common.models import families, lora, lora_files, wan
+from reeltune.common.models import families, inference, lora, lora_files, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
@@ -64,6 +64,8 @@ class Config(stream.StreamConfig):
     """The dense attention kernel; auto takes the fastest present."""
     base_precision: Precision | None = None
     """Of the blocks' linear layers. Default: the run's, or bf16."""
+    memory_gb: float | None = None
+    """The GPU memory that it may use, in GiB. Default: all that is free."""
     sparsity: float | None = None
     """Of Wan's sparse attention. Default: what the weights were trained with."""
     control_video: Path | None = None
@@ -166,32 +168,16 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
 
 
-def load(dits: list[Transformer], latent_shape: tuple[int, ...], device: torch.device) -> None:
-    """On a GPU, two experts take turns, and blocks that do not fit are streamed from the host."""
-    turns, streamed = len(dits) > 1 and device.type == "cuda", (0,) * len(dits)
-    if device.type == "cuda":
-        demands = [dit.demand(latent_shape, takes_turns=turns) for dit in dits]
-        room = max(card.limit(device) - 16 * card.GIB, card.limit(device) // 2)  # the VAE needs the rest
-        plan = ladder.choose(demands, room, card.host_limit())
-        console.say(str(plan))
-        streamed = plan.streamed
-    shuttle = offload.Shuttle(device)
-    for dit, count in zip(dits, streamed, strict=True):
-        shuttle.load(dit, turns)
-        shuttle.stream(dit, count)
-
-
 def write_stream(
-    cfg: Config, spec: Any, dit: Transformer, how: causal.Streaming, device: torch.device, frames_given: bool
+    cfg: Config, spec: Any, dit: Any, how: causal.Streaming, device: torch.device, frames_given: bool
 ) -> None:
     """Sample a causal model block by block, in constant memory."""
     start.check_model(spec)
     story = stream.tell(cfg, spec, how, frames_given)
+    stream.check_room(dit, how, story.size, device)
     prefix, negative = how.scene_cut_prefix, cfg.negative_prompt or ""
     prompt = stories.encode_story(story, how.blocks, prefix, negative, wan.Encoder(spec), device)
-    channels, frames, height, width = prompt.latent_shape
-    load([dit], (channels, min(frames, how.window.frames), height, width), device)
-    sampler = causal.Sampler(spec, dit, how)
+    sampler = stream.load(dit, how, story.size, device)
     stream.write(cfg.output, prompt, story.size[0], cfg.seed, sampler)
     console.say(f"Wrote {cfg.output}")
 
@@ -203,6 +189,8 @@ def main(cfg: Config) -> None:
         raise UserError(f"--steps is {cfg.steps}; it must be 1 or more.")
     if not (math.isfinite(cfg.strength) and (cfg.guidance is None or 1 <= cfg.guidance < math.inf)):
         raise UserError("--strength must be a finite number, and --guidance 1 (no guidance) or more.")
+    if cfg.memory_gb is not None and not 0 < cfg.memory_gb < math.inf:
+        raise UserError(f"--memory-gb is {cfg.memory_gb:g}; it must be above 0.")
     # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
     causal_run = cfg.run is not None and "block_frames" in read_run(cfg.run).settings
     given_frame = causal_run or cfg.block_frames is not None
@@ -213,6 +201,8 @@ def main(cfg: Config) -> None:
     family = families.named(spec.family)
 
     device = best_device()
+    if device.type == "cuda" and cfg.memory_gb:
+        card.cap(device, cfg.memory_gb)
     for component, dit in dits.items():
         dit.compute_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         attention = f"{dit.dense(device)} attention" if dit.sparsity is None else f"sparsity {dit.sparsity:g}"
@@ -231,7 +221,7 @@ def main(cfg: Config) -> None:
         negative_prompt=cfg.negative_prompt or "",
         media={"image": cfg.image, "control_video": cfg.control_video, "reference_image": cfg.reference_image},
     )
-    load(list(dits.values()), prompt.latent_shape, device)
+    inference.load(list(dits.values()), prompt.latent_shape, device)
     sampler = family.Sampler(spec, *dits.values())
     if timesteps:
         sampler = distill.FewStepSampler(lambda sigma: dits[spec.component_at(sigma)], timesteps, sampler)

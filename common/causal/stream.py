@@ -6,17 +6,19 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from reeltune.common import console, rng
+from reeltune.common import card, console, rng
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.sampler import Sampler, Streaming, write_stream
 from reeltune.common.data import stories
 from reeltune.common.data.config import check_size
 from reeltune.common.data.shots import SCENE_CUT_PREFIX, Blocks, share_out
 from reeltune.common.errors import UserError
-from reeltune.common.models import wan
+from reeltune.common.models import inference, wan
+from reeltune.common.models.wan.vae_stream import DECODER_BYTES
 
 _FOREIGN = Streaming(Blocks(3), Window(21), 5.0, SCENE_CUT_PREFIX)
 """How Causal Forcing and LongLive sample, for weights that do not say."""
@@ -102,6 +104,32 @@ def tell(cfg: Any, spec: wan.WanSpec, how: Streaming, frames_given: bool) -> sto
         raise UserError(f"{frames} frames end before shot {counts.index(0) + 1} begins. Raise --frames.")
     image = None if cfg.image is None else stories.look_at(cfg.image, spec.fps)
     return stories.Story(shots, wishes, (frames, height, width), image)
+
+
+def check_room(dit: wan.WanTransformer, how: Streaming, size: tuple[int, int, int], device: torch.device) -> int:
+    """The bytes that the caches and the decoder take for a video of this size, if the device has them."""
+    spec, config, window = dit.spec, dit.config, how.window
+    pixels, written = size[1] * size[2], sum(how.blocks.covering(size[0], spec))
+    width = config.num_layers * config.num_attention_heads * config.attention_head_dim
+    keys = pixels // spec.size_multiple**2 * width * dit.compute_dtype.itemsize  # one frame's
+    moved = (written > window.frames) * window.sink * (1 + window.shot_sink)
+    caches = 2 if how.scale(spec) > 1 else 1
+    needed = caches * keys * (2 * min(window.frames, written) + moved) + DECODER_BYTES * pixels
+    if device.type == "cuda" and needed > card.limit(device):
+        raise UserError(
+            f"A window of {window.frames} latent frames and the decoder take {needed / card.GIB:.1f} GiB, and the GPU "
+            f"has {card.limit(device) / card.GIB:.1f}. Lower --window, --height or --width"
+            f"{', or pass --guidance 1, which needs one cache instead of two' if caches > 1 else ''}."
+        )
+    return needed
+
+
+def load(dit: wan.WanTransformer, how: Streaming, size: tuple[int, int, int], device: torch.device) -> Sampler:
+    """Load the weights beside room for the stream. If they all fit, the passes are replayed as CUDA graphs."""
+    channels, _, height, width = dit.spec.latent_shape(1, *size[1:])
+    passes = 3, channels, how.blocks.frames, height, width  # each of two graphs keeps a pass's memory to itself
+    whole = inference.load([dit], passes, device, check_room(dit, how, size, device))
+    return Sampler(dit.spec, dit, how, graphs=whole and device.type == "cuda")
 
 
 def write(path: Path, prompt: Any, frames: int, seed: int, sampler: Sampler) -> None:

@@ -1,0 +1,31 @@
+"""Loading transformers to sample from, within the GPU's memory."""
+
+from collections.abc import Sequence
+
+import torch
+
+from reeltune.common import card, console, ladder, offload
+from reeltune.common.models.transformer import Transformer
+
+_WHOLE_CLIP_VAE = 16 * card.GIB
+
+
+def load(
+    dits: Sequence[Transformer], latent_shape: tuple[int, ...], device: torch.device, spare: int | None = None
+) -> bool:
+    """On a GPU, two experts take turns, and blocks that do not fit are streamed. True if no weight will move.
+
+    `spare` bytes are left free. By default that is room to decode a whole clip, or half of a small card.
+    """
+    turns, streamed = len(dits) > 1 and device.type == "cuda", (0,) * len(dits)
+    if device.type == "cuda":
+        limit = card.limit(device)
+        room = limit - min(_WHOLE_CLIP_VAE, limit // 2) if spare is None else int(card.USABLE * limit) - spare
+        plan = ladder.choose([dit.demand(latent_shape, takes_turns=turns) for dit in dits], room, card.host_limit())
+        console.say(str(plan))
+        streamed = plan.streamed
+    shuttle = offload.Shuttle(device)
+    for dit, count in zip(dits, streamed, strict=True):
+        shuttle.load(dit, turns)
+        shuttle.stream(dit, count)
+    return not (turns or any(streamed))
