@@ -42,6 +42,8 @@ class Config:
     fastvideo: bool = True
     blocks: int = 7
     """Time teacher forcing too, on two copies of the grid in this many blocks; 0 leaves it out."""
+    flex_mode: str = "default"
+    """torch.compile's mode for FlexAttention. max-autotune-no-cudagraphs tries every tile shape first."""
 
 
 def both_directions(fn: Callable[..., Tensor], inputs: Sequence[Tensor], dout: Tensor) -> list[Tensor]:
@@ -103,16 +105,16 @@ def measure(cfg: Config, sparsity: float, peer: ModuleType | None) -> dict[str, 
 def teacher_forcing(cfg: Config) -> dict[str, float]:
     torch.manual_seed(0)
     shape = 4, 1, 2 * math.prod(cfg.grid), cfg.heads, cfg.head_size
-    entries, as_ours = causal_attention.contenders(torch.randn(shape, device="cuda", dtype=torch.bfloat16), cfg.blocks)
+    inputs = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    entries, as_ours = causal_attention.contenders(inputs, cfg.blocks, cfg.flex_mode)
     contenders = {name: partial(both_directions, *entry) for name, entry in entries.items()}
-    for ours, theirs in zip(contenders["ours"](), map(as_ours, contenders["flex"]()), strict=True):
-        if not (difference := float((ours - theirs).float().norm() / theirs.float().norm())) < 0.02:
-            raise SystemExit(
-                f"Our result differs from FlexAttention's by {difference:.3g}, so the times do not compare."
-            )
+    pairs = zip(contenders["ours"](), map(as_ours, contenders["flex"]()), strict=True)
+    difference = float(torch.stack([(a.float() - b).norm() / b.float().norm() for a, b in pairs]).max())
+    if not difference < 0.02:
+        raise SystemExit(f"Our result differs from FlexAttention's by {difference:.3g}, so the times do not compare.")
     rounds = [{name: milliseconds(work) for name, work in contenders.items()} for _ in range(cfg.rounds)]
     ours_ms, flex_ms = (statistics.median(times[name] for times in rounds) for name in contenders)
-    speedups = {"speedup_over_flex": flex_ms / ours_ms, "target": causal_attention.TARGET}
+    speedups = {"speedup_over_flex": flex_ms / ours_ms, "target": causal_attention.TARGET, "difference": difference}
     return {"teacher_forcing_blocks": cfg.blocks, "ours_ms": ours_ms, "flex_ms": flex_ms, **speedups}
 
 

@@ -11,26 +11,40 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from reeltune.common import attention
 from reeltune.common.causal.attention import Run, block_causal
 
 TARGET = 1.35
+TILE = 128
 Attend = Callable[..., Tensor]
 
 
+def block_mask(sees: Attend, place: Tensor) -> BlockMask:
+    """What `create_block_mask` gives, a row of tiles at a time: it takes tens of GiB here, or a long compilation."""
+    strips = (sees(None, None, rows[:, None], place) for rows in place.split(TILE))
+    pairs = torch.stack([strip.view(TILE, -1, TILE).sum((0, 2)) for strip in strips])[None, None]
+
+    def listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+        return tiles.sum(-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()
+
+    full = pairs == TILE * TILE
+    return BlockMask.from_kv_blocks(*listed((pairs > 0) & ~full), *listed(full), TILE, sees)
+
+
 def contenders(
-    inputs: Tensor, blocks: int
+    inputs: Tensor, blocks: int, mode: str
 ) -> tuple[dict[str, tuple[Attend, list[Tensor], Tensor]], Callable[[Tensor], Tensor]]:
     """Each one's function, q, k and v, and output gradient; and what turns a tensor of theirs into our order.
 
-    `inputs` is [4, 1, tokens, heads, head size], where a noisy block comes before its clean copy.
+    `inputs` is [4, 1, tokens, heads, head size], where a noisy block comes before its clean copy. `mode` is
+    torch.compile's.
     """
     tokens, device = inputs.shape[2], inputs.device
     half, size = tokens // 2, tokens // 2 // blocks
     order = torch.arange(tokens, device=device).view(blocks, 2, size).transpose(0, 1).flip(0).flatten()
-    padded = 128 * math.ceil(tokens / 128)
+    padded = TILE * math.ceil(tokens / TILE)
 
     place = torch.arange(padded, device=device, dtype=torch.int32)
     real = place < tokens  # a token of padding sees only itself
@@ -41,12 +55,12 @@ def contenders(
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key < clean_end[query]) | ((key >= own_start[query]) & (key < own_end[query]))
 
-    mask = torch.compile(create_block_mask)(sees, None, None, padded, padded, device=device)
+    flex = partial(torch.compile(flex_attention, dynamic=False, mode=mode), block_mask=block_mask(sees, place))
     *qkv, dout = inputs
     *flex_qkv, flex_dout = F.pad(inputs[:, :, order], (0, 0, 0, 0, 0, padded - tokens)).transpose(2, 3)
     dense = attention.choose("auto", inputs.shape[-1], inputs.dtype, device)
     runs = [Run(size, shared=False), Run(size, shared=True)] * blocks
     return {
         "ours": (partial(block_causal, runs=runs, dense=dense), qkv, dout),
-        "flex": (partial(torch.compile(flex_attention, dynamic=False), block_mask=mask), flex_qkv, flex_dout),
+        "flex": (flex, flex_qkv, flex_dout),
     }, lambda x: x.transpose(1, 2)[:, order.argsort()]

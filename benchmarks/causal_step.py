@@ -13,7 +13,7 @@ import torch
 import tyro
 
 from benchmarks import full_size, lora_step, timing
-from reeltune.common import card, memory
+from reeltune.common import card
 from reeltune.common.causal import forcing
 from reeltune.common.data.script import Script
 from reeltune.common.data.shots import Blocks
@@ -40,14 +40,9 @@ def build(cfg: Config) -> timing.Step:
     device, (size, block) = torch.device("cuda"), CLIPS[cfg.model]
     with tempfile.TemporaryDirectory() as folder:
         spec = wan.read_spec(str(full_size.write_configs(cfg.model, Path(folder))))
-    model = wan.WanTransformer.skeleton(spec)
-    weights = full_size.random_weights(model, device)
-    model.files, model.compute_dtype = lambda: weights, torch.bfloat16
-    lora.make_trainable(model, ModelConfig(full=cfg.full)).load_weights(device)
-    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    model.activation_budget = memory.activation_budget(device, cfg.memory_gb, 3 * trained)
-
     sizes, shape = Blocks(block).covering(size[0], spec), spec.latent_shape(*size)
+    model = lora.make_trainable(full_size.skeleton(wan.WanTransformer, spec, device), ModelConfig(full=cfg.full))
+    full_size.load(model, (shape[0], 2 * shape[1] - block, *shape[2:]), device, cfg.memory_gb)
     text = torch.randn(1, len(sizes), 60, spec.config["text_dim"], device=device).bfloat16()
     script, clean = Script(sizes, text, tuple(range(len(sizes)))), torch.randn(1, *shape, device=device)
     return lora_step.training_step(
