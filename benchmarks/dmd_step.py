@@ -43,6 +43,8 @@ class Config:
     stock: bool = True
     repeats: int = 2
     generator_every: int = 5
+    profile: bool = False
+    """List the kernels in one of our cycles."""
 
 
 def cycle(
@@ -114,9 +116,9 @@ def main(cfg: Config) -> bool:
     peer = timing.measure(partial(stock, cfg, spec, device), cfg.repeats) if cfg.stock else None
     if peer:
         timing.report("stock", peer, peer)
-    result = timing.measure(partial(ours, cfg, spec, device), cfg.repeats)
+    result = timing.measure(partial(ours, cfg, spec, device), cfg.repeats, cfg.profile)
     timing.report(f"ours within {cfg.memory_gb:g} GiB", result, peer)
-    if peer is None or cfg != Config(repeats=cfg.repeats):
+    if peer is None or cfg != Config(repeats=cfg.repeats, profile=cfg.profile):
         return True
     met = peer.seconds / result.seconds >= TARGET[0] and result.peak_gib <= TARGET[1]
     print(f"Target, {TARGET[0]}x stock in at most {TARGET[1]:g} GiB: {'met' if met else 'MISSED'}")

@@ -34,15 +34,19 @@ from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 
 TEXT_TOKENS = 60
-TARGETS: dict[tuple[str, int, float | None], tuple[float | None, float]] = {
-    ("wan-1.3b", 81, None): (1.6, 16.0),
-    ("wan-1.3b", 81, 0.9): (3.0, 70.0),
-    ("wan-14b", 81, None): (1.35, 70.0),
-    ("hunyuan", 49, None): (1.7, 48.0),
-    ("hunyuan", 125, None): (None, 75.0),
+TARGETS: dict[tuple[str, int, float | None, str], dict[float, float | None]] = {
+    ("wan-1.3b", 81, None, "bf16"): {16: 1.6, 70: 1.7},
+    ("wan-1.3b", 17, None, "bf16"): {70: 1.5},
+    ("wan-1.3b", 1, None, "bf16"): {70: 1.5},
+    ("wan-1.3b", 81, 0.9, "bf16"): {70: 3.0},
+    ("wan-14b", 81, None, "bf16"): {70: 1.4},
+    ("wan-14b", 17, None, "bf16"): {70: 1.5},
+    ("wan-14b", 1, None, "bf16"): {70: 1.5},
+    ("wan-14b", 81, None, "fp8"): {70: 1.55},
+    ("hunyuan", 49, None, "bf16"): {48: 1.7},
+    ("hunyuan", 125, None, "bf16"): {75: None},
 }
-"""At 480x832 and rank 32, by model, frames and sparsity: the least speed against stock, and the most GiB."""
-FP8_TARGETS: dict[tuple[str, int, float | None], tuple[float | None, float]] = {("wan-14b", 81, None): (1.55, 70.0)}
+"""At 480x832 and rank 32, by model, frames, sparsity and base: within so many GiB, the least speed against stock."""
 OURS: dict[str, type[Transformer]] = {"wan": wan.WanTransformer, "hunyuan": hunyuan.HunyuanTransformer}
 STOCK = {"wan": diffusers.WanTransformer3DModel, "hunyuan": diffusers.HunyuanVideoTransformer3DModel}
 _DEPTHS = {"num_layers", "num_single_layers"}
@@ -65,7 +69,7 @@ class Config:
     depth: float = 1.0
     """The share of the blocks to build, for sizes at which the whole model does not fit. Targets need all of them."""
     memory_gb: tuple[float, ...] = ()
-    """Time ours under each of these caps. Default: the target's, or else 70."""
+    """Time ours under each of these caps. Default: the targets', or else 70."""
     host_gb: float | None = None
     """Plan for a host with this much memory. Default: what is free."""
     peers: tuple[Literal["stock", "compiled"], ...] = ("stock", "compiled")
@@ -142,8 +146,7 @@ def main(cfg: Config) -> bool:
     frames = cfg.frames or spec.frames
     text = torch.randn(1, TEXT_TOKENS, 4096, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     usual = (cfg.height, cfg.width, cfg.rank, cfg.depth) == (480, 832, 32, 1)
-    targets = {"bf16": TARGETS, "fp8": FP8_TARGETS}.get(cfg.base_precision, {})
-    target = targets.get((cfg.model, frames, cfg.sparsity)) if usual else None
+    targets = TARGETS.get((cfg.model, frames, cfg.sparsity, cfg.base_precision), {}) if usual else {}
     blocks = sum(spec.config[key] for key in spec.config.keys() & _DEPTHS)
     print(
         f"{cfg.model}, {blocks} blocks, {frames}x{cfg.height}x{cfg.width}, rank {cfg.rank}, sparsity {cfg.sparsity}, "
@@ -154,16 +157,17 @@ def main(cfg: Config) -> bool:
     for peer in cfg.peers:
         peers[peer] = timing.measure(partial(stock, cfg, spec, text, peer == "compiled"), cfg.repeats)
         timing.report(peer, peers[peer], peers.get("stock"))
-    results = []
-    for cap in cfg.memory_gb or (target[1] if target else 70.0,):
-        results.append(timing.measure(partial(ours, cfg, spec, text, cap), cfg.repeats, cfg.profile))
-        timing.report(f"ours within {cap:g} GiB", results[-1], peers.get("stock"))
-    if not target or (target[0] and "stock" not in peers):
-        return True
-    speed, most = target
-    met = any(r.peak_gib <= most and (not speed or peers["stock"].seconds / r.seconds >= speed) for r in results)
-    print(f"Target, {f'{speed}x stock' if speed else 'a step'} in at most {most:g} GiB: {'met' if met else 'MISSED'}")
-    return met
+    missed = 0
+    for cap in cfg.memory_gb or tuple(targets) or (70,):
+        result = timing.measure(partial(ours, cfg, spec, text, cap), cfg.repeats, cfg.profile)
+        timing.report(f"ours within {cap:g} GiB", result, peers.get("stock"))
+        if cap in targets and (not (speed := targets[cap]) or "stock" in peers):
+            met = result.peak_gib <= cap and (not speed or peers["stock"].seconds / result.seconds >= speed)
+            print(
+                f"Target, {f'{speed}x stock' if speed else 'a step'} within {cap:g} GiB: {'met' if met else 'MISSED'}"
+            )
+            missed += not met
+    return not missed
 
 
 def _shape(cfg: Config, spec: Spec) -> tuple[int, ...]:

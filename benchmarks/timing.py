@@ -54,7 +54,9 @@ def measure(build: Callable[[], Step], repeats: int, show_profile: bool = False)
         with profile(activities=[ProfilerActivity.CUDA]) as recorded:
             step()
             torch.cuda.synchronize()
-        for kernel in sorted(recorded.key_averages(), key=lambda kernel: -kernel.device_time_total)[:36]:
+        kernels = sorted(recorded.key_averages(), key=lambda kernel: -kernel.device_time_total)
+        print(f"{sum(kernel.device_time_total for kernel in kernels) / 1000:9.1f} ms in all")
+        for kernel in kernels[:36]:
             print(f"{kernel.device_time_total / 1000:9.1f} ms {kernel.count:6} x  {kernel.key[:130]}")
     return result
 
