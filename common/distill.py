@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reeltune.common import schedulers
+from reeltune.common.models.guidance import Velocity, guided
 from reeltune.common.models.spec import Tensors
 
-Velocity = Callable[[Tensor, Tensor], Tensor]
-"""A network with its prompt bound: noisy latents and their sigma [batch] to a velocity."""
+__all__ = ["FewStepSampler", "Velocity", "critic_loss", "denoiser", "few_steps", "generator_loss", "guided", "motion"]
 
 Denoise = Callable[[Tensor, float], Tensor]
 """A student with its prompt bound: noisy latents at one of its noise levels to a clean clip."""
@@ -38,18 +38,6 @@ def generator_loss(sample: Tensor, noise: Tensor, sigma: Tensor, teacher: Veloci
 def critic_loss(sample: Tensor, noise: Tensor, sigma: Tensor, critic: Velocity) -> Tensor:
     """Plain flow matching, with the student's samples as the data."""
     return F.mse_loss(critic(schedulers.add_noise(sample, noise, sigma), sigma), noise - sample)
-
-
-def guided(network: Callable[..., Tensor], conditioning: Tensors, negative: Tensors, scale: float) -> Velocity:
-    """Classifier-free guidance in diffusers' convention, where 1 is none. `negative` has one prompt's `text`."""
-    text = conditioning["text"]
-    unwanted = conditioning | {"text": negative["text"].to(text.device).expand(len(text), -1, -1)}
-
-    def velocity(noisy: Tensor, sigma: Tensor) -> Tensor:
-        wanted = network(noisy, sigma, conditioning)
-        return wanted if scale == 1 else torch.lerp(network(noisy, sigma, unwanted), wanted, scale)
-
-    return velocity
 
 
 def denoiser(network_at: Callable[[float], Callable[..., Tensor]], conditioning: Tensors) -> Denoise:

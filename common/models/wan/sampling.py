@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from reeltune.common import card
 from reeltune.common.models import sources
+from reeltune.common.models.guidance import guided
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.common.models.wan.vae import Vae
@@ -32,16 +33,12 @@ class Sampler:
     ) -> Tensor:
         """Latents [batch, *latent_shape]. `negative` replaces the text in `conditioning` for the unguided pass."""
         conditioning = {name: value.to(self.device) for name, value in conditioning.items()}
-        negative = conditioning | {"text": negative["text"].to(self.device).expand(len(conditioning["text"]), -1, -1)}
         latents = torch.randn(len(conditioning["text"]), *latent_shape[-4:], generator=generator).to(self.device)
         solver = self._solver(steps or self.spec.sample_steps, latent_shape)
         for timestep in solver.timesteps:
             sigma = torch.full((len(latents),), timestep.item() / 1000, device=self.device)
             dit, scale = self._serving(timestep.item())
-            scale = scale if guidance is None else guidance
-            velocity = dit(latents, sigma, conditioning)
-            if scale > 1:
-                velocity = torch.lerp(dit(latents, sigma, negative), velocity, scale)
+            velocity = guided(dit, conditioning, negative, scale if guidance is None else guidance)(latents, sigma)
             latents = solver.step(velocity, timestep, latents).prev_sample
         if "first_frame" in conditioning:
             latents[:, :, :1] = conditioning["first_frame"]
