@@ -1,0 +1,9 @@
+# A three-step LoRA of Wan 2.1 1.3B on one GPU. --data takes clips, or a text file of prompts.
+#   accelerate launch recipes/dmd_distill.py --config recipes/configs/dmd_wan_1.3b.yaml --data clips/
+model: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+frames: 61
+height: 448
+width: 832
+steps: 4000  # 800 updates of the student
+grad_accum: 4
+export_every: 500  # motion tends to slow as training goes on, so keep earlier students
