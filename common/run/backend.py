@@ -6,19 +6,22 @@ the moving average and checkpoints work on pieces alone, so they are the same co
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
 
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.startup import Setup
 
-_BUCKET = 2**25  # gradient values in one all-reduce
+BUCKET = 2**25
+"""The most values that small parameters share in one flat tensor, and so in one all-reduce."""
 
 
 @dataclass
@@ -26,7 +29,6 @@ class Piece:
     """Values `start` to `stop` of a flattened trained parameter, in fp32."""
 
     name: str
-    shape: tuple[int, ...]
     start: int
     stop: int
     holder: Tensor
@@ -54,6 +56,8 @@ class Backend:
         """What recipes call."""
         self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters()}
         self.parameters: dict[str, nn.Parameter] = {}
+        self.members: dict[Tensor, list[nn.Parameter]] = {}
+        """The parameters whose values lie in each holder, in order."""
         sizes = [sum(p.numel() for p in unit.parameters()) for unit in model.units()]
         self.unit_size = max(*sizes, sum(p.numel() for p in model.parameters()) - sum(sizes))
         """The most values that are gathered at once: a block's, or all those outside the blocks."""
@@ -78,44 +82,55 @@ class Backend:
 
     def train(self, names: list[str], make_optimizer: MakeOptimizer) -> tuple[torch.optim.Optimizer, list[Piece]]:
         """An optimizer for the parameters `names`, and this rank's pieces of them."""
-        pieces = []
-        for name in names:
-            start, values = self.local(name)
-            if values.numel():
-                pieces.append(Piece(name, self.shapes[name], start, start + values.numel(), values))
-        return make_optimizer([piece.holder for piece in pieces]), pieces
+        pieces = self.hold(names)
+        return make_optimizer(list(dict.fromkeys(piece.holder for piece in pieces))), pieces
 
-    def local(self, name: str) -> tuple[int, Tensor]:
-        """Where this rank's part of a parameter starts, and a flat view of it."""
-        return 0, self.parameters[name].detach().view(-1)
+    def hold(self, names: list[str]) -> list[Piece]:
+        """Move whole parameters into a few flat tensors. An update's host time then does not grow with their number."""
+        pieces = []
+        for bucket in self._buckets(names):
+            parameters, offset = [self.parameters[name] for name in bucket], 0
+            holder = _flatten_dense_tensors([parameter.detach() for parameter in parameters])
+            self.members[holder] = parameters
+            for name, parameter in zip(bucket, parameters, strict=True):
+                pieces.append(Piece(name, 0, parameter.numel(), holder, offset))
+                parameter.data = pieces[-1].within(holder).view(parameter.shape)
+                offset += parameter.numel()
+        return pieces
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add one micro-batch's share to the gradients."""
         (loss / self.cfg.grad_accum).backward()
 
-    def gradients(self, pieces: list[Piece]) -> list[Tensor]:
-        """Each piece's flat gradient, averaged over all ranks."""
-        grads = [flat_gradient(self.parameters[piece.name].grad, piece) for piece in pieces]
-        self.average(grads)
-        return grads
+    def gradient(self, holder: Tensor) -> Tensor:
+        """A holder's gradient, averaged over all ranks.
 
-    def step(self, optimizer: torch.optim.Optimizer, pieces: list[Piece]) -> float:
+        A weight that no loss reached has a gradient of zero, as under ZeRO, so that all backends decay it alike.
+        """
+        parameters = self.members[holder]
+        flat = _flatten_dense_tensors([torch.zeros_like(p) if p.grad is None else p.grad for p in parameters])
+        for parameter in parameters:
+            parameter.grad = None
+        if self.world.size > 1:
+            dist.all_reduce(flat.div_(self.world.size))
+        return flat
+
+    def step(self, optimizer: torch.optim.Optimizer, owned: set[Tensor]) -> float:
         """Clip and apply the gradients, unless their norm is not finite. Returns that norm, equal on all ranks."""
-        grads = self.gradients(pieces)
-        owned = [grad for grad, piece in zip(grads, pieces, strict=True) if piece.owned]
-        square = torch.nn.utils.get_total_norm(owned).to(self.world.device).square()
+        grads = {holder: self.gradient(holder) for holder in optimizer.param_groups[0]["params"]}
+        square = _square_norm([grad for holder, grad in grads.items() if holder in owned]).to(self.world.device)
         if self.world.size > 1:
             dist.all_reduce(square)
+        for parameter in chain.from_iterable(self.members.values()):  # another role's adapter may have acted too
+            parameter.grad = None
         norm = math.sqrt(square.item())  # the step's one wait for the GPU
         if math.isfinite(norm):
             if grads and 0 < self.cfg.max_grad_norm < norm + 1e-6:
-                torch._foreach_mul_(grads, self.cfg.max_grad_norm / (norm + 1e-6))
-            for piece, grad in zip(pieces, grads, strict=True):
-                piece.holder.grad = grad
+                torch._foreach_mul_(list(grads.values()), self.cfg.max_grad_norm / (norm + 1e-6))
+            for holder, grad in grads.items():
+                holder.grad = grad
             optimizer.step()
             optimizer.zero_grad()
-        for parameter in self.parameters.values():
-            parameter.grad = None
         return norm
 
     def refresh(self, pieces: list[Piece]) -> None:
@@ -124,14 +139,21 @@ class Backend:
     def headroom(self) -> int:
         """Bytes on the device that a step will need beyond what is allocated now, other than for activations."""
         trained = sum(p.numel() for p in self.parameters.values() if p.requires_grad)
-        return 4 * (trained + (min(trained, 2 * _BUCKET) if self.world.size > 1 else 0))
+        return 4 * (trained + min(trained, BUCKET))
 
-    def average(self, grads: list[Tensor]) -> None:
-        """Average, in place, flat gradients that every rank holds whole."""
-        for bucket in _buckets(grads) if self.world.size > 1 else ():
-            flat = torch.cat(bucket).div_(self.world.size)
-            dist.all_reduce(flat)
-            torch._foreach_copy_(bucket, flat.split([grad.numel() for grad in bucket]))
+    def _buckets(self, names: list[str]) -> Iterator[list[str]]:
+        held = set(chain.from_iterable(self.members.values()))
+        bucket: list[str] = []
+        size = 0
+        for name in names:
+            count = BUCKET if self.parameters[name] in held else self.parameters[name].numel()  # alone, it stays put
+            if bucket and size + count > BUCKET:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(name)
+            size += count
+        if bucket:
+            yield bucket
 
 
 class Wrapped(nn.Module):
@@ -155,25 +177,13 @@ class Wrapped(nn.Module):
             super().__setattr__(name, value)
 
 
-def flat_gradient(grad: Tensor | None, piece: Piece) -> Tensor:
-    """A weight that no loss reached has a gradient of zero, as under ZeRO, so that all backends decay it alike."""
-    return torch.zeros_like(piece.holder) if grad is None else grad.reshape(-1)
-
-
 def blank_copy(model: Transformer) -> Transformer:
     """Another copy of a model that is still on the meta device. Both read the same files."""
     shared = (model.spec, model.fresh, model.files)
     return copy.deepcopy(model, {id(value): value for value in shared})
 
 
-def _buckets(grads: list[Tensor]) -> Iterable[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for grad in grads:
-        bucket.append(grad)
-        size += grad.numel()
-        if size >= _BUCKET:
-            yield bucket
-            bucket, size = [], 0
-    if bucket:
-        yield bucket
+def _square_norm(grads: list[Tensor]) -> Tensor:
+    if grads and grads[0].is_cpu:  # where torch's own norm of 30 million values is off by 0.2%
+        return torch.stack([grad.square().sum() for grad in grads]).sum()
+    return torch.nn.utils.get_total_norm(grads).square()

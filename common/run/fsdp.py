@@ -19,9 +19,10 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
+from torch.distributed.tensor import DTensor
 
 from reeltune.common import console
-from reeltune.common.run.backend import Backend, Piece, Wrapped, flat_gradient
+from reeltune.common.run.backend import Backend, Piece, Wrapped
 from reeltune.common.run.startup import Setup
 
 
@@ -39,6 +40,26 @@ def announce_overrides(setup: Setup) -> None:
 
 
 class _Sharded(Backend):
+    def local(self, name: str) -> tuple[int, Tensor]:
+        """Where this rank's part of a parameter starts, and a flat view of it."""
+        raise NotImplementedError
+
+    def hold(self, names: list[str]) -> list[Piece]:
+        """FSDP owns the memory of the shards, so each is its own holder."""
+        pieces = []
+        for name in names:
+            start, values = self.local(name)
+            self.members[values] = [self.parameters[name]]
+            if values.numel():
+                pieces.append(Piece(name, start, start + values.numel(), values))
+        return pieces
+
+    def gradient(self, holder: Tensor) -> Tensor:
+        grad = self.members[holder][0].grad
+        if grad is None:
+            return torch.zeros_like(holder)
+        return (grad.to_local() if isinstance(grad, DTensor) else grad).reshape(-1)
+
     def gather_dtype(self) -> torch.dtype | None:
         """A fully trained model is stored in fp32 and gathered in the compute dtype; others travel as stored."""
         return self.setup.dtype if all(p.requires_grad for p in self.raw.parameters()) else None
@@ -92,10 +113,6 @@ class Fsdp2(_Sharded):
     def backward(self, loss: Tensor, last: bool) -> None:
         self.model.set_requires_all_reduce(last)  # HSDP's replicas meet once a step, not once a micro-batch
         super().backward(loss, last)
-
-    def gradients(self, pieces: list[Piece]) -> list[Tensor]:
-        grads: list[Any] = [self.parameters[piece.name].grad for piece in pieces]
-        return [flat_gradient(g if g is None else g.to_local(), piece) for g, piece in zip(grads, pieces, strict=True)]
 
     def refresh(self, pieces: list[Piece]) -> None:
         for module in (self.model, *self.raw.units()):
@@ -169,15 +186,16 @@ class Fsdp1(_Sharded):
                 self.ranges[parameter] = info.intra_param_start_idx or 0, values
 
     def local(self, name: str) -> tuple[int, Tensor]:
-        return self.ranges.get(self.parameters[name]) or super().local(name)
+        return self.ranges.get(self.parameters[name]) or (0, self.parameters[name].detach().view(-1))
 
-    def gradients(self, pieces: list[Piece]) -> list[Tensor]:
-        grads = [flat_gradient(self.parameters[piece.name].grad, piece) for piece in pieces]
-        self.average([g for g, piece in zip(grads, pieces, strict=True) if self.parameters[piece.name] in self.whole])
-        return grads
+    def hold(self, names: list[str]) -> list[Piece]:
+        return super().hold(names) if self.gather_dtype() else Backend.hold(self, names)
 
-    def step(self, optimizer: torch.optim.Optimizer, pieces: list[Piece]) -> float:
-        norm = super().step(optimizer, pieces)
+    def gradient(self, holder: Tensor) -> Tensor:
+        return Backend.gradient(self, holder) if self.members[holder][0] in self.whole else super().gradient(holder)
+
+    def step(self, optimizer: torch.optim.Optimizer, owned: set[Tensor]) -> float:
+        norm = super().step(optimizer, owned)
         for unit in self.units:
             unit._flat_param.grad = None
         return norm

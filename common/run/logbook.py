@@ -24,8 +24,9 @@ class Logbook:
         if cfg.wandb:
             options = {"id": run_id, "resume": "allow", "name": self._folder.resolve().name, "dir": self._folder}
             accelerator.init_trackers(cfg.wandb, cfg.settings(), {"wandb": options})
-        self._path = self._folder / "metrics.jsonl"
-        self._line_start = _cut_after(self._path, resumed_step)
+        path = self._folder / "metrics.jsonl"
+        self._line_start = self._size = _cut_after(path, resumed_step)
+        self._file = path.open("r+b")
         self._record: dict[str, Any] = {}
         self._bar = tqdm(total=cfg.steps, initial=resumed_step, unit="step", disable=None, dynamic_ncols=True)
         self._last_said = -math.inf
@@ -33,17 +34,19 @@ class Logbook:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         """Add to the step's one line."""
         if self._record.get("step") != step:
-            self._record, self._line_start = {"step": step}, self._path.stat().st_size
+            self._record, self._line_start = {"step": step}, self._size
         self._record |= values
         line = json.dumps({name: v if math.isfinite(v) else None for name, v in self._record.items()}) + "\n"
         if step == 0:
             with files.atomic(self._folder / "metrics_step0.json") as draft:
                 draft.write_text(line)
         else:
-            with self._path.open("r+b") as file:
-                file.seek(self._line_start)
-                file.write(line.encode())
-                file.truncate()
+            self._file.seek(self._line_start)
+            end = self._line_start + self._file.write(line.encode())
+            if end < self._size:
+                self._file.truncate()
+            self._file.flush()
+            self._size = end
         self._accelerator.log(dict(values), step=step)
 
     def show(self, step: int, notable: bool) -> None:
@@ -68,10 +71,10 @@ class Logbook:
 
     def sync(self) -> None:
         """Before a checkpoint: its steps will never be logged again."""
-        with self._path.open("ab") as file:
-            os.fsync(file.fileno())
+        os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        self._file.close()
         self._bar.close()
         for tracker in self._accelerator.trackers:
             tracker.finish()

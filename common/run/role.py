@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reeltune.common import console
 from reeltune.common.errors import UserError
-from reeltune.common.run.backend import Backend, Piece
+from reeltune.common.run.backend import BUCKET, Backend, Piece
 
 MAX_SKIPS = 3
 """This many non-finite updates in a row end the run."""
@@ -49,11 +49,13 @@ class Role:
         self.rehearsing = False
         self.optimizer, self.pieces = backend.train(names, self._adamw)
         self.model = backend.model
-        for holder in {piece.holder for piece in self.pieces}:  # now, so that a lack of memory shows before step 1
+        holders = list(dict.fromkeys(piece.holder for piece in self.pieces))
+        for holder in holders:  # now, so that a lack of memory shows before step 1
             moments = {moment: torch.zeros_like(holder) for moment in MOMENTS}
             self.optimizer.state[holder] = {"step": torch.zeros((), device=holder.device), **moments}
-        self._ema = [piece.within(piece.holder).clone() for piece in self.pieces] if ema_decay else []
+        self._ema = {holder: holder.detach().clone() for holder in holders} if ema_decay else {}
         self._share_out()
+        self._owned = {piece.holder for piece in self.pieces if piece.owned}
 
     @classmethod
     def unloaded(cls, name: str, model: Any) -> "Role":
@@ -73,7 +75,7 @@ class Role:
         for index, loss in zip(range(self._cfg.grad_accum), losses, strict=True):
             value = loss.value.detach()
             # A loss that is not finite spoils its gradient, so the norm, which all ranks share, decides for both.
-            spoiler = torch.where(value.isfinite() & (not self.rehearsing), 1.0, math.nan)
+            spoiler = 0 * value + (math.nan if self.rehearsing else 1)
             place = index * self._world.dp_size + self._world.dp_rank  # in the global batch
             self.backend.raw.draws.start(self._cfg.seed, self.name, step, place, self._world.sequence.rank)
             self.backend.backward(loss.value * spoiler, last=index == self._cfg.grad_accum - 1)
@@ -84,7 +86,7 @@ class Role:
         lr = self.lr * self._cfg.lr_factor(step)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        norm = self.backend.step(self.optimizer, self.pieces)
+        norm = self.backend.step(self.optimizer, self._owned)
         values = on_host.tolist()
         mean = sum(self._world.gather_objects(sum(values) / len(values), phase)) / self._world.size
         stats = {"loss": mean, "grad_norm": norm, "lr": lr}
@@ -96,7 +98,8 @@ class Role:
         self.updates += 1
         if self._ema:
             weight = 1 - self.ema_decay if step > self._cfg.ema_start else 1.0
-            torch._foreach_lerp_(self._ema, [piece.within(piece.holder) for piece in self.pieces], weight)
+            with torch.no_grad():
+                torch._foreach_lerp_(list(self._ema.values()), list(self._ema), weight)
         return stats
 
     @contextmanager
@@ -109,12 +112,12 @@ class Role:
 
     def state(self) -> Iterator[tuple[str, Piece, Tensor]]:
         """Everything that this rank holds, as (kind, piece, a flat view that may be written to)."""
-        for index, piece in enumerate(self.pieces):
+        for piece in self.pieces:
             yield "weight", piece, piece.within(piece.holder)
             for moment in MOMENTS:
                 yield moment, piece, piece.within(self.optimizer.state[piece.holder][moment])
             if self._ema:
-                yield "ema", piece, self._ema[index]
+                yield "ema", piece, piece.within(self._ema[piece.holder])
 
     def resume(self, updates: int) -> None:
         """Go on from the values that were written into `state()`."""
@@ -142,11 +145,11 @@ class Role:
     def _swap_ema(self) -> None:
         if not self.ema_decay:
             return
-        for piece, average in zip(self.pieces, self._ema, strict=True):
-            live = piece.within(piece.holder)
-            spare = live.clone()
-            live.copy_(average)
-            average.copy_(spare)
+        for holder, averages in self._ema.items():
+            for live, average in zip(holder.detach().split(BUCKET), averages.split(BUCKET), strict=True):
+                spare = live.clone()
+                live.copy_(average)
+                average.copy_(spare)
         self.backend.refresh(self.pieces)
 
     def _skip(self, step: int, losses: list[Loss], values: list[float], phase: str) -> None:

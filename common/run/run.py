@@ -317,7 +317,8 @@ class Run:
 
     def _peak_memory(self) -> int:
         if self.world.device.type == "cuda":
-            return torch.cuda.max_memory_reserved()
+            # What max_memory_reserved reads, without its flattening and sorting of every statistic at every step.
+            return torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["peak"]
         return psutil.Process().memory_info().rss
 
 

@@ -84,7 +84,7 @@ class Zero(Backend):
         if not last:
             self.engine.step()  # only counts the micro-batch
 
-    def step(self, optimizer: torch.optim.Optimizer, pieces: list[Piece]) -> float:
+    def step(self, optimizer: torch.optim.Optimizer, owned: set[Tensor]) -> float:
         self.engine.step()  # on a norm that is not finite, all ranks drop their gradients and report infinity
         return float(self.engine.get_global_grad_norm())
 
@@ -129,20 +129,16 @@ class Zero(Backend):
 
     def _piece(self, name: str) -> Piece | None:
         parameter: Any = self.parameters[name]
-        zero, shape = self.engine.optimizer, self.shapes[name]
+        zero = self.engine.optimizer
         if self.stage == 3:
             group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
             start = self.world.rank * size
             stop = min(start + size, parameter.ds_numel)
-            return (
-                Piece(name, shape, start, stop, zero.fp32_partitioned_groups_flat[group], offset)
-                if stop > start
-                else None
-            )
+            return Piece(name, start, stop, zero.fp32_partitioned_groups_flat[group], offset) if stop > start else None
         if (fragment := parameter._hp_mapping) is None:
             return None
         own, holder = fragment.lp_fragment_address, zero.single_partition_of_fp32_groups[fragment.param_group_index]
-        return Piece(name, shape, own.start, own.start + own.numel, holder, fragment.hp_fragment_address.start)
+        return Piece(name, own.start, own.start + own.numel, holder, fragment.hp_fragment_address.start)
 
     def _config(self) -> dict[str, Any]:
         config = _without_auto(self.setup.accelerator.deepspeed_plugin.deepspeed_config)

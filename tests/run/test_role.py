@@ -8,7 +8,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from reeltune.common import rng
 from reeltune.common.models import lora, wan
-from reeltune.common.run import Loss, Run, TrainConfig, cli
+from reeltune.common.run import Loss, Run, TrainConfig, backend, cli
 from tests import tiny
 
 
@@ -119,3 +119,24 @@ def test_a_step_waits_for_the_gpu_once(flags):
                     torch.cuda.set_sync_debug_mode("default")
             assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
             assert stats["loss"] == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("bucket", [1, 300, 2**25])
+def test_two_roles_over_the_same_weights_both_move_the_model_whatever_the_bucket(flags, monkeypatch, bucket):
+    monkeypatch.setattr(backend, "BUCKET", bucket)
+    cfg, spec = setup(flags, "--max-grad-norm 0 --weight-decay 0")
+    with Run(cfg, spec, recipe="test") as run:
+        model = wan.build(spec, cfg)
+        roles = [run.train(name, model) for name in ("first", "second")]
+        weights = [p for p in model.parameters() if p.requires_grad]
+        assert (len(roles[0].optimizer.state) == 1) == (bucket == 2**25)
+        for role in roles:
+            wanted = [p.detach() - cfg.lr for p in weights]  # Adam's first step is the rate times the gradient's sign
+            role.update(1, [Loss(sum(p.sum() for p in weights))])
+            torch.testing.assert_close(weights, wanted)
+
+
+def test_the_norm_of_millions_of_values_is_exact_on_a_cpu():
+    generator = rng.generator(0)
+    grad = torch.randn(2**22, generator=generator) * torch.rand(2**22, generator=generator) ** 4
+    assert backend._square_norm([grad]).item() == pytest.approx(grad.double().square().sum().item(), rel=1e-6)
