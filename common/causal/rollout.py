@@ -10,7 +10,6 @@ from reeltune.common import schedulers
 from reeltune.common.attention import Attention, Dense, Grid
 from reeltune.common.causal import cache, forcing
 from reeltune.common.causal.cache import Cache, Frame, Window
-from reeltune.common.causal.steady import Steady
 from reeltune.common.data.script import Script
 from reeltune.common.models.wan.arrangement import Arrangement
 
@@ -18,11 +17,9 @@ from reeltune.common.models.wan.arrangement import Arrangement
 class Rollout:
     """One model on its way through a script. Nothing here takes gradients."""
 
-    def __init__(self, dit: Any, script: Script, window: Window, graphs: bool = False) -> None:
-        """`graphs` replays the passes on a full window: see `Steady` for what that asks of the model."""
-        self.dit, self.script, self.cache, self.graphs = dit, script, Cache(window), graphs
+    def __init__(self, dit: Any, script: Script, window: Window) -> None:
+        self.dit, self.script, self.cache = dit, script, Cache(window)
         self.block = self.time = 0
-        self._steady: Steady | None = None
 
     def impose(self, latents: Tensor) -> Tensor:
         return self.script.impose(latents) if self.block == 0 else latents
@@ -62,13 +59,6 @@ class Rollout:
     @torch.no_grad()
     def _forward(self, latents: Tensor, sigma: float, written: list[tuple[Tensor, Tensor]] | None) -> Tensor:
         script, size = self.script, latents.shape[2]
-        if self.graphs and 0 < len(self.cache.seen) == self.cache.window.frames - size:
-            text = script.text[:, script.prompts[self.block]]
-            self._steady = self._steady or Steady(self.dit, latents, text, self.cache)
-            velocity = self._steady(latents, sigma, text, self.cache, self.time)
-            if written is not None:
-                written += self._steady.written
-            return velocity
         given = script.given if self.block == 0 else 0
         levels = latents.new_full((len(latents), size if given else 1), sigma)
         levels[:, :given] = 0
