@@ -3,8 +3,7 @@
 Noise levels are [batch], or [batch, blocks].
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +16,11 @@ from reeltune.common.data.script import Script
 from reeltune.common.distill import Velocity
 from reeltune.common.models.wan.arrangement import Arrangement
 
+Network = Callable[..., Tensor]
+"""A Wan transformer, perhaps inside a backend's wrapper or with its adapters bound."""
 
-def teacher_forced(dit: Any, noisy: Tensor, sigma: Tensor, script: Script, clean: Tensor) -> Tensor:
+
+def teacher_forced(dit: Network, noisy: Tensor, sigma: Tensor, script: Script, clean: Tensor) -> Tensor:
     """Each block sees itself and the blocks of `clean` before it, as it would see them in the cache.
 
     The copies alternate block by block, so the ranks of a sequence group get equal shares of both, each for its own
@@ -34,19 +36,19 @@ def teacher_forced(dit: Any, noisy: Tensor, sigma: Tensor, script: Script, clean
     return torch.cat(velocity.split([script.sizes[block] for block, _ in order], 2)[::2], 2)
 
 
-def diffusion_forced(dit: Any, noisy: Tensor, sigma: Tensor, script: Script) -> Tensor:
+def diffusion_forced(dit: Network, noisy: Tensor, sigma: Tensor, script: Script) -> Tensor:
     """Each block sees itself and the noisy blocks before it (Chen et al., "Diffusion Forcing")."""
     order = [(block, True) for block in range(len(script.sizes))]
     return dit(*_given(noisy, sigma, script), {"text": script.text}, attention=_Blocks(script, order))
 
 
-def replayed(dit: Any, noisy: Tensor, sigma: Tensor, script: Script, caches: Sequence[Cache]) -> Tensor:
+def replayed(dit: Network, noisy: Tensor, sigma: Tensor, script: Script, caches: Sequence[Cache]) -> Tensor:
     """Each block sees itself and its own cache, through which no gradient flows."""
     order = [(block, False) for block in range(len(script.sizes))]
     return dit(*_given(noisy, sigma, script), {"text": script.text}, attention=_Blocks(script, order, caches))
 
 
-def bidirectional(dit: Any, noisy: Tensor, sigma: Tensor, script: Script) -> Tensor:
+def bidirectional(dit: Network, noisy: Tensor, sigma: Tensor, script: Script) -> Tensor:
     """Every frame sees every other, as in plain Wan, but each block still reads its own prompt.
 
     A given frame is in neither `noisy` nor the result.
@@ -79,6 +81,10 @@ class _Blocks(Arrangement):
         frames = [(time, block) for block, _ in order for time in range(spans[block].start, spans[block].stop)]
         super().__init__([time for time, _ in frames], [script.prompts[block] for _, block in frames])
         self.sizes, self.order, self.caches = script.sizes, order, caches
+
+    @property
+    def kind(self) -> Hashable:
+        return None if self.caches else (self.sizes, tuple(self.order))
 
     def layer(self, index: int, dense: Dense) -> Attention:
         def attend(q: Tensor, k: Tensor, v: Tensor, *, grid: Grid) -> Tensor:
