@@ -1,7 +1,8 @@
 """The ladder of memory plans: the fastest rung on which a run fits GPU and host. No rung changes the precision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from reeltune.common import memory, offload
 from reeltune.common.card import GIB
@@ -16,7 +17,7 @@ class Demand:
     """What one model asks for, in bytes."""
 
     fixed: int
-    """Never leaves the device: trained weights, their gradients and state, and the weights outside the blocks."""
+    """Never leaves the device: trained weights, their optimizer's state, and the weights outside the blocks."""
     movable: Sequence[int]
     """Each block's frozen weights, if they can wait on the host. Otherwise zeros: they count as fixed."""
     footprints: Sequence[Footprint]
@@ -24,6 +25,18 @@ class Demand:
     """Of one activation for every token of the largest batch."""
     trains: bool = True
     takes_turns: bool = False
+    """It may leave the device while another model runs."""
+    gradients: int = 0
+    """Those that exist only during this model's update. Gradients that a backend holds for good count as fixed."""
+    accumulates: bool = False
+    """They are there from an earlier micro-batch. Otherwise they grow as the backward pass frees activations."""
+    cached: int = 0
+    """Keys and values that a step's rollouts hold, out of the budget for activations."""
+
+    @property
+    def cache_bytes(self) -> int:
+        """Every block's keys and values for these tokens."""
+        return 2 * self.token_bytes * sum(block.width for block in self.footprints)
 
     @property
     def forward_bytes(self) -> int:
@@ -41,11 +54,18 @@ class Plan:
     rung: Rung
     streamed: tuple[int, ...]
     """For each model, how many of its blocks are streamed."""
+    takes_turns: bool
+    """Whether the models that may take turns do."""
     budget: int
     """Bytes for activations."""
     device_bytes: int
     host_bytes: int
     summary: str
+
+    @property
+    def at_rest(self) -> bool:
+        """Nothing travels between host and device."""
+        return self.rung == "keep" and not self.takes_turns
 
     def __str__(self) -> str:
         estimate = f"about {self.device_bytes / GIB:.1f} GiB of GPU and {self.host_bytes / GIB:.0f} GiB of host memory"
@@ -60,19 +80,35 @@ def choose(
     A `named` rung is taken whether or not it is needed, and applies to every block. Between steps, the weights
     leave `spare` bytes of the device for sampling.
     """
-    if named:
-        return _plan(demands, named, 1.0 if named in ("stream", "lean") else 0.0, device_room, frugal=named != "keep")
     depth = max(len(demand.movable) for demand in demands)
     shares = [count / depth for count in range(depth + 1)]
     steps: list[tuple[Rung, float]] = [("keep", 0.0), ("offload", 0.0)]
     steps += [("stream", share) for share in shares[1:]] + [("lean", share) for share in shares]
-    plans = [_plan(demands, rung, share, device_room) for rung, share in steps]
-    fitting = [plan for plan in plans if plan.device_bytes <= device_room and plan.budget >= spare] or plans[-1:]
+    if named:
+        steps = [(named, float(named in ("stream", "lean")))]
+
+    def ladder(demands: Sequence[Demand]) -> list[Plan]:
+        return [_plan(demands, rung, share, device_room, named not in (None, "keep")) for rung, share in steps]
+
+    plans = ladder(demands)
+    leanest = plans[-1]
+    if leanest.takes_turns:  # turns cost host memory, and are worth it only where they save the lower rungs' copies
+        together = ladder([replace(demand, takes_turns=False) for demand in demands])
+        plans = [together[0], *plans, *together[1:]]
+    fitting = [plan for plan in plans if plan.device_bytes <= device_room and plan.budget >= spare] or [leanest]
     thriftiest = min(fitting, key=lambda plan: plan.host_bytes)
     return next((plan for plan in fitting if plan.host_bytes <= host_room), thriftiest)
 
 
-def _plan(demands: Sequence[Demand], rung: Rung, share: float, room: int, frugal: bool = False) -> Plan:
+class _Use(NamedTuple):
+    """What one model takes while it runs, besides weights."""
+
+    device: int
+    host: int
+    keeps: list[memory.Keep]
+
+
+def _plan(demands: Sequence[Demand], rung: Rung, share: float, room: int, frugal: bool) -> Plan:
     streamed = tuple(round(share * len(d.movable)) if any(d.movable) else 0 for d in demands)
     weights, on_host, visitor, window = sum(d.fixed for d in demands), _PROCESS, 0, 0
     for demand, count in zip(demands, streamed, strict=True):
@@ -83,19 +119,25 @@ def _plan(demands: Sequence[Demand], rung: Rung, share: float, room: int, frugal
         visitor, window = max(visitor, demand.takes_turns * staying), max(window, 2 * max(away, default=0))
     weights += visitor + window
 
-    budget = 0 if frugal else max(0, room - weights)
-    uses: list[tuple[int, int, list[memory.Keep]]] = []  # one model runs at a time
-    for demand in demands:
-        if demand.trains:
-            keeps = memory.plan(demand.footprints, demand.token_bytes, budget, rung)
-            here, there = memory.held(demand.footprints, keeps)
-            uses.append((here * demand.token_bytes, there * demand.token_bytes, keeps))
-        else:
-            uses.append((demand.forward_bytes, 0, []))
-    activations, offloaded, keeps = max(uses, key=lambda use: use[0])
-    summary = memory.describe(keeps)
+    budget = max(0, room - weights - max(demand.gradients for demand in demands))
+    uses = [_use(demand, 0 if frugal else budget, rung) for demand in demands]  # one model runs at a time
+    most, turns = max(uses, key=lambda use: use.device), any(demand.takes_turns for demand in demands)
+    summary = memory.describe(most.keeps)
     if any(streamed):
         summary += f"; {max(streamed)} of {max(len(d.movable) for d in demands)} blocks streamed from the host"
     elif share:
         summary += "; nothing is streamed, since these weights train or are sharded"
-    return Plan(rung, streamed, budget, weights + activations, on_host + offloaded, summary)
+    if visitor:
+        summary += "; the experts take turns on the GPU"
+    return Plan(rung, streamed, turns, budget, weights + most.device, on_host + max(use.host for use in uses), summary)
+
+
+def _use(demand: Demand, budget: int, rung: Rung) -> _Use:
+    if not demand.trains:
+        return _Use(demand.cached + demand.forward_bytes, 0, [])
+    blocks, size = demand.footprints, demand.token_bytes
+    keeps = memory.plan(blocks, size, max(0, budget - demand.cached), rung)
+    here, there = memory.held(blocks, keeps)
+    # The backward pass ends with all the gradients, and with the activations of its last two blocks alone.
+    ending = here if demand.accumulates else memory.held(blocks[-2:], keeps[-2:])[0]
+    return _Use(demand.cached + max(here * size, ending * size + demand.gradients), there * size, keeps)

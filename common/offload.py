@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from reeltune.common import card
 from reeltune.common.errors import UserError
 
-_WAYS_OUT = "Free some memory, pass --base-precision fp8, or shard the model over several GPUs."
+_WAYS_OUT = "Free some memory, choose a narrower --base-precision, or shard the model over several GPUs."
 _ALIGNMENT = 256  # bytes; matrix kernels are fastest on weights that start at such an address
 
 
@@ -90,28 +90,28 @@ class Shuttle:
         for part in (*model.units(), model):
             alive()
             model.load_weights(self.device, part)
-            crowded = self.device.type == "cuda" and part is not model and card.share_in_use(self.device) > 0.5
-            if takes_turns or crowded:
+            if self.device.type == "cuda" and part is not model and card.share_in_use(self.device) > 0.5:
                 self._park(part, model)
 
-    def stream(self, model: Any, count: int) -> None:
-        """From now on stream `count` evenly spaced blocks. Call it once for each loaded model, before any runs."""
+    def stream(self, model: Any, count: int, takes_turns: bool = False) -> None:
+        """From now on stream `count` evenly spaced blocks. Call it once for each loaded model, before any runs.
+
+        The model takes turns if this call or `load` says so.
+        """
+        self._takes_turns[model] |= takes_turns
         units = model.units()
         streamed = {units[index] for index in evenly(count, len(units))}
         self._streamed |= streamed
-        for unit in sorted(units, key=lambda unit: unit not in streamed):  # make room before taking it
-            if unit in streamed:
-                self._park(unit, model)
-            elif not self._takes_turns[model] and (parcel := self._parcels.pop(unit, None)):
+        for part in sorted((model, *units), key=lambda part: part not in streamed):  # make room before taking it
+            if part in streamed or self._takes_turns[model]:
+                self._park(part, model)
+            elif parcel := self._parcels.pop(part, None):
                 parcel.fetch()
                 parcel.wait()
-        for index, part in enumerate((model, *units), -1):
-            if count or self._takes_turns[model]:
+        if count or self._takes_turns[model]:
+            for index, part in enumerate((model, *units), -1):
                 part.register_forward_pre_hook(partial(self._visit, model, index, 1))
-                if index >= 0:
-                    part.register_forward_hook(partial(self._visit_in_backward, model, index))
-                else:
-                    part.register_forward_hook(partial(self._visit_in_backward, model, len(units)))
+                part.register_forward_hook(partial(self._visit_in_backward, model, index % (len(units) + 1)))
 
     def absent_bytes(self) -> int:
         """How much more of the device the weights that come and go can take than they take now."""

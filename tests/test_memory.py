@@ -187,3 +187,28 @@ def test_rungs_by_hand(room, host, rung, streamed):
     """Weights are 3 + 26.7 GiB, a block's backward 8.1, kept activations 25 and those of the last two blocks 1.25."""
     plan = ladder.choose([DEMAND], room * GIB + GIB // 10, host * GIB)
     assert (plan.rung, plan.streamed) == (rung, (streamed,))
+
+
+@pytest.mark.parametrize(
+    "room, host, rung, turns, host_gib",
+    [(128, 120, "keep", False, 4), (70, 120, "keep", True, 57), (70, 32, "offload", False, 26)],
+)
+def test_experts_take_turns_only_when_they_must(room, host, rung, turns, host_gib):
+    """Each has 3 + 26.7 GiB of weights. A step takes 33.1 GiB, so 70 GiB hold both if 22.5 of those are offloaded."""
+    plan = ladder.choose([replace(DEMAND, takes_turns=True)] * 2, room * GIB, host * GIB)
+    assert (plan.rung, plan.takes_turns, plan.streamed) == (rung, turns, (0, 0))
+    assert plan.host_bytes // GIB == host_gib
+
+
+@pytest.mark.parametrize("gradients, accumulates, more", [(5, False, 0), (30, False, 6.25), (5, True, 5)])
+def test_gradients_take_the_place_of_the_activations_that_made_them(gradients, accumulates, more):
+    """The backward pass frees 23.75 GiB on its way to the last two blocks."""
+    demand = replace(DEMAND, gradients=gradients * GIB, accumulates=accumulates)
+    found, without = (ladder.choose([d], 200 * GIB, 64 * GIB, "recompute").device_bytes for d in (demand, DEMAND))
+    assert (found - without) / GIB == pytest.approx(more, abs=1e-3)
+
+
+def test_cached_keys_and_values_displace_activations():
+    plain, cached = (ladder.choose([replace(DEMAND, cached=gib * GIB)], 64 * GIB, 64 * GIB) for gib in (0, 10))
+    assert (plain.rung, cached.rung) == ("keep", "offload") and cached.device_bytes <= 64 * GIB
+    assert (cached.host_bytes - plain.host_bytes) / GIB == pytest.approx(9, abs=0.7)

@@ -20,6 +20,10 @@ _BACKENDS: dict[str, type[Backend]] = {
     "fsdp2": fsdp.Fsdp2,
     "deepspeed": zero.Zero,
 }
+_ONE_DTYPE = ("fsdp1", "deepspeed")
+_STREAM_DECODE = 14 * 2**10  # bytes for each pixel of the picture: a causal sample's decoder cannot work in tiles
+
+Shape = tuple[int, ...]
 
 
 @dataclass
@@ -35,7 +39,9 @@ class _Want:
 
     takes_turns: bool
     state: int = 0
-    """Bytes of gradients, moments and moving averages on one device."""
+    """Bytes of moments and moving averages on one device, and of the gradients that a sharding backend holds."""
+    gradients: int = 0
+    """Otherwise those of its largest role: one updates at a time."""
 
 
 class Placement:
@@ -46,7 +52,8 @@ class Placement:
         self._shuttle = offload.Shuttle(setup.world.device)
         self._wants: dict[Transformer, _Want] = {}
         self._host_room = card.host_limit()
-        if cfg.base_precision != "bf16" and not cfg.full and setup.kind in ("fsdp1", "deepspeed"):
+        self._planned = self._leanest = False
+        if cfg.base_precision != "bf16" and not cfg.full and setup.kind in _ONE_DTYPE:
             raise UserError(
                 f"FSDP1 and DeepSpeed hold all weights in one dtype, so not a base in {cfg.base_precision}. Use "
                 "accelerate_configs/fsdp2.yaml or ddp.yaml, or leave out --base-precision."
@@ -77,11 +84,11 @@ class Placement:
             if self._backend.shares_roles or not trained:
                 return self._placed[model].backend
             console.say(f"Under DeepSpeed, {name} has its own copy of the model.")
-            return self._load(name, blank_copy(self._placed[model].blank), trained, takes_turns)
+            return self._load(name, blank_copy(self._placed[model].blank), trained)
         with together(self._setup.world, "opening the model's weights"), self._setup.world.unhurried("downloading"):
             model.check_files()
         blank = blank_copy(model)
-        self._placed[model] = _Placed(blank, self._load(name, model, trained, takes_turns))
+        self._placed[model] = _Placed(blank, self._load(name, model, trained))
         return self._placed[model].backend
 
     def announce(self, name: str, model: Transformer, trained: list[str], ema: bool, takes_turns: bool) -> None:
@@ -94,7 +101,8 @@ class Placement:
         weight_shards, state_shards = self._backend.shards(self._setup)
         weights = sum(p.numel() * model.stored_dtype(name, p).itemsize for name, p in parameters.items())
         state = 4 * count * (4 if ema else 3)
-        want.state += state // state_shards
+        passing = 4 * count if self._setup.kind == "replicated" else 0
+        want.state, want.gradients = want.state + state // state_shards - passing, max(want.gradients, passing)
         own = "weights that it shares" if shared and (self._backend.shares_roles or not trained) else "weights"
         console.say(
             f"{name}: {count:,} of {sum(map(math.prod, quant.file_shapes(model).values())):,} parameters train; "
@@ -104,17 +112,25 @@ class Placement:
         if model.base_precision != "bf16":
             console.say(f"{name}: {quant.describe(model.units())}")
 
-    def plan_memory(self, latent_shape: tuple[int, ...] | None, sample_shape: tuple[int, ...] | None = None) -> None:
-        """Choose, print and apply the memory plan for batches and samples up to these shapes."""
+    def plan_memory(
+        self, latent_shape: Shape | None, sample_shape: Shape | None = None, cached_frames: tuple[int, int] = (0, 0)
+    ) -> None:
+        """Choose, print and apply the memory plan for batches and samples up to these shapes.
+
+        `cached_frames` counts the latent frames whose keys and values a causal model holds in a step, and in a sample.
+        """
         world, cfg = self._setup.world, self._cfg
-        plan = self._plan(latent_shape, sample_shape) if latent_shape else None
+        spare = self._sample_bytes(sample_shape, cached_frames[1]) if sample_shape else 0
+        plan = self._plan(latent_shape, cached_frames[0], spare) if latent_shape else None
+        self._planned = True
         if plan and (world.device.type == "cuda" or cfg.dry_run or cfg.memory_plan != "auto"):
             console.say(str(plan))
         if cfg.dry_run:
             return
         if self._setup.kind == "replicated":
-            for model, streamed in zip(self._wants, plan.streamed if plan else [0] * len(self._wants), strict=True):
-                self._shuttle.stream(model, streamed)
+            for index, (model, want) in enumerate(self._wants.items()):
+                turns = want.takes_turns and (plan is None or plan.takes_turns)
+                self._shuttle.stream(model, plan.streamed[index] if plan else 0, turns)
         coming = max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
         if world.device.type == "cuda":
             room = memory.activation_budget(world.device, cfg.memory_gb, coming + self._shuttle.absent_bytes())
@@ -125,17 +141,60 @@ class Placement:
         for backend in self._backends:
             backend.raw.activation_budget = budget if cfg.memory_plan in ("auto", "keep") else 0
             backend.raw.rung = plan.rung if plan else "keep"
+        if latent_shape and plan and plan.at_rest and cfg.memory_plan == "auto" and self._setup.kind == "replicated":
+            share = (budget - spare) // len(self._backends)  # graphs hold their memory while samples are made
+            if sum(backend.raw.use_replays(latent_shape, share) for backend in self._backends):
+                console.say("The blocks are replayed as CUDA graphs; --memory-plan keep turns that off.")
 
-    def _plan(self, latent_shape: tuple[int, ...], sample_shape: tuple[int, ...] | None) -> ladder.Plan:
+    def ways_out(self) -> list[str]:
+        """What the user can still change when the GPU runs out of memory."""
+        cfg, planned, loading = self._cfg, self._planned, bool(self._wants)
+        ways = {
+            "raise --memory-gb": cfg.memory_gb,
+            "pass --memory-plan lean, which needs the least": planned and not self._leanest,
+            **dict.fromkeys(self._narrower(), loading),
+            "train a LoRA: leave out --full": loading and cfg.full,
+            "lower --batch-size and raise --grad-accum": planned and cfg.batch_size > 1,
+            "lower --frames, --height or --width": planned or not loading,
+            "on several GPUs, shard the weights with accelerate_configs/fsdp2.yaml": (
+                loading and self._setup.kind == "replicated"
+            ),
+            "on several GPUs, split each clip over more of them with --sp-size": planned,
+        }
+        return [way for way, helps in ways.items() if helps]
+
+    def _narrower(self) -> list[str]:
+        """The advice to store the frozen weights in fewer bits, where that can be done."""
+        narrower = {"bf16": "fp8", "fp8": "nvfp4"}.get(self._cfg.base_precision)
+        possible = narrower and not self._cfg.full and self._setup.kind not in _ONE_DTYPE
+        return [f"pass --base-precision {narrower}, which halves the frozen weights"] if possible else []
+
+    def _demand(self, model: Transformer, shape: Shape, cached_frames: int) -> ladder.Demand:
+        want, model = self._wants[model], self.blank(model)
+        demand = replace(
+            model.demand(shape, want.state, want.takes_turns),
+            gradients=want.gradients,
+            accumulates=self._cfg.grad_accum > 1,
+            cached=model.demand(_with_frames(shape, cached_frames)).cache_bytes if want.state else 0,
+        )
+        if self._setup.kind == "replicated":
+            return demand
+        weights = demand.fixed - want.state + sum(demand.movable)  # the other backends place them themselves
+        fixed = weights // self._backend.shards(self._setup)[0] + want.state
+        return replace(demand, fixed=fixed, movable=[0] * len(demand.movable), takes_turns=False)
+
+    def _sample_bytes(self, shape: Shape, cached_frames: int) -> int:
+        """The most that a sample takes beside the weights. Frozen models make none unless they are experts."""
+        models = [self.blank(model) for model, want in self._wants.items() if want.state or want.takes_turns]
+        if not cached_frames:
+            return max((model.demand(shape).sample_bytes for model in models), default=0)
+        window = models[0].demand(_with_frames(shape, cached_frames))
+        pixels = math.prod(shape[-2:]) * models[0].spec.spatial_scale ** 2
+        return max(window.cache_bytes + window.forward_bytes, pixels * _STREAM_DECODE)
+
+    def _plan(self, latent_shape: Shape, cached_frames: int, spare: int) -> ladder.Plan:
         world, cfg = self._setup.world, self._cfg
-        weight_shards, _ = self._backend.shards(self._setup)
-        demands = []
-        for model, want in self._wants.items():
-            demand = self.blank(model).demand(latent_shape, want.state, want.takes_turns)
-            if self._setup.kind != "replicated":  # these backends place the weights themselves
-                fixed = (demand.fixed - want.state + sum(demand.movable)) // weight_shards + want.state
-                demand = replace(demand, fixed=fixed, movable=[0] * len(demand.movable))
-            demands.append(demand)
+        demands = [self._demand(model, latent_shape, cached_frames) for model in self._wants]
         named = None if cfg.memory_plan == "auto" else cfg.memory_plan
         if world.device.type == "cuda":
             limit = card.limit(world.device)
@@ -145,14 +204,12 @@ class Placement:
             return ladder.choose(demands, self._host_room // 2, self._host_room, named or "keep")
         rooms = world.gather_objects((int(card.USABLE * limit), self._host_room), "measuring memory")
         room, host_room = (min(sizes) for sizes in zip(*rooms, strict=True))
-        sampling = [self.blank(model).demand(sample_shape).sample_bytes for model in self._wants if sample_shape]
-        plan = ladder.choose(demands, room, host_room, named, spare=max(sampling, default=0))
+        plan = ladder.choose(demands, room, host_room, named, spare)
+        self._leanest = plan.device_bytes <= ladder.choose(demands, room, host_room, "lean").device_bytes
         if plan.host_bytes > host_room and world.device.type == "cuda" and not cfg.dry_run:
-            raise UserError(
-                f"{plan} The host has only {host_room / GIB:.0f} GiB free. Pass --base-precision fp8, or lower "
-                "--frames, --height, --width or --batch-size."
-            )
-        if plan.device_bytes > room or plan.host_bytes > host_room:
+            ways = ", or ".join([*self._narrower(), "lower --frames, --height, --width or --batch-size"])
+            raise UserError(f"{plan} The host has only {host_room / GIB:.0f} GiB free. To fit, {ways}.")
+        if plan.device_bytes > room or plan.budget < spare or plan.host_bytes > host_room:
             console.warn(
                 f"The plan may not fit: there are {_size(limit)} of GPU and {_size(host_room)} of host memory."
             )
@@ -162,7 +219,7 @@ class Placement:
         model.compute_dtype, model.sequence = self._setup.dtype, self._setup.world.sequence
         model.use_precision(self._cfg.base_precision, self._setup.world.device, masters=self._cfg.full)
 
-    def _load(self, name: str, model: Transformer, trained: list[str], takes_turns: bool) -> Backend:
+    def _load(self, name: str, model: Transformer, trained: list[str]) -> Backend:
         world = self._setup.world
         self._configure(model)
         if not trained or not self._backend.shares_roles:
@@ -171,13 +228,17 @@ class Placement:
                 parameter.requires_grad_(parameter_name in wanted)
         backend = self._backend(model, self._setup, self._cfg)
         if self._setup.kind == "replicated":  # the other backends place the weights themselves
-            self._shuttle.load(model, takes_turns, lambda: world.alive("loading the model"))
+            self._shuttle.load(model, alive=lambda: world.alive("loading the model"))
         backend.load()
         # Each forward pass is a sign of life, so a long sample never looks like a stall.
         model.register_forward_pre_hook(lambda *_: world.alive(world.watchdog.phase))
         world.barrier(f"loading {name}")
         self._backends.append(backend)
         return backend
+
+
+def _with_frames(shape: Shape, frames: int) -> Shape:
+    return *shape[:-3], frames, *shape[-2:]
 
 
 def _size(count: float) -> str:

@@ -55,18 +55,39 @@ def test_neither_the_leanest_plan_nor_rehearsals_change_a_run(go, recipe, flags,
     assert [path.name for path in compare.checkpoints(lean)] == ["step-000002", "step-000004"]
 
 
-@pytest.mark.parametrize("gib, rung", [(75, "keep"), (47, "offload"), (23, "stream"), (15, "stream"), (12, "lean")])
-def test_a_dry_run_plans_wan_14b_for_a_card_of_that_size(tiny_wan, tmp_path, monkeypatch, capsys, gib, rung):
-    folder = full_size.write_configs("wan-14b", tmp_path / "model")
-    for part in ("tokenizer", "text_encoder"):
-        (folder / part).symlink_to(tiny_wan / part)
-    skeleton = wan.WanTransformer.skeleton(wan.read_spec(str(folder)))
-    monkeypatch.setattr("reeltune.common.models.transformer._open", lambda *_: full_size.random_weights(skeleton, None))
-    monkeypatch.setattr(card, "host_limit", lambda: 64 * card.GIB)
-    monkeypatch.setattr(card, "limit", lambda _: gib * card.GIB)
+@pytest.fixture
+def dry_run(tiny_wan, tmp_path, monkeypatch, capsys):
+    """The rung, the words and the GPU's GiB of the plan for a released model on a card of some size."""
     data = tiny.clip_folder(tmp_path / "clips", count=1, frames=81)
 
-    flags = f"--model {folder} --data {data} --output {tmp_path}/run --dry-run --precision bf16 --memory-gb {gib}"
-    wan_lora.main(cli.parse(wan_lora.Config, flags.split()))
-    found, estimate = re.search(r"Memory plan (\w+): .* about ([\d.]+) GiB of GPU", capsys.readouterr().out).groups()
-    assert found == rung and 0.8 * gib < float(estimate) < gib
+    def dry_run(model, gib, flags="", recipe=wan_lora):
+        folder = full_size.write_configs(model, tmp_path / model)
+        for part in {"tokenizer", "text_encoder"} - {path.name for path in folder.iterdir()}:
+            (folder / part).symlink_to(tiny_wan / part)
+        weights = full_size.random_weights(wan.WanTransformer.skeleton(wan.read_spec(str(folder))), None)
+        monkeypatch.setattr("reeltune.common.models.transformer._open", lambda *_: weights)
+        monkeypatch.setattr(card, "host_limit", lambda: 64 * card.GIB)
+        monkeypatch.setattr(card, "limit", lambda _: gib * card.GIB)
+        flags += f" --model {folder} --data {data} --output {tmp_path}/run --dry-run --precision bf16 --memory-gb {gib}"
+        recipe.main(cli.parse(recipe.Config, flags.split()))
+        plan = re.search(r"Memory plan (\w+): (.*) about ([\d.]+) GiB of GPU", capsys.readouterr().out)
+        return plan[1], plan[2], float(plan[3])
+
+    return dry_run
+
+
+@pytest.mark.parametrize("gib, rung", [(75, "keep"), (47, "offload"), (23, "stream"), (15, "stream"), (12, "lean")])
+def test_a_dry_run_plans_wan_14b_for_a_card_of_that_size(dry_run, gib, rung):
+    found, _, estimate = dry_run("wan-14b", gib)
+    assert found == rung and 0.8 * gib < estimate < gib
+
+
+def test_the_estimate_for_all_weights_is_near_the_measured_peak(dry_run):
+    """On an H200, each of two data-parallel ranks peaked at 29.0 GiB."""
+    assert dry_run("wan-1.3b", 70, "--full --memory-plan recompute")[2] == pytest.approx(29.0, rel=0.1)
+
+
+@pytest.mark.parametrize("gib, turns", [(75, True), (139, False)])
+def test_experts_share_a_card_that_holds_both(dry_run, gib, turns):
+    rung, words, _ = dry_run("wan-14b", gib, recipe=wan22_moe_low_high_noise)
+    assert (rung, "take turns" in words) == ("keep", turns)
