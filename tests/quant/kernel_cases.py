@@ -9,6 +9,7 @@ from reeltune.kernels.scale_update import scale_update_, scale_update_twin
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float32]  # the interpreter truncates
+RELEASED_WIDTHS = [(13824,), (3072, 3072, 3072, 12288)] if DEVICE.type == "cuda" else []
 
 
 def normal(*shape, dtype=torch.float32, seed=0):
@@ -27,7 +28,7 @@ def test_triton_runs():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("widths", [(48,), (80, 80, 80), (32, 48)])
+@pytest.mark.parametrize("widths", [(48,), (80, 80, 80), (32, 48), *RELEASED_WIDTHS])
 def test_fp8_rows(widths, dtype):
     parts = [normal(5, width, dtype=dtype, seed=i) * 10**i for i, width in enumerate(widths)]
     for part in parts:
@@ -40,6 +41,16 @@ def test_fp8_rows(widths, dtype):
         assert same.float().mean() > (0.98 if DEVICE.type == "cuda" else 0.9)  # the interpreter loses rounding's carry
         if DEVICE.type == "cuda":  # the rest are ties, which a reciprocal may tip
             torch.testing.assert_close(codes.float(), wanted_codes.float(), rtol=1 / 8, atol=2**-9)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs fp8 tensor cores")
+def test_fast_accumulation_errs_far_less_than_rounding_to_fp8():
+    """Over the longest sum in Wan 14B: the input gradient of q, k and v."""
+    x, weight = normal(256, 15360), normal(256, 15360, seed=1)
+    (a, rows), (b, columns) = fp8.quantise_rows([x]), fp8.quantise_rows([weight])
+    exact, found = a.double() @ b.double().T, fp8.matmul(a, b, x.new_ones(()), torch.float32)
+    rounding = (exact * rows[:, None] * columns).dist(x.double() @ weight.double().T)
+    assert ((found - exact) * rows[:, None] * columns).norm() < rounding / 3
 
 
 def test_transposed():
