@@ -2,11 +2,13 @@
 
     python -m benchmarks.full_pipelines wan-1.3b /some/folder --text-layers 1
 
-It needs a GPU to draw the weights on, and little memory: they go to disk shard by shard.
+It needs no GPU and little memory: the weights go to disk shard by shard.
 """
 
 import json
+import math
 import shutil
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +19,7 @@ import transformers
 import tyro
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks import full_size
 from reeltune import ASSETS
@@ -31,10 +33,18 @@ LLAMA_8B: dict[str, Any] = {
 }
 CLIP_L: dict[str, Any] = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
 _SHARD = 2**29  # values
+_NOISE = 16_777_259  # values; a prime, so that no row of a weight repeats another
+
+Name = Literal["wan-1.3b", "wan-14b", "hunyuan"]
 
 
-def write(name: Literal["wan-1.3b", "wan-14b", "hunyuan"], folder: Path, /, text_layers: int | None = None) -> None:
-    """Write one pipeline. `text_layers` makes its large text encoder shallower."""
+def write(name: Name, folder: Path, /, text_layers: int | None = None, text_from: Path | None = None) -> None:
+    """Write one pipeline.
+
+    Args:
+        text_layers: Makes the large text encoder shallower.
+        text_from: A pipeline of the same family, whose text encoders this one links to.
+    """
     torch.manual_seed(0)
     if name == "hunyuan":
         full_size.write_hunyuan_configs(folder)
@@ -53,13 +63,15 @@ def write(name: Literal["wan-1.3b", "wan-14b", "hunyuan"], folder: Path, /, text
     for tokenizer in (ASSETS / f"toy-{name.split('-')[0]}").glob("tokenizer*"):  # small, but of the right kind
         shutil.copytree(tokenizer, folder / tokenizer.name)
     for component, encoder in encoders.items():
-        encoder.config.save_pretrained(folder / component)
-        _write_weights(encoder, folder / component / "model", dtype)
+        if text_from:
+            (folder / component).symlink_to((text_from / component).resolve())
+        else:
+            encoder.config.save_pretrained(folder / component)
+            _write_weights(encoder, folder / component / "model", dtype)
     vae().save_pretrained(folder / "vae")
     with init_empty_weights():
         empty = transformer.from_config(transformer.load_config(folder / "transformer"))
     _write_weights(empty, folder / "transformer" / "diffusion_pytorch_model", torch.bfloat16)
-    torch.cuda.empty_cache()
 
 
 def _write_weights(model: nn.Module, stem: Path, dtype: torch.dtype) -> None:
@@ -73,17 +85,27 @@ def _write_weights(model: nn.Module, stem: Path, dtype: torch.dtype) -> None:
             size = 0
         shards[-1][name] = tuple(parameter.shape)
         size += parameter.numel()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    noise = torch.randn(_NOISE)
     files = [f"{stem.name}-{number:05}.safetensors" for number in range(len(shards))]
 
     def write_shard(file: str, shapes: dict[str, tuple[int, ...]]) -> None:
-        weights = {name: full_size.random_weight(name, shape, device).to(dtype).cpu() for name, shape in shapes.items()}
+        weights = {name: _weight(name, shape, noise, dtype) for name, shape in shapes.items()}
         save_file(weights, stem.with_name(file), {"format": "pt"})
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(3) as pool:
         list(pool.map(write_shard, files, shards))
     index = {name: file for file, shapes in zip(files, shards, strict=True) for name in shapes}
     stem.with_suffix(".safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
+def _weight(name: str, shape: tuple[int, ...], noise: Tensor, dtype: torch.dtype) -> Tensor:
+    """Scaled like `full_size.random_weight`, but cut from repeats of `noise`: a CPU takes minutes to draw 14B."""
+    if len(shape) == 1:
+        return full_size.random_weight(name, shape, noise.device).to(dtype)
+    count, start = math.prod(shape), zlib.crc32(name.encode()) % len(noise)
+    period = torch.cat([noise[start : start + count], noise[: max(0, min(start, start + count - len(noise)))]])
+    period = period.div_(math.sqrt(count // shape[0])).to(dtype)
+    return torch.cat([period[: count - done] for done in range(0, count, len(period))]).view(shape)
 
 
 if __name__ == "__main__":
