@@ -87,7 +87,7 @@ class Encoder:
             return encoded
 
         with card.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as see:
-            yield encode
+            yield lambda media: encode(media) | ({"tiled": torch.tensor(True)} if vae.model.use_tiling else {})
 
     def normalise(self, latents: Tensor) -> Tensor:
         mean, std = self._statistics
