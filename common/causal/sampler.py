@@ -1,10 +1,11 @@
 """Sampling a causal model, for as long as its script lasts."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from queue import Full, Queue
+from queue import SimpleQueue
+from threading import Semaphore
 from typing import Any
 
 import torch
@@ -110,35 +111,33 @@ class Sampler(wan.Sampler):
 
 def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
     """Write uint8 [frames, height, width, 3] chunks as they come. A thread encodes them, so the GPU never waits."""
-    waiting: Queue[tuple[Tensor, torch.cuda.Event | None] | BaseException | None] = Queue(2)
+    waiting: SimpleQueue[tuple[Tensor, torch.cuda.Event | None] | Exception | None] = SimpleQueue()
+    room = Semaphore(2)
 
     def arrivals() -> Iterator[Tensor]:
         while (item := waiting.get()) is not None:
-            if isinstance(item, BaseException):
+            room.release()
+            if isinstance(item, Exception):
                 raise item
             if item[1] is not None:
                 item[1].synchronize()
             yield item[0]
 
-    def send(item: Any, writer: Future[None]) -> None:
-        while not writer.done():
-            try:
-                return waiting.put(item, timeout=0.1)
-            except Full:
-                continue
-        writer.result()
-
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(data.write_video, path, arrivals(), fps, quick=True)
         try:
+            writer.add_done_callback(lambda _: room.release())
             for chunk in chunks:
+                room.acquire()
+                if writer.done():
+                    break
                 on_host = chunk.to("cpu", non_blocking=True)
-                send((on_host, torch.cuda.current_stream().record_event() if chunk.is_cuda else None), writer)
-        except BaseException as error:
-            # Ctrl-C keeps the frames so far, as a shorter video. Any other failure leaves the path as it was.
-            send(None if isinstance(error, KeyboardInterrupt) else error, writer)
+                waiting.put((on_host, torch.cuda.current_stream().record_event() if chunk.is_cuda else None))
+        except Exception as error:
+            waiting.put(error)  # the path stays as it was, whereas Ctrl-C keeps the frames so far
             raise
-        send(None, writer)
+        finally:
+            waiting.put(None)
         writer.result()
 
 
