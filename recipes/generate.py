@@ -7,6 +7,7 @@ python recipes/generate.py --run runs/causal --prompt "first shot" --then "secon
 """
 
 import math
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,19 @@ class Config(stream.StreamConfig):
     @property
     def any_run(self) -> Path | None:
         return self.run or self.high_noise_run or self.low_noise_run
+
+    def check(self) -> None:
+        if self.output.suffix.lower() != ".mp4" or self.output.is_dir():
+            raise UserError(f"--output {self.output} must name an .mp4 file.")
+        above = next(folder for folder in self.output.absolute().parents if folder.exists())
+        if not (above.is_dir() and os.access(above, os.W_OK)):
+            raise UserError(f"--output {self.output} cannot be written: {above} is no writable folder. Pick another.")
+        if self.steps is not None and self.steps < 1:
+            raise UserError(f"--steps is {self.steps}; it must be 1 or more.")
+        if not (math.isfinite(self.strength) and (self.guidance is None or 1 <= self.guidance < math.inf)):
+            raise UserError("--strength must be a finite number, and --guidance 1 (no guidance) or more.")
+        if self.memory_gb is not None and not 0 < self.memory_gb < math.inf:
+            raise UserError(f"--memory-gb is {self.memory_gb:g}; it must be above 0.")
 
 
 def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
@@ -172,7 +186,6 @@ def write_stream(
     cfg: Config, spec: Any, dit: Any, how: causal.Streaming, device: torch.device, frames_given: bool
 ) -> None:
     """Sample a causal model block by block, in constant memory."""
-    start.check_model(spec)
     story = stream.tell(cfg, spec, how, frames_given)
     stream.check_room(dit, how, story.size, device)
     prefix, negative = how.scene_cut_prefix, cfg.negative_prompt or ""
@@ -182,20 +195,23 @@ def write_stream(
     console.say(f"Wrote {cfg.output}")
 
 
-def main(cfg: Config) -> None:
-    if cfg.output.suffix.lower() != ".mp4" or cfg.output.is_dir():
-        raise UserError(f"--output {cfg.output} must name an .mp4 file.")
-    if cfg.steps is not None and cfg.steps < 1:
-        raise UserError(f"--steps is {cfg.steps}; it must be 1 or more.")
-    if not (math.isfinite(cfg.strength) and (cfg.guidance is None or 1 <= cfg.guidance < math.inf)):
-        raise UserError("--strength must be a finite number, and --guidance 1 (no guidance) or more.")
-    if cfg.memory_gb is not None and not 0 < cfg.memory_gb < math.inf:
-        raise UserError(f"--memory-gb is {cfg.memory_gb:g}; it must be above 0.")
+def is_causal(cfg: Config) -> bool:
+    """As far as the flags and local files show, before anything is built or downloaded."""
+    if cfg.block_frames is not None or (cfg.run and "block_frames" in read_run(cfg.run).settings):
+        return True
+    loras = [path for path in cfg.lora if not any(expert.own_lora(path) for expert in wan.EXPERTS.values())]
+    stamps = [lora_files.read_metadata(path) for path in loras]
+    if cfg.model and Path(cfg.model).expanduser().exists():
+        spec = read_spec(replace(cfg, image=None), experts=False)
+        if spec.family == "wan" and len(spec.transformers) == 1:
+            stamps.append(wan.WanTransformer.skeleton(spec, *spec.transformers).files().metadata)
+    return any(map(causal.Streaming.read, stamps))
+
+
+def main(flags: Config) -> None:
+    flags.check()
     # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
-    causal_run = cfg.run is not None and "block_frames" in read_run(cfg.run).settings
-    given_frame = causal_run or cfg.block_frames is not None
-    flags = cfg
-    cfg, spec, dits, timesteps = build_all(replace(cfg, image=None) if given_frame else cfg)
+    cfg, spec, dits, timesteps = build_all(replace(flags, image=None) if flags.image and is_causal(flags) else flags)
     cfg = replace(cfg, image=flags.image)
     streaming = stream.settle(cfg, metadata_of(cfg, dits["transformer"]) if dits.keys() == {"transformer"} else {})
     family = families.named(spec.family)
@@ -210,6 +226,9 @@ def main(cfg: Config) -> None:
         if dit.base_precision != "bf16":
             console.say(f"{component}: {describe(dit.units())}")
     if streaming:
+        start.check_model(spec)
+        if flags.negative_prompt and streaming.scale(spec) <= 1:
+            console.warn("--negative-prompt has no effect, since this stream is not guided.")
         return write_stream(cfg, spec, dits["transformer"], streaming, device, flags.frames is not None)
     (prompt,) = data.encode_prompts(
         family.Encoder(spec),
