@@ -13,17 +13,18 @@ _WHOLE_CLIP_VAE = 16 * card.GIB
 def load(
     dits: Sequence[Transformer], latent_shape: tuple[int, ...], device: torch.device, spare: int | None = None
 ) -> bool:
-    """On a GPU, two experts take turns, and blocks that do not fit are streamed. True if no weight will move.
+    """Experts that do not fit together take turns, and blocks that do not fit are streamed. True if no weight moves.
 
-    `spare` bytes are left free. By default that is room to decode a whole clip, or half of a small card.
+    `spare` bytes of a GPU are left free. By default that is room to decode a whole clip, or half of a small card.
     """
-    turns, streamed = len(dits) > 1 and device.type == "cuda", (0,) * len(dits)
+    turns, streamed = False, (0,) * len(dits)
     if device.type == "cuda":
         limit = card.limit(device)
         room = limit - min(_WHOLE_CLIP_VAE, limit // 2) if spare is None else int(card.USABLE * limit) - spare
-        plan = ladder.choose([dit.demand(latent_shape, takes_turns=turns) for dit in dits], room, card.host_limit())
+        demands = [dit.demand(latent_shape, takes_turns=len(dits) > 1) for dit in dits]
+        plan = ladder.choose(demands, room, card.host_limit())
         console.say(str(plan))
-        streamed = plan.streamed
+        turns, streamed = plan.takes_turns, plan.streamed
     shuttle = offload.Shuttle(device)
     for dit, count in zip(dits, streamed, strict=True):
         shuttle.load(dit, turns)
