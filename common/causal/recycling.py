@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from reeltune.common import console, schedulers
+from reeltune.common import card, console, schedulers
 from reeltune.common.card import GIB
 from reeltune.common.data.reel_batches import ReelBatch
 from reeltune.common.data.shots import Blocks
@@ -91,6 +91,8 @@ class Recycler:
             f"Error recycling: {self._counts.numel()} buckets of {self._capacity} errors; once they are full, "
             f"{one_each * self._capacity / GIB:.2f} GiB of host memory a process, and as much in each checkpoint."
         )
+        if one_each * self._capacity > (room := card.host_limit()):  # the memory is only taken as the buckets fill
+            console.warn(f"That is more than the {room / GIB:.1f} GiB that are free for each. Lower --error-memory-gb.")
 
     def spoil(self, step: int, batch: ReelBatch, levels: Tensor, noise: Tensor) -> Inputs:
         """`levels` [batch, blocks] on the CPU says where each block's noise level lies, from 0 to 1."""
@@ -150,7 +152,7 @@ class Recycler:
             self._counts = state["counts"].clamp(max=self._capacity)
             for row, count in enumerate(self._own_counts()):
                 for kind, errors in self._errors.items() if count else ():
-                    errors[row, :count] = state[f"{kind}.{row}"][:count]
+                    errors[row, :count] = state.pop(f"{kind}.{row}")[:count]  # never hold all of them twice
 
     def _own_counts(self) -> list[int]:
         sequence = self._world.sequence
