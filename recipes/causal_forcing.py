@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -23,18 +23,18 @@ from torch import Tensor
 from reeltune.common import console, distill, rng, schedulers
 from reeltune.common.causal import forcing, start, trajectories
 from reeltune.common.causal.cache import Window
+from reeltune.common.causal.forcing import Network
 from reeltune.common.causal.recycling import Inputs, Recycler, RecyclingConfig
 from reeltune.common.causal.rollout import self_rollout
 from reeltune.common.causal.sampler import Sampler, Streaming
 from reeltune.common.causal.stream import check_timesteps
-from reeltune.common.data.cache import key
 from reeltune.common.data.reel_batches import ReelBatch, Reels
 from reeltune.common.data.reel_preparation import prepare_reels
 from reeltune.common.data.shots import ShotConfig, video_frames
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.wan.vae_stream import halo
-from reeltune.common.run import Loss, Role, Run, TrainConfig, launch
+from reeltune.common.run import Loss, Run, TrainConfig, launch
 from reeltune.common.run.finished import read_run
 
 GUIDANCE = {"ode": 6.0, "consistency": 3.0, "dmd": 4.0}
@@ -83,6 +83,24 @@ class Config(TrainConfig, ShotConfig, RecyclingConfig):
         *("stage", "init", "block_frames", "independent_first_frame", "start_image", "timesteps", "teacher", "critic"),
     )
 
+    @property
+    def scale(self) -> float:
+        """Of the guidance under which a student's teacher runs."""
+        return self.guidance or GUIDANCE[self.stage]
+
+    def check_stage(self) -> None:
+        self.check_recycling()
+        if self.stage != "teacher" and (self.error_recycling or self.forcing != "teacher"):
+            raise UserError(f"--error-recycling and --forcing are for --stage teacher. Leave them out of {self.stage}.")
+        least = {"shift": 1e-3, "guidance": 1, "solver_steps": 2, "ode_clips": 1, "generator_every": 1}
+        for name, bound in (least | {"critic_lr": 1e-30}).items():
+            if (value := getattr(self, name)) is not None and not bound <= value < math.inf:
+                raise UserError(f"--{name.replace('_', '-')} is {value}; it must be {bound:g} or more.")
+        if self.stage != "dmd" and self.teacher:
+            console.warn(f"--teacher acts only in --stage dmd, not in {self.stage}. A causal teacher comes by --init.")
+        if self.stage == "dmd" and 0 < self.steps < self.generator_every:
+            console.warn(f"The student's first update is at step {self.generator_every}, after --steps {self.steps}.")
+
 
 class Teacher:
     """Flow matching for each block at its own noise level, given the blocks before it."""
@@ -103,7 +121,7 @@ class Teacher:
     def loss(self, step: int, batch: ReelBatch) -> Loss:
         levels, noise = batch.per_block("sigma"), batch.normal("noise")
         sigma = schedulers.shift(levels, self.how.shift).to(noise.device, non_blocking=True)
-        inputs = Inputs(batch.latents, noise, batch.latents)
+        inputs = Inputs(batch.latents, noise, context=batch.latents)
         if self.recycler:
             inputs = self.recycler.spoil(step, batch, levels, noise)
         velocity, per_frame = self.velocity(batch, sigma, inputs), batch.script.per_frame(sigma)
@@ -114,73 +132,74 @@ class Teacher:
         return Loss(batch.mean(weight * (velocity - target).square()), batch.names, sigma)
 
     def fixed_loss(self, batch: ReelBatch, sigma: Tensor) -> Loss:
+        """For evaluation: at a given level, with no weights and no errors."""
         noise = batch.normal("noise")
-        velocity = self.velocity(batch, sigma, Inputs(batch.latents, noise, batch.latents))
+        velocity = self.velocity(batch, sigma, Inputs(batch.latents, noise, context=batch.latents))
         return Loss(batch.mean((velocity - (noise - batch.latents)).square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
         return self.student.update(step, (self.loss(step, batch) for batch in self.reels.at(step)))
 
 
-class FewSteps:
-    """What the ode and consistency stages share: a student and its frozen start, both forced with the real clip."""
+def predict(student: Network, batch: ReelBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
+    """Each block's clean latents, from its noisy ones and the real clip before it."""
+    velocity = forcing.teacher_forced(student, noisy, sigma, batch.script, batch.latents)
+    return schedulers.predict_clean(noisy, velocity, sigma)
+
+
+def guided(teacher: Network, batch: ReelBatch, negative: Tensor, scale: float) -> distill.Velocity:
+    """The causal teacher's velocity for each block, given the real clip before it."""
+    return forcing.guided(partial(forcing.teacher_forced, teacher, clean=batch.latents), batch.script, negative, scale)
+
+
+class Ode:
+    """From any of its levels on a path of the teacher, the student jumps to where that path ends."""
 
     def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
         self.cfg, self.how, self.reels = cfg, how, reels
         self.student = run.train("student", models[0])
-        self.frozen = partial(run.frozen("teacher", models[1]), adapters=("start",))
-
-    def teacher(self, batch: ReelBatch) -> distill.Velocity:
-        forced = partial(forcing.teacher_forced, self.frozen, clean=batch.latents)
-        return forcing.guided(forced, batch.script, self.reels.negative, self.cfg.guidance or GUIDANCE[self.cfg.stage])
-
-    def predict(self, batch: ReelBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
-        velocity = forcing.teacher_forced(self.student.model, noisy, sigma, batch.script, batch.latents)
-        return schedulers.predict_clean(noisy, velocity, sigma)
-
-
-class Ode(FewSteps):
-    """From any of its levels on a path of the teacher, the student jumps to where that path ends."""
-
-    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
-        super().__init__(cfg, how, run, reels, *models)
-        solved = cfg.guidance, cfg.solver_steps, how.shift, cfg.negative_prompt
-        given = reels.fingerprint, cfg.caption_dropout, cfg.scene_cut_prefix, cfg.encode_on_the_fly
-        folder = run.folder / "trajectories" / key(solved, given)[:12]
-        pool = math.ceil(cfg.ode_clips / (cfg.batch_size * cfg.grad_accum * run.world.dp_size))
-        dtype = models[0].compute_dtype
-        size = cfg.ode_clips * len(how.sigmas) * math.prod(reels.shape) * dtype.itemsize
-        console.say(f"The first {pool} steps solve trajectories, and keep {size / 2**30:.2f} GiB of them in {folder}.")
-        self.paths = trajectories.Trajectories(reels, run.world, folder, pool, dtype, self.solve)
+        self.teacher = partial(run.frozen("teacher", models[1]), adapters=("start",))
+        self.paths = trajectories.kept_in(run.folder, cfg, how, reels, run.world, models[0].compute_dtype, self.solve)
 
     def solve(self, batch: ReelBatch, noise: Tensor) -> Tensor:
-        return trajectories.solve(self.teacher(batch), noise, self.how.sigmas, self.how.shift, self.cfg.solver_steps)
+        teacher = guided(self.teacher, batch, self.reels.negative, self.cfg.scale)
+        return trajectories.solve(teacher, noise, self.how.sigmas, self.how.shift, self.cfg.solver_steps)
 
     def loss(self, batch: ReelBatch, states: Tensor) -> Loss:
+        """`states` [batch, levels + 1, ...] runs from the noise to the path's end."""
         index = (batch.uniform("state") * len(self.how.sigmas)).long()
         noisy, sigma = states[torch.arange(len(index)), index], states.new_tensor(self.how.sigmas)[index]
-        return Loss(batch.mean((self.predict(batch, noisy, sigma) - states[:, -1]).square()), batch.names, sigma)
+        gap = predict(self.student.model, batch, noisy, sigma) - states[:, -1]
+        return Loss(batch.mean(gap.square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
         return self.student.update(step, (self.loss(batch, states) for batch, states in self.paths.at(step)))
 
 
-class Consistency(FewSteps):
+class Consistency:
     """The student predicts the clip that its moving average predicts one step of the teacher later."""
 
+    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
+        self.cfg, self.how, self.reels = cfg, how, reels
+        self.student = run.train("student", models[0])
+        self.teacher = partial(run.frozen("teacher", models[1]), adapters=("start",))
+
     def pair(self, batch: ReelBatch) -> tuple[ReelBatch, Tensor, Tensor, Tensor]:
+        """The arguments of `loss`."""
         steps = self.cfg.solver_steps
         index = (batch.uniform("sigma") * (steps - 1)).floor()
         sigma, lower = (schedulers.shift(1 - (index + ahead) / steps, self.how.shift) for ahead in (0, 1))
         noisy = schedulers.add_noise(batch.latents, batch.normal("noise"), sigma)
-        stepped = schedulers.predict_clean(noisy, self.teacher(batch)(noisy, sigma), sigma - lower)
-        return batch, noisy, sigma, self.predict(batch, stepped, lower)
+        velocity = guided(self.teacher, batch, self.reels.negative, self.cfg.scale)(noisy, sigma)
+        stepped = schedulers.predict_clean(noisy, velocity, sigma - lower)  # Euler's step, down to `lower`
+        return batch, noisy, sigma, predict(self.student.model, batch, stepped, lower)
 
     def loss(self, batch: ReelBatch, noisy: Tensor, sigma: Tensor, target: Tensor) -> Loss:
-        return Loss(batch.mean((self.predict(batch, noisy, sigma) - target).square()), batch.names, sigma)
+        gap = predict(self.student.model, batch, noisy, sigma) - target
+        return Loss(batch.mean(gap.square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
-        with self.student.evaluating():
+        with self.student.evaluating():  # swaps the moving average in, once for all micro-batches
             pairs = [self.pair(batch) for batch in self.reels.at(step)]
         return self.student.update(step, (self.loss(*pair) for pair in pairs))
 
@@ -205,7 +224,7 @@ class Dmd:
 
     def generator_loss(self, step: int, batch: ReelBatch) -> Loss:
         sample, noise, sigma = self.scored(step, batch, "generator")
-        teacher = forcing.guided(self.real, batch.script, self.reels.negative, self.cfg.guidance or GUIDANCE["dmd"])
+        teacher = forcing.guided(self.real, batch.script, self.reels.negative, self.cfg.scale)
         critic = partial(self.fake, script=batch.script)
         return Loss(distill.generator_loss(sample, noise, sigma, teacher, critic), batch.names, sigma)
 
@@ -224,12 +243,8 @@ class Dmd:
         return logged | stats | {"critic_loss": stats["loss"]}
 
 
-STAGES: dict[str, tuple[Callable[..., Any], Callable[..., tuple[wan.WanTransformer, ...]]]] = {
-    "teacher": (Teacher, lambda cfg, spec: (wan.build(spec, cfg),)),
-    "ode": (Ode, start.with_frozen_start),
-    "consistency": (Consistency, start.with_frozen_start),
-    "dmd": (Dmd, start.with_scorers),
-}
+Stage = Teacher | Ode | Consistency | Dmd
+STAGES: dict[str, Callable[..., Stage]] = {"teacher": Teacher, "ode": Ode, "consistency": Consistency, "dmd": Dmd}
 
 
 def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
@@ -249,14 +264,8 @@ def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
     cfg = cfg.for_model(spec, f"causal_{cfg.stage}")
     if cfg.stage == "consistency" and not cfg.ema_decay and "ema_decay" not in cfg.given:
         cfg = replace(cfg, ema_decay=0.99)
+    cfg.check_stage()
 
-    cfg.check_recycling()
-    if cfg.stage != "teacher" and (cfg.error_recycling or cfg.forcing != "teacher"):
-        raise UserError(f"--error-recycling and --forcing are for --stage teacher. Leave them out of {cfg.stage}.")
-    least = {"shift": 1e-3, "guidance": 1, "solver_steps": 2, "ode_clips": 1, "generator_every": 1, "critic_lr": 1e-30}
-    for name, bound in least.items():
-        if (value := getattr(cfg, name)) is not None and not bound <= value < math.inf:
-            raise UserError(f"--{name.replace('_', '-')} is {value}; it must be {bound:g} or more.")
     shift = cfg.shift or spec.shift_at(*cfg.clip_size(spec)[1:])
     sigmas = check_timesteps(cfg.timesteps or (1000, *(1000 * schedulers.shift(n / 4, shift) for n in (3, 2, 1))))
     seen = sum(cfg.sizes(spec)) if cfg.window is None else cfg.window
@@ -269,29 +278,32 @@ def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
 
 def main(cfg: Config) -> None:
     cfg, spec, how = settle(cfg)
-    objective, build = STAGES[cfg.stage]
-    models = build(cfg, spec)  # checks the flags against the architecture; loads no weights
+    models = start.networks(cfg, spec)  # checks the flags against the architecture; loads no weights
 
-    with Run(cfg, spec, recipe="causal_forcing") as run:
-        prompts_only = cfg.stage == "dmd" and not cfg.start_image
+    with Run(cfg, spec, recipe="causal_forcing", inputs=start.identities(cfg, models)) as run:
         reels = prepare_reels(
-            cfg, wan.Encoder(spec), run.world, halo=halo(spec), prompts_only=prompts_only, trains=cfg.steps > 0
+            cfg,
+            wan.Encoder(spec),
+            run.world,
+            halo=halo(spec),
+            prompts_only=cfg.stage == "dmd" and not cfg.start_image,
+            trains=cfg.steps > 0,
+            window=how.window.frames,
         )
-        stage = objective(cfg, how, run, reels, *models)
-        student: Role = stage.student
-        sample = partial(run.sample, sampler=Sampler(spec, student.model, how), latents=cfg.sample_latents)
+        stage = STAGES[cfg.stage](cfg, how, run, reels, *models)
+        sample = partial(run.sample, sampler=Sampler(spec, stage.student.model, how), latents=cfg.sample_latents)
         run.metadata = how.metadata()
 
         # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(cast(Any, reels), rehearse=(cfg.generator_every if cfg.stage == "dmd" else 1,)):
+        for step in run.steps(reels, rehearse=(cfg.generator_every if cfg.stage == "dmd" else 1,)):
             if step > 0:
                 run.log(step, stage.step(step))
-            if cfg.stage == "teacher" and run.due(step, cfg.eval_every):
-                with student.evaluating():
+            if isinstance(stage, Teacher) and run.due(step, cfg.eval_every):
+                with stage.student.evaluating():
                     losses = (stage.fixed_loss(batch, sigma) for batch, sigma in reels.at_fixed_noise())
                     run.log(step, {reels.eval_name: run.mean(losses)})
             if run.due(step, cfg.sample_every):
-                with student.evaluating():
+                with stage.student.evaluating():
                     sample(step, prompts=reels.prompts, measure=distill.motion)
                 if cfg.ema_decay and step > cfg.ema_start:
                     sample(step, prompts=reels.prompts, measure=distill.motion, suffix="-live")

@@ -1,7 +1,7 @@
 """Where a stage starts: --init turned into ordinary flags, and the networks that the stage needs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from reeltune import ASSETS
 from reeltune.common import console
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora, tensor_files, wan
+from reeltune.common.models import lora, lora_files, sources, tensor_files, wan
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.wan import trio
 
@@ -30,6 +30,10 @@ def from_run(cfg: Flags, settings: Mapping[str, Any], weights: Path) -> Flags:
     if Path(cfg.output).resolve() in weights.parents:
         raise UserError(f"--init {cfg.init} is this run's own folder. Give each stage its own --output.")
     causal = "block_frames" in settings
+    if cfg.stage != "teacher" and not causal:
+        console.warn(
+            f"--init {cfg.init} is not causal, as --stage {cfg.stage} expects. Run --stage teacher on it first."
+        )
     names = (*_INHERITED, *["frames"] * causal, *(() if cfg.data else _DATA))
     open_flags = {f.name for f in fields(cfg) if f.name not in cfg.given and getattr(cfg, f.name) == f.default}
     changes = {n: tuple(v) if isinstance(v := settings[n], list) else v for n in names if n in open_flags & {*settings}}
@@ -62,6 +66,30 @@ def check_model(spec: Spec) -> None:
             "A causal model is made from Wan 2.1 text-to-video or from TI2V-5B, and either takes a start image. "
             "Pass one of those two as --model."
         )
+
+
+def networks(cfg: Any, spec: wan.WanSpec) -> Sequence[wan.WanTransformer]:
+    """The model that --stage trains, then any others that it runs. They are checked, but still without weights."""
+    models: Sequence[wan.WanTransformer]
+    if cfg.stage == "teacher":
+        models = (wan.build(spec, cfg),)
+    else:
+        models = with_scorers(cfg, spec) if cfg.stage == "dmd" else with_frozen_start(cfg, spec)
+    if any(model.gated for model in models):
+        raise UserError(
+            "Some of these weights were trained with sparse attention, and causal passes would ignore its gates. Give "
+            "--model, --init, --init-lora, --critic and --teacher weights that were trained without --sparsity."
+        )
+    return models
+
+
+def identities(cfg: Any, models: Sequence[wan.WanTransformer]) -> dict[str, str]:
+    """What a resume compares by content: the frozen weights that are read again, and are not --model's."""
+    if cfg.stage == "dmd":
+        return {"critic's start": models[1].spec.identity, "teacher": models[2].spec.identity}
+    if cfg.stage != "teacher" and cfg.init_lora:
+        return {"teacher": sources.fingerprint(lora_files.find(cfg.init_lora))}
+    return {}
 
 
 def with_frozen_start(cfg: Any, spec: wan.WanSpec) -> tuple[wan.WanTransformer, wan.WanTransformer]:

@@ -1,18 +1,26 @@
 """A causal teacher's paths from noise to a clip. Each is solved when it is first needed, and then kept on disk."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from reeltune.common import files, schedulers
+from reeltune.common import console, files, schedulers
+from reeltune.common.card import GIB
+from reeltune.common.causal.sampler import Streaming
+from reeltune.common.data.cache import key
 from reeltune.common.data.reel_batches import ReelBatch, Reels
 from reeltune.common.distill import Velocity
 from reeltune.common.models import tensor_files
 from reeltune.common.parallel import World
+
+Solver = Callable[[ReelBatch, Tensor], Tensor]
+"""`solve` for a batch and its noise."""
 
 
 @torch.no_grad()
@@ -33,16 +41,8 @@ def solve(teacher: Velocity, noise: Tensor, sigmas: Sequence[float], shift: floa
 class Trajectories:
     """The batches of a run's first `pool` steps, over and over, each with its paths."""
 
-    def __init__(
-        self,
-        reels: Reels,
-        world: World,
-        folder: Path,
-        pool: int,
-        dtype: torch.dtype,
-        solver: Callable[[ReelBatch, Tensor], Tensor],
-    ) -> None:
-        """`solver` is `solve` for a batch and its noise. `folder` must be another whenever its results would be."""
+    def __init__(self, reels: Reels, world: World, folder: Path, pool: int, dtype: torch.dtype, solver: Solver) -> None:
+        """`folder` must be another whenever the solver's results would be."""
         self._reels, self._world, self._folder = reels, world, folder
         self._pool, self._dtype, self._solver = pool, dtype, solver
 
@@ -62,3 +62,18 @@ class Trajectories:
                         with files.atomic(path) as draft:
                             tensor_files.save(draft, {"states": own}, {})
             yield replace(batch, key=(batch.key[0], step)), torch.cat([noise[:, None], states.to(noise)], 1)
+
+
+def kept_in(
+    run_folder: Path, cfg: Any, how: Streaming, reels: Reels, world: World, dtype: torch.dtype, solver: Solver
+) -> Trajectories:
+    """--ode-clips paths, in a folder that is named by all that they depend on and that a resume may change."""
+    solved = cfg.guidance, cfg.solver_steps, how.shift, cfg.negative_prompt
+    given = reels.fingerprint, cfg.caption_dropout, cfg.scene_cut_prefix, cfg.encode_on_the_fly
+    folder = run_folder / "trajectories" / key(solved, given)[:12]
+    batch = cfg.batch_size * cfg.grad_accum * world.dp_size
+    pool = math.ceil(cfg.ode_clips / batch)
+    solving = min(pool, cfg.steps)
+    size = solving * batch * len(how.sigmas) * math.prod(reels.shape) * dtype.itemsize
+    console.say(f"The first {solving} steps solve trajectories, and keep {size / GIB:.2f} GiB of them in {folder}.")
+    return Trajectories(reels, world, folder, pool, dtype, solver)

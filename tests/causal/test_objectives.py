@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from diffusers import WanTransformer3DModel
 
 from recipes import causal_forcing
 from reeltune.common.causal import forcing, trajectories
@@ -32,10 +35,13 @@ def batch_at(step, filled=(3, 2), sizes=(2, 2, 2), given=False):
 
 
 def stage(kind, dit, frozen=None, **flags):
-    run = SimpleNamespace(train=lambda *_, **__: SimpleNamespace(model=dit), frozen=lambda *_: frozen, world=WORLD)
-    run.keep = lambda *_: None
-    reels = SimpleNamespace(shape=(4, 6, 4, 6), rehearsing=False, negative=helpers.noise(1, 3, 16))
-    return kind(causal_forcing.Config(block_frames=2, **flags), HOW, run, reels, *[dit] * (2 if frozen else 1))
+    run = SimpleNamespace(
+        train=lambda _, model, **__: SimpleNamespace(model=model), frozen=lambda *_: frozen, world=WORLD
+    )
+    run.keep, run.folder = lambda *_: None, Path("unused")
+    reels = SimpleNamespace(shape=(4, 6, 4, 6), rehearsing=False, fingerprint="", negative=helpers.noise(1, 3, 16))
+    count = {causal_forcing.Teacher: 1, causal_forcing.Dmd: 3}.get(kind, 2)
+    return kind(causal_forcing.Config(block_frames=2, **flags), HOW, run, reels, *[dit] * count)
 
 
 def recycler(blocks=HOW.blocks, frames=6, **flags):
@@ -132,6 +138,18 @@ def test_the_buckets_stay_within_their_memory_and_new_errors_replace_old():
         recycler(error_buckets=2, error_memory_gb=3 * entry / 2**30)
 
 
+def test_buckets_beyond_the_hosts_memory_are_announced_and_a_restore_holds_them_once(monkeypatch, capsys):
+    buckets = recycler(error_buckets=2, **ALWAYS)
+    assert not capsys.readouterr().err
+    fill(buckets, 1, batch_at(1), torch.tensor([[0.1, 0.9, 0.1]] * 2), torch.ones(2, 3))
+    monkeypatch.setattr("reeltune.common.card.host_limit", lambda: 1000)
+    other, state = recycler(error_buckets=2), dict(buckets.state())
+    assert "Lower --error-memory-gb" in capsys.readouterr().err
+    other.restore(state)
+    torch.testing.assert_close(other.state(), buckets.state())
+    assert list(state) == ["counts"]
+
+
 def test_trajectories_are_eulers_on_the_shifted_grid():
     def teacher(x, sigma):
         return x.sin() + sigma.view(-1, 1)
@@ -151,13 +169,13 @@ def frozen(three_heads):
 
 
 def test_the_ode_loss_regresses_to_the_paths_end_with_the_real_clip_as_context(dit, frozen):
-    ode, batch = stage(causal_forcing.FewSteps, dit, frozen), batch_at(1, (3, 2, 3, 1))
+    ode, batch = stage(causal_forcing.Ode, dit, frozen, stage="ode"), batch_at(1, (3, 2, 3, 1))
     states, index = helpers.noise(4, 5, 4, 6, 4, 6), (4 * batch.uniform("state")).long()
     sigma, noisy = torch.tensor(HOW.sigmas)[index], torch.stack([states[n, i] for n, i in enumerate(index)])
     clean = noisy - sigma.view(-1, 1, 1, 1, 1) * forcing.teacher_forced(dit, noisy, sigma, batch.script, batch.latents)
     twin = masked_mean(batch, (clean.double() - states[:, 4]) ** 2)
     assert len(set(index.tolist())) > 1
-    assert causal_forcing.Ode.loss(ode, batch, states).value.item() == pytest.approx(twin.item(), rel=1e-5)
+    assert ode.loss(batch, states).value.item() == pytest.approx(twin.item(), rel=1e-5)
 
 
 @torch.no_grad()
@@ -175,3 +193,33 @@ def test_the_consistency_target_lies_one_guided_step_of_the_teacher_on(dit, froz
     gap = (noisy - sigma * velocity(dit, noisy, sigma)) - (stepped - lower * velocity(dit, stepped, lower))
     ours = consistency.loss(*consistency.pair(batch)).value
     assert ours.item() == pytest.approx(masked_mean(batch, gap**2).item(), rel=1e-3)  # a difference of near values
+
+
+def test_distribution_matching_pushes_a_rollout_by_the_scores_of_plain_wan(dit, frozen, three_heads):
+    """The critic and the guided teacher are stock diffusers models, and the formula is in float64."""
+    dmd = stage(causal_forcing.Dmd, dit, frozen, stage="dmd")
+    batch = batch_at(1)
+    batch = replace(batch, script=replace(batch.script, prompts=(0, 0, 0)))
+    stock = WanTransformer3DModel.from_pretrained(three_heads / "transformer").requires_grad_(False)
+
+    def velocity(x, sigma, text, strength=1.0):
+        padded = F.pad(text, (0, 0, 0, 512 - text.shape[1])).expand(2, -1, -1)
+        weights = {"proj_out.weight": strength * stock.proj_out.weight}
+        return torch.func.functional_call(stock, weights, (x.float(), 1000 * sigma.flatten().float(), padded)).sample
+
+    def noised(role):
+        sample, noise, sigma = dmd.scored(1, batch, role)
+        assert distance(sigma, shifted(batch.uniform(f"{role} sigma").double()).clamp(0.02, 0.98)) < 1e-6
+        sigma = sigma.double().view(-1, 1, 1, 1, 1)
+        return sample, noise, sigma, ((1 - sigma) * sample + sigma * noise).detach()
+
+    text, (sample, _, sigma, noisy) = batch.script.text[:, 0], noised("generator")
+    wanted, unwanted = (velocity(noisy, sigma, words, 0.5) for words in (text, dmd.reels.negative))
+    real, fake = noisy - sigma * (wanted + 3 * (wanted - unwanted)), noisy - sigma * velocity(noisy, sigma, text)
+    push = (fake - real) / (sample.detach() - real).abs().mean((1, 2, 3, 4), keepdim=True)
+    ours = dmd.generator_loss(1, batch).value
+    assert distance(helpers.gradients(dit, ours), helpers.gradients(dit, (push * sample).mean())) < 1e-4
+
+    sample, noise, sigma, noisy = noised("critic")
+    twin = (velocity(noisy, sigma, text).double() - (noise - sample)).square().mean()
+    assert dmd.critic_loss(1, batch).value.item() == pytest.approx(twin.item(), rel=1e-5)

@@ -10,7 +10,7 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
-from recipes import causal_forcing, generate
+from recipes import causal_forcing, generate, wan_lora
 from reeltune.common.causal import sampler
 from reeltune.common.errors import UserError
 from reeltune.common.models.names import split_name
@@ -209,6 +209,25 @@ def test_a_run_is_not_continued_as_another_stage_or_started_from_itself(first, t
         train(teacher, f"--init {teacher} --stage consistency")
     with pytest.raises(UserError, match="text-to-video or from TI2V-5B"):
         train(tmp_path, f"--model {wan_folders('i2v')}")
+
+
+def test_a_resume_refuses_a_teacher_that_has_trained_on(first, tmp_path):
+    teacher = train(tmp_path / "teacher", first)
+    train(tmp_path / "few", f"--init {teacher} --stage consistency --steps 1")
+    train(teacher, f"{first} --steps 3")
+    with pytest.raises(UserError, match="another run: its teacher"):
+        train(tmp_path / "few", f"--init {teacher} --stage consistency")
+
+
+def test_sparse_weights_are_refused_and_bidirectional_ones_are_no_teacher(three_heads, data, tmp_path, capsys):
+    flags = (
+        f"--model {three_heads} --data {data} --output {tmp_path}/sparse --height 32 --width 32 --frames 5 --steps 1"
+    )
+    wan_lora.main(cli.parse(wan_lora.Config, f"{flags} --sparsity 0.5 --sample-every 0 --eval-every 0".split()))
+    with pytest.raises(UserError, match="without --sparsity"):
+        train(tmp_path / "run", f"--init {tmp_path}/sparse --stage ode --teacher {three_heads} {FIRST}")
+    said = capsys.readouterr().err
+    assert "is not causal" in said and "--teacher acts only in --stage dmd" in said
 
 
 @pytest.mark.parametrize(
