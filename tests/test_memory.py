@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from diffusers import AutoencoderKLWan
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +15,7 @@ from reeltune.common.card import GIB
 from reeltune.common.memory import Footprint
 from reeltune.common.models import hunyuan, wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.wan.vae import Vae
+from reeltune.common.models.wan import vae
 from tests import tiny, tiny_hunyuan
 from tests.models.test_wan_forward import inputs
 from tests.oracles import error, gradients, stir
@@ -164,19 +165,32 @@ def test_a_run_on_stills_leaves_room_for_a_sample():
     assert ladder.choose([stills], 14 * GIB, 64 * GIB, spare=DEMAND.sample_bytes).budget >= 3.1 * GIB
 
 
-def test_a_vae_that_runs_out_of_memory_turns_to_tiles(tiny_wan, monkeypatch, capsys):
-    vae = Vae(wan.read_spec(str(tiny_wan)), torch.device("cpu"))
-    latents, decode = torch.randn(tiny.CHANNELS, 2, 4, 4), vae.model.decode
-    expected = vae.decode(latents)
+@pytest.mark.parametrize("variant", ["t2v", "ti2v"])
+def test_a_vae_that_runs_out_of_memory_turns_to_tiles_and_says_so_once(wan_folders, variant, monkeypatch, capsys):
+    spec, cpu = wan.read_spec(str(wan_folders(variant))), torch.device("cpu")
+    video = torch.randint(256, (5, 32, 576, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
-    def short_of_memory(clip):
-        if not vae.model.use_tiling:
-            raise torch.OutOfMemoryError
-        return decode(clip)
+    def both_ways():
+        with wan.Encoder(spec).video(cpu) as encode:
+            encoded = encode({"video": video})
+        return encoded, vae.Vae(spec, cpu).decode(encoded["latents"])
 
-    monkeypatch.setattr(vae.model, "decode", short_of_memory)
-    assert torch.equal(vae.decode(latents), expected)  # smaller than a tile
-    assert "blended tiles" in capsys.readouterr().err
+    def short_of_memory(code):
+        def limited(model, clip):
+            if not model.use_tiling:
+                raise torch.OutOfMemoryError
+            return code(model, clip)
+
+        return limited
+
+    whole, _ = both_ways()
+    vae._warn_of_tiles.cache_clear()
+    for task in ("encode", "decode"):
+        monkeypatch.setattr(AutoencoderKLWan, task, short_of_memory(getattr(AutoencoderKLWan, task)))
+    (tiled, frames), _ = both_ways(), both_ways()
+    assert tiled.keys() - whole.keys() == {"tiled"} and frames.shape == video.shape
+    assert 0 < error(tiled["latents"], whole["latents"]) < 0.1
+    assert capsys.readouterr().err.count("blended tiles") == 2
 
 
 @pytest.mark.parametrize(

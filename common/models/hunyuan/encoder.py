@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reeltune.common import card
 from reeltune.common.errors import UserError
-from reeltune.common.models import sources
+from reeltune.common.models import encoding, sources
 from reeltune.common.models.hunyuan.vae import Vae, encoder_dtype, scaling_factor
 from reeltune.common.models.spec import Spec, Tensors
 
@@ -48,9 +48,7 @@ class Encoder:
         llama = sources.load_whole(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))
         clip = sources.load_whole(CLIPTextModel, self.spec, "text_encoder_2", encoder_dtype(device)).to(device)
         for name, model in (("text_encoder", llama), ("text_encoder_2", clip)):
-            if not model.get_input_embeddings().weight.any():
-                raise UserError(f"The embedding table in {self.spec.folder / name} is all zeros. Download it again.")
-
+            encoding.check_embeddings(model.get_input_embeddings().weight, self.spec.folder / name)
         card.place_encoder(llama, device)
 
         @torch.no_grad()

@@ -4,7 +4,7 @@ import torch
 from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 
-from reeltune.common.models import sources
+from reeltune.common.models import encoding, sources
 from reeltune.common.models.spec import Spec
 
 
@@ -20,14 +20,13 @@ class Vae:
     @torch.no_grad()
     def encode(self, frames: Tensor) -> Tensor:
         """uint8 [frames, height, width, 3] to fp32 [channels, frames, height, width]."""
-        pixels = frames.to(self.device, non_blocking=True).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
-        return self.model.encode(pixels[None].to(self.dtype)).latent_dist.mode()[0].float() * self.scale
+        pixels = encoding.to_pixels(frames, self.device)[None].to(self.dtype)
+        return self.model.encode(pixels).latent_dist.mode()[0].float() * self.scale
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """The reverse of `encode`, with the result on the CPU."""
-        pixels = self.model.decode((latents / self.scale)[None].to(self.device, self.dtype)).sample[0].float()
-        return pixels.clamp_(-1, 1).add_(1).mul_(127.5).round_().byte().permute(1, 2, 3, 0).contiguous().cpu()
+        return encoding.to_frames(self.model.decode((latents / self.scale)[None].to(self.device, self.dtype)).sample[0])
 
 
 def scaling_factor(spec: Spec) -> float:

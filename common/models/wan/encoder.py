@@ -10,8 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from reeltune.common import card
-from reeltune.common.errors import UserError
-from reeltune.common.models import sources
+from reeltune.common.models import encoding, sources
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.common.models.wan.transformer import TEXT_TOKENS
@@ -46,11 +45,7 @@ class Encoder:
         # Files store the embedding table once. Some versions of transformers leave its second name unfilled.
         model = sources.load_whole(UMT5EncoderModel, self.spec, "text_encoder", dtype, ("encoder.embed_tokens.weight",))
         model.encoder.embed_tokens = model.shared
-        if not model.shared.weight.any():
-            raise UserError(
-                f"The embedding table in {self.spec.folder / 'text_encoder'} is all zeros. Download it again."
-            )
-
+        encoding.check_embeddings(model.shared.weight, self.spec.folder / "text_encoder")
         card.place_encoder(model, device)
 
         @torch.no_grad()
@@ -71,7 +66,7 @@ class Encoder:
         def encode(media: Tensors) -> Tensors:
             encoded: Tensors = {}
             if "video" in media:
-                encoded["latents"] = vae.encode(vae.pixels(media["video"]))
+                encoded["latents"] = _latents(vae, media["video"])
             if self.spec.control:
                 return encoded | self._control(vae, media)
             if not self.spec.needs_image:
@@ -81,7 +76,7 @@ class Encoder:
             if self.spec.image_channels:
                 encoded["condition"] = self._image_channels(vae, image, frames)
             elif frames > 1:  # a still that is its own first frame would leave nothing to learn
-                encoded["first_frame"] = vae.encode(vae.pixels(image))
+                encoded["first_frame"] = _latents(vae, image)
             if see is not None:
                 encoded["image_embeds"] = see(image[0])
             return encoded
@@ -99,14 +94,14 @@ class Encoder:
 
     def _image_channels(self, vae: Vae, image: Tensor, frames: int) -> Tensor:
         """A mask that marks frame 0, then the latents of the image followed by mid-grey frames."""
-        latents = vae.encode(F.pad(vae.pixels(image), (0, 0, 0, 0, 0, frames - 1)))
+        latents = vae.encode(F.pad(encoding.to_pixels(image, vae.device), (0, 0, 0, 0, 0, frames - 1)))
         mask = latents.new_zeros(self.spec.temporal_scale, *latents.shape[1:])
         mask[:, 0] = 1
         return torch.cat([mask, latents])
 
     def _control(self, vae: Vae, media: Tensors) -> Tensors:
         """The control video's latents, then the start image's channels, which are zero without one."""
-        control = vae.encode(vae.pixels(media["control_video"]))
+        control = _latents(vae, media["control_video"])
         image = media.get("image", media.get("video") if self.spec.needs_image else None)
         if image is None:
             start = control.new_zeros(self.spec.temporal_scale + len(control), *control.shape[1:])
@@ -114,7 +109,7 @@ class Encoder:
             start = self._image_channels(vae, image[:1], len(media["control_video"]))
         encoded = {"condition": torch.cat([control, start])}
         if "reference_image" in media:
-            encoded["reference"] = vae.encode(vae.pixels(media["reference_image"]))
+            encoded["reference"] = _latents(vae, media["reference_image"])
         return encoded
 
     @contextmanager
@@ -132,3 +127,7 @@ class Encoder:
 
         with card.freeing(model):
             yield see
+
+
+def _latents(vae: Vae, frames: Tensor) -> Tensor:
+    return vae.encode(encoding.to_pixels(frames, vae.device))

@@ -1,14 +1,14 @@
 """Wan's VAE between uint8 frames and normalised latents. It runs in fp32."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, Literal
 
 import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from reeltune.common import console
-from reeltune.common.models import sources
+from reeltune.common.models import encoding, sources
 from reeltune.common.models.spec import Spec
 
 
@@ -18,30 +18,33 @@ class Vae:
         self.device = device
         self.mean, self.std = (values.to(device) for values in statistics(spec))
 
-    def pixels(self, frames: Tensor) -> Tensor:
-        """uint8 [frames, height, width, 3] as [3, frames, height, width] in [-1, 1]."""
-        return frames.to(self.device, non_blocking=True).permute(3, 0, 1, 2).contiguous().float().div_(127.5).sub_(1)
-
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        return (self._fitting(self.model.encode, pixels).latent_dist.mode()[0] - self.mean) / self.std
+        """[3, frames, height, width] in [-1, 1], on the device, to normalised latents."""
+        return (self._fitting("encode", pixels).latent_dist.mode()[0] - self.mean) / self.std
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Normalised [channels, frames, height, width] to uint8 [frames, height, width, 3] on the CPU."""
-        pixels = self._fitting(self.model.decode, latents.to(self.device) * self.std + self.mean).sample[0]
-        return pixels.add_(1).mul_(127.5).round_().byte().permute(1, 2, 3, 0).contiguous().cpu()
+        decoded = self._fitting("decode", latents.to(self.device) * self.std + self.mean)
+        return encoding.to_frames(decoded.sample[0])
 
-    def _fitting(self, code: Callable[[Tensor], Any], clip: Tensor) -> Any:
+    def _fitting(self, task: Literal["encode", "decode"], clip: Tensor) -> Any:
         """The VAE's memory grows with the picture's area, not the clip's length. Tiles bound it."""
+        code = getattr(self.model, task)
         try:
             return code(clip[None])
         except torch.OutOfMemoryError:
             if self.model.use_tiling:
                 raise
-        console.warn("The VAE does not fit in memory, so it works on blended tiles, which differ slightly.")
+        _warn_of_tiles(task)
         self.model.enable_tiling()
         return code(clip[None])
+
+
+@cache  # each sample loads the VAE anew
+def _warn_of_tiles(task: str) -> None:
+    console.warn(f"The VAE has too little memory to {task} whole frames. It uses blended tiles, which differ slightly.")
 
 
 def statistics(spec: Spec) -> tuple[Tensor, Tensor]:
