@@ -84,7 +84,7 @@ def main(cfg: Config) -> None:
         same = ", and both start from the model's one transformer" if len(set(spec.transformers.values())) == 1 else ""
         console.say(f"The experts meet at sigma {spec.boundary}{same}. Noise levels are shifted by {shift:g}.")
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
-        turns = len(needed) == 2  # the idle expert's frozen weights wait on the host
+        turns = len(needed) == 2  # if the card is too small for both, the idle one waits on the host
         roles = {expert: run.train(expert.name, models[expert], takes_turns=turns) for expert in trained}
         dits = [roles[e].model if e in roles else run.frozen(e.name, models[e], takes_turns=turns) for e in needed]
 
