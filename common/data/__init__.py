@@ -4,8 +4,8 @@ from reeltune.common.data.batch import Batch
 from reeltune.common.data.clips import Clips
 from reeltune.common.data.config import DataConfig
 from reeltune.common.data.loader import Loader
+from reeltune.common.data.media.writer import write_video
 from reeltune.common.data.preparation import prepare
 from reeltune.common.data.prompts import Prompt, encode_prompts
-from reeltune.common.data.video import write_video
 
 __all__ = ["Batch", "Clips", "DataConfig", "Loader", "Prompt", "encode_prompts", "prepare", "write_video"]

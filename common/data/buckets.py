@@ -2,59 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from reeltune.common.data import cache
-from reeltune.common.data.rows import Row, Unusable
-from reeltune.common.data.survey import LATENT_COLUMNS, Seen
+from reeltune.common.data.jobs import Excerpt, Size, is_still
+from reeltune.common.data.rows import LATENT_COLUMNS, Row, Seen, Unusable, rejecting
+from reeltune.common.data.samples import Bucket, Sample
+from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Encoder
 
-Size = tuple[int, int, int]
-"""Frames, height, width."""
-
 _RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2.4)
-
-
-class Bucket(NamedTuple):
-    """Samples can share a batch if they agree in all of this."""
-
-    frames: int
-    height: int
-    width: int
-    media: tuple[str, ...] = ()
-
-    @property
-    def size(self) -> Size:
-        return self.frames, self.height, self.width
-
-    def __str__(self) -> str:
-        return f"{self.frames}x{self.height}x{self.width}" + "".join(f" + {name}" for name in self.media)
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    row: Row
-    bucket: Bucket
-    media: dict[str, Seen]
-    key: str
-    """A hash of all that decides its latents."""
-    start: int = 0
-    """The window's first frame, at the model's frame rate."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.row.name} from frame {self.start}" if self.start else self.row.name
-
-    @property
-    def content(self) -> str:
-        """Equal for the windows and the copies of one clip."""
-        return next(iter(self.media.values())).digest if self.media else cache.key(self.row.captions)
-
-
-def is_still(column: str) -> bool:
-    return column.endswith("image")
 
 
 @functools.cache
@@ -84,9 +41,21 @@ def windows(available: int, frames: int) -> list[int]:
     return [*starts, available - frames] if 2 * (available % frames) >= frames else starts
 
 
-def cut(row: Row, seen: dict[str, Seen], encoder: Encoder, size: Size, buckets: bool) -> list[Sample]:
-    """The row's samples. Notes on the row what that changes."""
-    spec = encoder.spec
+def cut(rows: Sequence[Row], encoder: Encoder, size: Size, buckets: bool, alive: Callable[[], None]) -> list[Sample]:
+    """The samples of all rows, in the same order in every layout."""
+    samples = []
+    for row in rows:
+        with rejecting(row):
+            samples += [] if row.fault else _samples(row, encoder, size, buckets)
+        alive()
+    if len({bool(sample.media) for sample in samples}) > 1:
+        raise UserError("Some sources have clips and some only prompts. Give one kind.")
+    return sorted(samples, key=lambda s: (s.row.captions, s.content, s.start, s.key))
+
+
+def _samples(row: Row, encoder: Encoder, size: Size, buckets: bool) -> list[Sample]:
+    """Notes on the row what is changed."""
+    spec, seen = encoder.spec, row.seen
     if "video" not in seen and (spec.needs_image or encoder.required_media):
         raise Unusable("this model is conditioned on pixels, which the row does not have", "Give the clips themselves.")
     if not seen:
@@ -107,17 +76,7 @@ def cut(row: Row, seen: dict[str, Seen], encoder: Encoder, size: Size, buckets: 
     starts = windows(available, frames) if buckets and frames == size[0] else [0]
 
     notes = row.notes
-    if info.remarks:
-        notes.append(info.remarks)
-    if (info.height, info.width) != (height, width):
-        scale = max(height / info.height, width / info.width)
-        lost = 1 - height * width / (info.height * info.width * scale**2)
-        verb = "enlarged" if scale > 1 else "scaled" if scale < 1 else "cut"
-        crop = f", cropping {lost:.0%}" if lost >= 0.005 else ""
-        hint = " (--buckets keeps the aspect ratio)" if lost > 0.1 and not buckets else ""
-        notes.append(f"{verb} from {info.height}x{info.width} to {height}x{width}{crop}{hint}")
-    if info.stored_frames > 1 and whole != info.stored_frames:
-        notes.append(f"resampled from {info.stored_frames / info.seconds:.4g} to {spec.fps} fps, at the same speed")
+    notes += info.changes(height, width, spec.fps, hint="" if buckets else " (--buckets keeps the aspect ratio)")
     if available < whole:
         notes.append(f"cut to the {available} frames that its other media have")
     if len(starts) > 1:
@@ -129,17 +88,8 @@ def cut(row: Row, seen: dict[str, Seen], encoder: Encoder, size: Size, buckets: 
         notes.append(f"only the first {frames} of {available} frames are used{hint}")
 
     bucket = Bucket(frames, height, width, tuple(seen)[1:])
-    return [Sample(row, bucket, seen, media_key(encoder, seen, bucket.size, start), start) for start in starts]
-
-
-def fingerprint(samples: Sequence[Sample]) -> str:
-    """Changes when the training samples do, and not when they are moved or stored in another layout."""
-    return cache.key([(s.key, s.row.captions, s.row.repeats) for s in samples if not s.row.held_out])
-
-
-def media_key(encoder: Encoder, seen: dict[str, Seen], size: Size, start: int) -> str:
-    digests = sorted((name, item.digest) for name, item in seen.items())
-    return cache.key("video", encoder.video_identity, encoder.spec.fps, digests, size, start)
+    keys = {start: Excerpt(seen, bucket.size, start).key(encoder) for start in starts}
+    return [Sample(row, bucket, seen, key, start, entry=key) for start, key in keys.items()]
 
 
 def _precomputed(row: Row, column: str, seen: Seen, encoder: Encoder) -> Sample:

@@ -7,27 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.common import console, files
-from reeltune.common.data.buckets import Sample, fingerprint
 from reeltune.common.data.rows import Row
+from reeltune.common.data.samples import Sample, fingerprint
 from reeltune.common.errors import UserError
 
 VERSION = 1
 _SHOWN = 8
 
 
-def status(row: Row) -> str:
+def _status(row: Row) -> str:
     return "rejected" if row.fault else "changed" if row.notes else "kept"
 
 
-def write(folder: Path, rows: Sequence[Row], samples: Sequence[Sample]) -> Path:
-    """Write data_report.json, with a line for each file, and print a summary."""
-    counts = {"kept": 0, "changed": 0, "rejected": 0} | Counter(map(status, rows))
+def write(path: Path, rows: Sequence[Row], samples: Sequence[Sample]) -> None:
+    """Write the report, with a line for each file, and print a summary."""
+    counts = {"kept": 0, "changed": 0, "rejected": 0} | Counter(map(_status, rows))
     buckets = {str(b): n for b, n in Counter(s.bucket for s in samples if not s.row.held_out).most_common()}
     held_out = sum(sample.row.held_out for sample in samples)
     windows = Counter(id(sample.row) for sample in samples)
 
     def entry(row: Row) -> dict[str, Any]:
-        found: dict[str, Any] = {"file": row.name, "status": status(row), "samples": windows[id(row)]}
+        found: dict[str, Any] = {"file": row.name, "status": _status(row), "samples": windows[id(row)]}
         if row.fault:
             return found | {"reason": row.fault.reason, "fix": row.fault.fix}
         return found | ({"reason": "; ".join(row.notes)} if row.notes else {}) | {"held_out": row.held_out}
@@ -36,7 +36,6 @@ def write(folder: Path, rows: Sequence[Row], samples: Sequence[Sample]) -> Path:
     head = json.dumps({"version": VERSION, "fingerprint": fingerprint(samples), **totals}, indent=1)
     encode = json.JSONEncoder(ensure_ascii=False).encode
     body = ",\n  ".join(encode(entry(row)) for row in rows)
-    path = Path(folder) / "data_report.json"
     try:
         with files.atomic(path) as draft:  # a name that is not Unicode comes out as a JSON escape
             draft.write_text(f'{head[:-2]},\n "files": [\n  {body}\n ]\n}}\n', "utf-8", "backslashreplace")
@@ -55,4 +54,3 @@ def write(folder: Path, rows: Sequence[Row], samples: Sequence[Sample]) -> Path:
         console.warn(f"rejected {row.name}: {row.fault}")
     if counts["rejected"] > _SHOWN:
         console.warn(f"{counts['rejected'] - _SHOWN:,} more rejected files are in {path}.")
-    return path

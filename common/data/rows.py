@@ -3,9 +3,11 @@
 import io
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from reeltune.common.errors import UserError
 
@@ -39,6 +41,36 @@ class Unusable(UserError):
 
     def about(self, name: object) -> "Unusable":
         return Unusable(f"{name}: {self.reason}", self.fix)
+
+
+class Uncaptioned(Unusable):
+    """The one fault that --trigger mends."""
+
+
+def as_fault(error: Unusable | OSError) -> Unusable:
+    """Fit to be kept: it holds on to no stack frames, and so to none of their pictures."""
+    if isinstance(error, Unusable):
+        return type(error)(error.reason, error.fix)
+    return Unusable(f"it cannot be read ({error.strerror or error})", "Check that it exists, and its permissions.")
+
+
+@contextmanager
+def naming(name: object) -> Iterator[None]:
+    """A fault in here says what it is about."""
+    try:
+        yield
+    except (Unusable, OSError) as error:
+        raise as_fault(error).about(name) from None
+
+
+@contextmanager
+def rejecting(*rows: "Row") -> Iterator[None]:
+    """A fault in here rejects the rows, and the work goes on after the block."""
+    try:
+        yield
+    except (Unusable, OSError) as error:
+        for row in rows:
+            row.fault = as_fault(error)
 
 
 def file_stamp(path: str) -> str:
@@ -113,6 +145,16 @@ class Cell:
 
 
 Media = File | Cell
+LATENT_COLUMNS = ("latents", "raw_latents")
+
+
+class Seen(NamedTuple):
+    """Media that have been hashed and probed."""
+
+    media: Media
+    digest: str
+    info: Any
+    """A `video.Info`, or the shape of latents."""
 
 
 @dataclass(slots=True)
@@ -122,6 +164,8 @@ class Row:
     """Alternatives: each visit draws one."""
     media: dict[str, Media] = field(default_factory=dict)
     """By column: `video`, `latents` or `raw_latents`, and the model's other media. Empty for a bare prompt."""
+    seen: dict[str, Seen] = field(default_factory=dict)
+    """The same media after the survey."""
     notes: list[str] = field(default_factory=list)
     """How training will see something other than the file as it is."""
     fault: Unusable | None = None
@@ -131,3 +175,6 @@ class Row:
     """Shared by the shots of one scene, whose rows are consecutive and in order."""
     blocks: int | None = None
     """How long a shot is to last, where the source says."""
+
+    def caption(self, draw: float) -> str:
+        return self.captions[int(draw * len(self.captions))]

@@ -26,7 +26,10 @@ class Schedule:
     def at(self, step: int) -> list[int]:
         """The global batch of a step, counted from 1."""
         at, size = step - 1, self.global_batch
-        epoch = bisect.bisect_right(range((at + 1) * size + 1), at, key=lambda e: self._before(e).sum()) - 1
+        # An epoch has a batch for every `size` members, but for each bucket's rounding up.
+        total = int(self._sizes.sum())
+        epochs = range(max(0, at - len(self.buckets)) * size // total, at * size // total + 1)
+        epoch = epochs[bisect.bisect_right(epochs, at, key=lambda e: self._before(e).sum()) - 1]
         bucket, batch = self._epoch(epoch)[at - self._before(epoch).sum()].tolist()
         count = len(self.buckets[bucket])
         chosen: list[int] = []

@@ -1,10 +1,12 @@
 """A clip as blocks of latent frames, each with its prompt."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 
 @dataclass(frozen=True)
@@ -49,3 +51,13 @@ class Script:
     def to(self, device: torch.device) -> "Script":
         first_frame = None if self.first_frame is None else self.first_frame.to(device, non_blocking=True)
         return replace(self, text=self.text.to(device, non_blocking=True), first_frame=first_frame)
+
+
+def make_script(sizes: Sequence[int], captions: Sequence[Sequence[str]], embed: Callable[[str], Tensor]) -> Script:
+    """From each sample's caption for each block. Blocks in which all samples say the same share their text."""
+    columns = list(zip(*captions, strict=True))
+    kinds = {column: place for place, column in enumerate(dict.fromkeys(columns))}
+    distinct = {caption: place for place, caption in enumerate(dict.fromkeys(itertools.chain(*kinds)))}
+    texts = pad_sequence([embed(caption) for caption in distinct], batch_first=True)
+    order = torch.tensor([[distinct[caption] for caption in column] for column in kinds]).T
+    return Script(tuple(sizes), texts[order], tuple(kinds[column] for column in columns))

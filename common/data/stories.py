@@ -1,26 +1,29 @@
 """What a causal model's sample videos are made from: prompts that change by shot, and perhaps a start image."""
 
-import copy
 import itertools
-import os
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from reeltune.common.data import batch, cache, encode, prompts, sources, survey, text
-from reeltune.common.data.index import Wanted
-from reeltune.common.data.reels import Footage, Reel
-from reeltune.common.data.rows import PICTURE_SUFFIXES, File, Unusable
-from reeltune.common.data.script import Script
+from reeltune.common import console
+from reeltune.common.data.batch import stack
+from reeltune.common.data.jobs import Footage, Size
+from reeltune.common.data.layouts import sources, text
+from reeltune.common.data.layouts.columns import Wanted
+from reeltune.common.data.media.survey import look_at
+from reeltune.common.data.prompt_files import read_requests
+from reeltune.common.data.prompts import DEFAULT_COUNT, Prompt
+from reeltune.common.data.reels import Reel
+from reeltune.common.data.rows import PICTURE_SUFFIXES, Seen
+from reeltune.common.data.samples import spread
+from reeltune.common.data.script import Script, make_script
 from reeltune.common.data.shots import Blocks, block_captions, share_out, video_frames
+from reeltune.common.data.store import Store, scratch
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Encoder
-from reeltune.common.parallel import World
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,8 @@ class Story:
     shots: tuple[str, ...]
     wishes: tuple[int | None, ...]
     """Each shot's length in blocks, where it is set."""
-    size: tuple[int, int, int]
-    """Frames, height and width."""
-    start: survey.Seen | Reel | None = None
+    size: Size
+    start: Seen | Reel | None = None
     """A picture, or a clip that lends its first frame."""
     steps: int | None = None
 
@@ -40,63 +42,53 @@ class Story:
 
     @property
     def picture(self) -> Footage | None:
-        return Footage(((self.start, 0, 1),), *self.size[1:]) if isinstance(self.start, survey.Seen) else None
-
-
-def make_script(sizes: Sequence[int], captions: Sequence[Sequence[str]], embed: Callable[[str], Tensor]) -> Script:
-    """From each sample's caption for each block. Blocks in which all samples say the same share their text."""
-    columns = list(zip(*captions, strict=True))
-    kinds = {column: place for place, column in enumerate(dict.fromkeys(columns))}
-    distinct = {caption: place for place, caption in enumerate(dict.fromkeys(itertools.chain(*kinds)))}
-    texts = pad_sequence([embed(caption) for caption in distinct], batch_first=True)
-    order = torch.tensor([[distinct[caption] for caption in column] for column in kinds]).T
-    return Script(tuple(sizes), texts[order], tuple(kinds[column] for column in columns))
+        return Footage(((self.start, 0, 1),), *self.size[1:]) if isinstance(self.start, Seen) else None
 
 
 def load(
-    story: Story, blocks: Blocks, prefix: str, negative_prompt: str, encoder: Encoder, store: cache.Cache
-) -> prompts.Prompt:
-    """A prompt whose conditioning is a `Script`. A first frame that a clip lends is still to be added."""
-
-    def embed(caption: str) -> Tensor:
-        return store.load(encode.text_key(encoder, caption))["text"]
-
-    sizes = blocks.covering(story.size[0], encoder.spec)
+    story: Story, blocks: Blocks, prefix: str, negative_prompt: str, store: Store, lent: Tensor | None = None
+) -> Prompt[Script]:
+    """`lent` is the first frame, if the story's start is a clip."""
+    spec = store.encoder.spec
+    sizes = blocks.covering(story.size[0], spec)
     captions, cuts = story.captions(sizes, prefix)
-    first = store.load(story.picture.key(encoder))["latents"][None] if story.picture else None
-    script = replace(make_script(sizes, [captions], embed), cuts=cuts, first_frame=first)
-    shape = encoder.spec.latent_shape(video_frames(sum(sizes), encoder.spec), *story.size[1:])
+    script = make_script(sizes, [captions], lambda caption: store.text(caption)["text"])
+    first_frame = store.media(story.picture)["latents"][None] if story.picture else lent
     told = "\n".join(captions[block].removeprefix(prefix) for block in sorted({0, *cuts}))
-    return prompts.Prompt(told, script, batch.stack([{"text": embed(negative_prompt)}]), shape, story.steps)  # type: ignore[arg-type]
+    negative = stack([{"text": store.text(negative_prompt)["text"]}])
+    shape = spec.latent_shape(video_frames(sum(sizes), spec), *story.size[1:])
+    return Prompt(told, replace(script, cuts=cuts, first_frame=first_frame), negative, shape, story.steps)
 
 
 def encode_story(
     story: Story, blocks: Blocks, prefix: str, negative_prompt: str, encoder: Encoder, device: torch.device
-) -> prompts.Prompt:
+) -> Prompt[Script]:
     """`load`, outside a run."""
-    with tempfile.TemporaryDirectory() as folder:
-        store, world = cache.Cache(Path(folder)), World.single(device)
-        jobs = {story.picture.key(encoder): story.picture} if story.picture else {}
-        for fault in encode.clips(jobs, encoder, store, world, Footage.read).values():
-            raise fault.about("the start image")
-        captions, _ = story.captions(blocks.covering(story.size[0], encoder.spec), prefix)
-        encode.captions(list(dict.fromkeys([*captions, negative_prompt])), encoder, store, world)
-        return load(story, blocks, prefix, negative_prompt, encoder, store)
+    captions, _ = story.captions(blocks.covering(story.size[0], encoder.spec), prefix)
+    with scratch(encoder, device, [*captions, negative_prompt], story.picture, "the start image") as store:
+        return load(story, blocks, prefix, negative_prompt, store)
 
 
-def look_at(path: Path, fps: float) -> survey.Seen:
-    try:
-        return survey.look(File(os.path.abspath(path)), fps)
-    except Unusable as fault:
-        raise fault.about(path) from None
+def choose(given: list[Story], pool: list[Reel], size: Size, images: bool) -> list[Story]:
+    """Those given, or else some of the scenes. A story that needs a start image and has none borrows a clip's."""
+    told = []
+    for reel in [] if given else spread(pool, DEFAULT_COUNT):
+        shots = tuple(reel.shots[take.shot].captions[0] for take in reel.takes)
+        told.append(Story(shots, (None,) * len(shots), size, reel if images else None))
+    for number, story in enumerate(given):
+        if images and story.start is None:
+            if story.size[1:] != size[1:]:
+                raise UserError(f"The prompt {story.shots[0][:50]!r} has a size of its own. Give it an image too.")
+            story = replace(story, start=(lender := pool[number % len(pool)]))
+            console.say(f"The prompt {story.shots[0][:50]!r} takes its image from {lender.name}.")
+        told.append(story)
+    return told
 
 
-def read(path: Path, encoder: Encoder, size: tuple[int, int, int], images: bool, cache_folder: Path) -> list[Story]:
+def read(path: Path, store: Store, size: Size, images: bool) -> list[Story]:
     """A file as in the other recipes, a folder of scenes' captions, or a folder with `prompts/` and `images/`."""
     if not path.is_dir():
-        taking = copy.copy(encoder)
-        taking.optional_media = ("image",) * images
-        requests = prompts.read(path, taking, size, cache_folder)
+        requests = read_requests(path, store, size, ["image"] if images or store.encoder.spec.needs_image else [])
         return [Story((r.caption,), (None,), r.job.size, r.job.media.get("image"), r.steps) for r in requests]
     stories = []
     if files := sorted(path.glob("prompts/*.txt")):
@@ -106,10 +98,10 @@ def read(path: Path, encoder: Encoder, size: tuple[int, int, int], images: bool,
         for file in files:
             if not (shots := tuple(filter(None, text.read_lines(file)))):
                 raise UserError(f"{file} is empty. Write one shot a line, or remove it.")
-            start = look_at(pictures[file.stem], encoder.spec.fps) if file.stem in pictures else None
+            start = look_at(pictures[file.stem], store.encoder.spec.fps) if file.stem in pictures else None
             stories.append(Story(shots, (None,) * len(shots), size, start))
         return stories
-    rows = sources.read(str(path), Wanted(), cache_folder)
+    rows = sources.read(str(path), Wanted(), store.cache.folder)
     for row in rows:
         if row.fault or not row.captions:
             raise UserError(f"--prompts {path}: {row.name}: {row.fault or 'it has no caption. Write one.'}")

@@ -1,14 +1,17 @@
-"""Threads that work ahead of their consumer, and progress bars."""
+"""Long work: sharing it among ranks and threads, and showing that it goes on."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from reeltune.common import console
+from reeltune.common.errors import UserError
+from reeltune.common.parallel import World
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -38,3 +41,30 @@ def ahead(function: Callable[[A], B], items: Iterable[A], threads: int) -> Itera
 def progress(title: str, total: int, unit: str) -> tqdm:
     quiet = not total or not console.is_first_process()
     return tqdm(desc=title, total=total, unit=unit, disable=quiet, dynamic_ncols=True, mininterval=0.5)
+
+
+def heartbeat(world: World, phase: str) -> Callable[[], None]:
+    """Cheap enough to call for every row."""
+    last = 0.0
+
+    def alive() -> None:
+        nonlocal last
+        if time.monotonic() > last + 0.2:
+            last = time.monotonic()
+            world.alive(phase)
+
+    return alive
+
+
+def from_first_rank(world: World, work: Callable[[], A]) -> A:
+    """One rank looks at the files, so the ranks cannot disagree about them. All end with its error."""
+    if world.size == 1:
+        return work()
+    try:
+        result: Any = work() if world.rank == 0 else None
+    except UserError as error:
+        result = error
+    shared = world.gather_objects(result, "reading the data")[0]
+    if isinstance(shared, UserError):
+        raise shared
+    return shared

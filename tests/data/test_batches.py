@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltune.common.data import Batch, batch
+from reeltune.common.data import Batch, draws
 from reeltune.common.data.schedule import Schedule
 from reeltune.common.parallel import SequenceGroup, World
 from tests.data.helpers import CPU, Encoder, clip, embed, prepare
@@ -89,7 +89,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch():
 
 def test_the_bits_are_splitmix64s():
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]  # for the seed 1234567
-    assert [x % 2**64 for x in batch._stream(1234567, 0, 3, CPU).tolist()] == published
+    assert [x % 2**64 for x in draws._stream(1234567, 0, 3).tolist()] == published
 
 
 def drawn(key=(0, 1), device="cpu"):

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from reeltune.common.data import index, sources, text
+from reeltune.common.data.layouts import columns, sources, tables
 from reeltune.common.errors import UserError
 from tests.data.helpers import Encoder, clip, grey, pool, prepare, report, write
 
@@ -239,14 +239,14 @@ def test_every_layout_gives_the_same_batches(tmp_path, expected, layout):
 @pytest.mark.parametrize("layout", SCENES)
 def test_the_shots_of_a_scene_keep_their_order(tmp_path, layout):
     SCENES[layout](tmp_path / "data")
-    rows = sources.read(str(tmp_path / "data"), index.Wanted(), tmp_path / "cache")
+    rows = sources.read(str(tmp_path / "data"), columns.Wanted(), tmp_path / "cache")
     assert [row.captions[0] for row in rows] == [*CAPTIONS.values()]
     assert rows[0].scene and len({row.scene for row in rows}) == 1
 
 
 def test_longlive_captions_alone_are_prompts_with_durations(tmp_path):
     longlive(tmp_path)
-    rows = sources.read(str(tmp_path / "caption"), index.Wanted(), tmp_path / "cache")
+    rows = sources.read(str(tmp_path / "caption"), columns.Wanted(), tmp_path / "cache")
     assert [(row.media, row.blocks, row.fault) for row in rows] == [({}, blocks, None) for blocks in (3, 1, 2)]
 
 
@@ -438,5 +438,5 @@ def test_a_run_folder_and_the_cache_inside_the_data_are_not_data(tmp_path):
 def test_any_caption_survives_any_dialect(tmp_path_factory, captions, delimiter, encoding):
     rows = [{"video": f"{number}.mp4", "caption": caption} for number, caption in enumerate(captions)]
     content = as_csv(rows, delimiter=delimiter, quoting=csv.QUOTE_ALL).encode(encoding)
-    read = text.read_table(save(tmp_path_factory.mktemp("t") / "a.csv", content), {"video", "caption"})
+    read = tables.read(save(tmp_path_factory.mktemp("t") / "a.csv", content), {"video", "caption"})
     assert [(r["video"], r["caption"].split()) for r in read] == [(r["video"], r["caption"].split()) for r in rows]

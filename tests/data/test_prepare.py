@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from reeltune.common import data
-from reeltune.common.data import buckets, text, video
+from reeltune.common.data import buckets
+from reeltune.common.data.layouts import text
+from reeltune.common.data.media import video
 from reeltune.common.errors import UserError
 from reeltune.common.parallel import World
 from tests.data.helpers import CPU, Encoder, clip, embed, grey, prepare, report, write

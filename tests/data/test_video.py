@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from reeltune.common.data import pictures, video
+from reeltune.common.data.media import pictures, video, writer
 from reeltune.common.data.rows import File, Unusable
 from tests.data.helpers import grey, write
 
@@ -288,7 +288,7 @@ def test_frames_past_the_limit_are_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_written_samples_are_tagged_and_read_back(tmp_path, whole):
-    video.write_video(tmp_path / "new/a.mp4", scene() if whole else iter(np.split(scene(), [1, 5])), 16)
+    writer.write_video(tmp_path / "new/a.mp4", scene() if whole else iter(np.split(scene(), [1, 5])), 16)
     with av.open(str(tmp_path / "new/a.mp4")) as container:
         frames = list(container.decode(video=0))
     assert (len(frames), frames[0].format.name, frames[0].colorspace) == (FRAMES, "yuv420p", 1)

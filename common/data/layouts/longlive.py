@@ -1,18 +1,18 @@
-"""Shots that belong together. Recipes that know nothing of scenes see each shot as a clip."""
+"""LongLive's folders of scenes, each with its numbered shots."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from reeltune.common.data import text
-from reeltune.common.data.index import Uncaptioned, Wanted, json_caption
-from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Unusable, suffix
+from reeltune.common.data.layouts import sidecars, text
+from reeltune.common.data.layouts.columns import Wanted
+from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Uncaptioned, Unusable, rejecting, suffix
 
 _SHOT = re.compile(r"(?:(video|caption)/)([^/]+)/(\d+)(\.\w+)")
 
 
-def read_longlive(files: Sequence[str], root: str, wanted: Wanted) -> list[Row]:
+def read(files: Sequence[str], root: str, wanted: Wanted) -> list[Row]:
     """`video/<scene>/<n>.mp4` with `caption/<scene>/<n>.json`, or the captions alone. Empty for any other layout."""
     base = os.path.dirname(root) if os.path.basename(root) == "caption" else root
     if not os.path.isdir(os.path.join(base, "caption")):
@@ -37,14 +37,12 @@ def read_longlive(files: Sequence[str], root: str, wanted: Wanted) -> list[Row]:
         clip, caption = clips.get((scene, number)), captions.get((scene, number))
         row = Row(clip or caption or "", media={"video": File(clip)} if clip else {}, scene=f"{base}/{scene}")
         scenes[scene].append(row)
-        try:
+        with rejecting(row):
             if clips and not clip:
                 raise Unusable("its clip is missing", f"Add video/{scene}/{number}.mp4, or remove the caption.")
-            row.captions = json_caption(File(caption), caption, wanted) if caption else ()
+            row.captions = sidecars.json_caption(File(caption), caption, wanted) if caption else ()
             if not row.captions:
                 raise Uncaptioned("it has no caption", f'Write {{"caption": "..."}} in caption/{scene}/{number}.json.')
-        except Unusable as fault:
-            row.fault = fault.with_traceback(None)
     for scene, rows in scenes.items():
         if os.path.isfile(path := os.path.join(base, "caption", scene, "shot_durations.txt")):
             for row, blocks in zip(rows, _durations(path), strict=False):
@@ -58,10 +56,3 @@ def _durations(path: str) -> list[int]:
     if wrong := [word for word in words if not re.fullmatch(r"0*[1-9][0-9]{0,8}", word)]:
         raise Unusable(f"{path}: {wrong[0][:40]!r} is not a number of blocks", "Write one positive integer a shot.")
     return [int(word) for word in words]
-
-
-def gathered(rows: list[Row]) -> list[Row]:
-    """The rows of each scene side by side, in the order that they had."""
-    first: dict[str, int] = {}
-    places = [first.setdefault(row.scene, at) if row.scene else at for at, row in enumerate(rows)]
-    return [rows[at] for at in sorted(range(len(rows)), key=places.__getitem__)] if first else rows

@@ -1,19 +1,16 @@
-"""The one reader of clips, which shows what a player would, and the writer of samples."""
+"""The one reader of clips: which frame a player would show at each instant."""
 
 import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from fractions import Fraction
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
-from reeltune.common import files
-from reeltune.common.data import color, pictures
+from reeltune.common.data.media import color, frames, pictures
 from reeltune.common.data.rows import MAX_PIXELS, Media, Unusable
 
 MAX_ASPECT = 32
@@ -21,10 +18,6 @@ MAX_SECONDS = 100 * 3600
 
 # Playlist formats (HLS, DASH, concat) open whatever they name, so only self-contained ones are allowed.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf", "protocol_whitelist": "none"}
-_SCALING = (
-    Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
-)
-_UNSPECIFIED = 2
 
 
 class Info(NamedTuple):
@@ -48,6 +41,19 @@ class Info(NamedTuple):
 
     def frames_at(self, fps: float) -> int:
         return 1 if self.stored_frames == 1 else max(1, math.ceil((self.seconds - self.slack) * fps))
+
+    def changes(self, height: int, width: int, fps: float, hint: str = "") -> list[str]:
+        """For the report: what reading it at this size and rate does to it. `hint` follows a heavy crop."""
+        notes = [self.remarks] if self.remarks else []
+        if (self.height, self.width) != (height, width):
+            scale = max(height / self.height, width / self.width)
+            lost = 1 - height * width / (self.height * self.width * scale**2)
+            verb = "enlarged" if scale > 1 else "scaled" if scale < 1 else "cut"
+            crop = f", cropping {lost:.0%}{hint if lost > 0.1 else ''}" if lost >= 0.005 else ""
+            notes.append(f"{verb} from {self.height}x{self.width} to {height}x{width}{crop}")
+        if 1 < self.stored_frames != self.frames_at(fps):
+            notes.append(f"resampled from {self.stored_frames / self.seconds:.4g} to {fps} fps, at the same speed")
+        return notes
 
 
 @contextmanager
@@ -124,7 +130,7 @@ def _probe_video(media: Media) -> Info:
         duration = length or (last - first) / max(count - 1, 1)
         aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
         height, width = frame.height, max(1, round(frame.width * aspect))
-        if _orientation(frame)[0]:
+        if frames.orientation(frame)[0]:
             height, width = width, height
         if frame.color_trc in (color.PQ, color.HLG):
             remarks.append("HDR, tone-mapped to SDR")
@@ -132,15 +138,6 @@ def _probe_video(media: Media) -> Info:
             remarks.append("interlaced; one field of each frame is used")
         shown = (last - origin) * tick
         return Info(height, width, count, shown + duration * tick, origin * tick, shown, "; ".join(remarks))
-
-
-def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
-    """Whether to transpose, then mirror left to right, then top to bottom."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return False, False, False
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # x' = a x + c y, y' = b x + d y
-    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
 
 
 def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[float, Any]]:
@@ -169,8 +166,8 @@ def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[flo
 
 def read(media: Media, info: Info, size: tuple[int, int, int], fps: float, start: int = 0) -> np.ndarray:
     """uint8 [frames, height, width, 3]: what is on screen at (start + k) / fps, scaled to cover and centre-cropped."""
-    frames, height, width = size
-    clip = np.empty((frames, height, width, 3), np.uint8)
+    count, height, width = size
+    clip = np.empty((count, height, width, 3), np.uint8)
     timed: Generator[tuple[float, Any]]
     if pictures.is_picture(media):
         timed = ((time, image) for time, _, image in pictures.timed(media, fps))
@@ -178,8 +175,14 @@ def read(media: Media, info: Info, size: tuple[int, int, int], fps: float, start
         timed = _timed_frames(media, info, start / fps)
     scaler, previous = VideoReformatter(), None
     with closing(timed):
-        for k, frame in enumerate(_shown(timed, [(start + k) / fps + info.slack for k in range(frames)], info)):
-            clip[k] = clip[k - 1] if frame is previous else _fit(frame, info, height, width, scaler)
+        for k, frame in enumerate(_shown(timed, [(start + k) / fps + info.slack for k in range(count)], info)):
+            if frame is previous:
+                clip[k] = clip[k - 1]
+            else:
+                decoded = (
+                    frame if isinstance(frame, av.VideoFrame) else av.VideoFrame.from_ndarray(pictures.to_rgb(frame))
+                )
+                clip[k] = frames.fit(decoded, (info.height, info.width), height, width, scaler)
             previous = frame
             if getattr(frame, "is_corrupt", False):  # the decoder has painted over what it could not read
                 raise Unusable(f"it is damaged at {(start + k) / fps:.1f} s", "Copy or export it again.")
@@ -200,81 +203,3 @@ def _shown(timed: Iterable[tuple[float, Any]], instants: list[float], info: Info
     if held is None or since < min(info.last, instants[-1]) - 2.5 * info.seconds / info.stored_frames:
         raise Unusable(f"it cannot be decoded beyond {since:.1f} s", "Copy or export it again.")
     yield from [held] * (len(instants) - done)
-
-
-def _fit(frame: Any, info: Info, height: int, width: int, scaler: VideoReformatter) -> np.ndarray:
-    if not isinstance(frame, av.VideoFrame):
-        frame = av.VideoFrame.from_ndarray(pictures.to_rgb(frame), format="rgb24")
-    transpose, mirror, flip = _orientation(frame)
-    if frame.interlaced_frame:
-        frame = _one_field(frame)
-    scale = max(height / info.height, width / info.width)
-    tall, wide = max(height, round(info.height * scale)), max(width, round(info.width * scale))
-    wide_gamut = frame.color_trc in (color.PQ, color.HLG) or frame.color_primaries == color.BT2020
-    matrix = None
-    if frame.colorspace == _UNSPECIFIED and not frame.format.is_rgb:  # players go by the size
-        high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
-        matrix = Colorspace.BT2020 if wide_gamut else Colorspace.ITU709 if high_definition else Colorspace.ITU601
-    pixels = scaler.reformat(
-        frame,
-        width=tall if transpose else wide,
-        height=wide if transpose else tall,
-        format="rgb48le" if wide_gamut else "rgb24",
-        src_colorspace=matrix,
-        dst_color_range=ColorRange.JPEG,
-        interpolation=_SCALING,
-        threads=1,
-    ).to_ndarray()
-    pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[:: -1 if flip else 1, :: -1 if mirror else 1]
-    top, left = (tall - height) // 2, (wide - width) // 2
-    pixels = pixels[top : top + height, left : left + width]
-    if not wide_gamut:
-        return pixels
-    # FFmpeg widens limited-range white to 255 << 8, not 65535. On the PQ curve that is 4% of the light.
-    white = 65535 if frame.format.is_rgb or frame.color_range == ColorRange.JPEG else 255 << 8
-    return color.to_sdr(np.minimum(pixels / np.float32(white), 1), frame.color_trc, frame.color_primaries)
-
-
-def _one_field(frame: av.VideoFrame) -> av.VideoFrame:
-    """The two fields of an interlaced frame show different instants; together they comb."""
-    graph = av.filter.Graph()
-    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000))
-    graph.link_nodes(source, graph.add("field", "top"), graph.add("buffersink")).configure()
-    graph.vpush(frame)
-    return graph.vpull()
-
-
-def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> None:
-    """Write an H.264 file that browsers play.
-
-    `frames` is uint8 [frames, height, width, 3], a tensor or an array, or an iterator of such pieces, which are
-    encoded as they come. `quick` searches less and works on several frames at once, to keep up with a GPU.
-    """
-    pieces = frames if isinstance(frames, Iterator) else [frames]
-    pixels = (picture for piece in pieces for picture in np.asarray(piece.cpu() if hasattr(piece, "cpu") else piece))
-    first = next(pixels)
-    with (
-        files.atomic(Path(path)) as draft,
-        av.open(str(draft), "w", format="mp4", options={"movflags": "faststart"}) as container,
-    ):
-        options = {"crf": "16", "preset": "veryfast" if quick else "medium"}
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
-        if quick:
-            stream.thread_type = "FRAME"
-        stream.height, stream.width = first.shape[:2]
-        stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
-        context = stream.codec_context
-        context.colorspace = context.color_primaries = context.color_trc = 1  # BT.709
-        context.color_range = ColorRange.MPEG
-        scaler = VideoReformatter()
-        for picture in itertools.chain([first], pixels):
-            frame = scaler.reformat(
-                av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24"),
-                format=stream.pix_fmt,
-                dst_colorspace=Colorspace.ITU709,
-                dst_color_range=ColorRange.MPEG,
-                interpolation=_SCALING,
-                threads=1,
-            )
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())

@@ -1,0 +1,50 @@
+"""Frames to an mp4 file."""
+
+import itertools
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+
+from reeltune.common import files
+from reeltune.common.data.media.frames import SCALING
+
+
+def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> None:
+    """Write an H.264 file that browsers play.
+
+    `frames` is uint8 [frames, height, width, 3], a tensor or an array, or an iterator of such pieces, which are
+    encoded as they come. `quick` searches less and works on several frames at once, to keep up with a GPU.
+    """
+    pieces = frames if isinstance(frames, Iterator) else [frames]
+    pixels = (picture for piece in pieces for picture in np.asarray(piece.cpu() if hasattr(piece, "cpu") else piece))
+    first = next(pixels)
+    with (
+        files.atomic(Path(path)) as draft,
+        av.open(str(draft), "w", format="mp4", options={"movflags": "faststart"}) as container,
+    ):
+        options = {"crf": "16", "preset": "veryfast" if quick else "medium"}
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
+        if quick:
+            stream.thread_type = "FRAME"
+        stream.height, stream.width = first.shape[:2]
+        stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+        context = stream.codec_context
+        context.colorspace = context.color_primaries = context.color_trc = 1  # BT.709
+        context.color_range = ColorRange.MPEG
+        scaler = VideoReformatter()
+        for picture in itertools.chain([first], pixels):
+            frame = scaler.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24"),
+                format=stream.pix_fmt,
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=SCALING,
+                threads=1,
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
