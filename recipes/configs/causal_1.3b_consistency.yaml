@@ -1,4 +1,4 @@
-# Causal Forcing's second stage: that teacher cut down to four steps by consistency distillation.
+# Causal Forcing++'s second stage: that teacher cut down to four steps by consistency distillation.
 #   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
 #       --config recipes/configs/causal_1.3b_consistency.yaml --init runs/teacher --output runs/few-step
 stage: consistency

@@ -1,5 +1,5 @@
 # LongLive 2.0's teacher-forcing settings: all weights of TI2V-5B, on 16-second multi-shot clips split over four GPUs.
-#   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
+#   accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 8 recipes/causal_forcing.py \
 #       --config recipes/configs/causal_longlive_5b.yaml --data scenes/
 model: Wan-AI/Wan2.2-TI2V-5B-Diffusers
 full: true

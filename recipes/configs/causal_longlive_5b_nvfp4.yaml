@@ -1,6 +1,6 @@
 # LongLive 2.0's NVFP4 settings: all weights of TI2V-5B, on 64-second multi-shot clips. The FP4 matmuls are emulated,
 # so this has NVFP4's numerics but not its speed; see docs/precision.md. Raise --sp-size if a clip does not fit.
-#   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
+#   accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 8 recipes/causal_forcing.py \
 #       --config recipes/configs/causal_longlive_5b_nvfp4.yaml --data scenes/
 model: Wan-AI/Wan2.2-TI2V-5B-Diffusers
 full: true

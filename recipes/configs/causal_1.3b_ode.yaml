@@ -1,0 +1,14 @@
+# Causal Forcing's second stage: that teacher cut down to four steps on its own trajectories, which take 32 GiB of disk.
+#   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
+#       --config recipes/configs/causal_1.3b_ode.yaml --init runs/teacher --output runs/ode
+stage: ode
+steps: 1000
+full: true
+height: 480
+width: 832
+frames: 81
+block_frames: 3
+shift: 5.0
+lr: 0.000002
+betas: [0.9, 0.999]
+max_grad_norm: 10.0
