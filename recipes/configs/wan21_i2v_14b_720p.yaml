@@ -1,0 +1,10 @@
+# A LoRA for Wan 2.1 image-to-video at 720p, on one GPU. Each clip's first frame is its start image.
+#   accelerate launch recipes/wan_lora.py --config recipes/configs/wan21_i2v_14b_720p.yaml --data clips/
+model: Wan-AI/Wan2.1-I2V-14B-720P-Diffusers
+frames: 81
+height: 720
+width: 1280
+rank: 32
+lr: 0.0001
+steps: 2000
+sample_every: 1000

@@ -1,0 +1,10 @@
+# A LoRA for Wan 2.1 text-to-video 14B at 720p, on one GPU.
+#   accelerate launch recipes/wan_lora.py --config recipes/configs/wan21_t2v_14b_720p.yaml --data clips/
+model: Wan-AI/Wan2.1-T2V-14B-Diffusers
+frames: 81
+height: 720
+width: 1280
+rank: 32
+lr: 0.0001
+steps: 2000
+sample_every: 1000
