@@ -1,0 +1,1 @@
+from tests.run.conftest import exact_unless_marked  # noqa: F401

@@ -1,0 +1,150 @@
+"""The library as users install it, with copied recipes that run outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import av
+import pytest
+
+from tests.docs import launcher, pages
+from tests.docs.launcher import ROOT
+from tests.docs.reader import Reader
+
+SOURCES = ("common", "kernels", "src", "recipes", "pyproject.toml", "requirements.txt", "README.md", ".gitignore")
+# With the build tools of requirements-dev.txt at hand, pip needs no network.
+BUILD = ["--no-deps", "--quiet", "--disable-pip-version-check", "--no-cache-dir"]
+BUILD += ["--no-build-isolation"] if find_spec("hatch_requirements_txt") else []
+
+QUICK = "--steps 2 --batch-size 1 --eval-every 0 --sample-every 0"
+COMMANDS = {
+    "wan_lora.py": f"{QUICK} --output wan",
+    "wan22_moe_low_high_noise.py": f"{QUICK} --switch-every 1 --output experts",
+    "hunyuan_lora.py": f"{QUICK} --output hunyuan",
+    "dmd_distill.py": f"{QUICK} --generator-every 2 --output dmd",
+    "causal_forcing.py": f"{QUICK} --output causal",
+    "generate.py": "--run wan --prompt ring --steps 2 --output out.mp4",
+    "convert_lora.py": "--lora wan --to comfyui --output converted.safetensors",
+}
+# One process runs them all, since the imports take longer than the work. It ends by saying what it imported.
+RUN_ALL = """
+import json, runpy, sys
+for recipe, flags in json.loads(sys.argv[1]).items():
+    sys.argv = [recipe, *flags.split()]
+    runpy.run_path(recipe, run_name="__main__")
+own = [module for name, module in sys.modules.items() if name.partition(".")[0] == "reeltune"]
+print(json.dumps([getattr(module, "__file__", None) or list(module.__path__)[0] for module in own]))
+"""
+
+
+def run(*words, cwd, library=None):
+    env = dict(os.environ, CUDA_VISIBLE_DEVICES="")
+    env |= {"PYTHONPATH": str(library), "HF_HOME": str(cwd / "no-settings")} if library else {}
+    done = subprocess.run([*map(str, words)], cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, f"{words}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def pip(command, *arguments, cwd):
+    run(sys.executable, "-m", "pip", command, *BUILD, *arguments, cwd=cwd)
+
+
+def copy_sources(folder):
+    """The working tree, so that what is not yet committed counts."""
+    for name in SOURCES:
+        (folder / name).unlink(missing_ok=True)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def files(folder, prefix=""):
+    found = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {prefix + path.relative_to(folder).as_posix() for path in found}
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def library(request, tmp_path_factory):
+    checkout, folder = copy_sources(tmp_path_factory.mktemp("checkout")), tmp_path_factory.mktemp("library")
+    if request.param == "wheel":
+        pip("wheel", "--wheel-dir", "dist", ".", cwd=checkout)
+        (wanted,) = checkout.glob("dist/*.whl")
+    else:
+        settings = ("-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
+        for command in (["init"], ["add", "--all"], ["commit", "--no-verify", "--message", "All"]):
+            run("git", *settings, *command, cwd=checkout)
+        wanted = f"git+{checkout.as_uri()}"
+    pip("install", "--target", folder, wanted, cwd=folder)
+    shutil.rmtree(checkout)
+    return folder
+
+
+def test_an_install_holds_the_library_and_the_toys_under_one_name(library):
+    (about,) = library.glob("reeltune-*.dist-info")
+    assert {path.name for path in library.iterdir()} == {"reeltune", about.name}
+    wanted = {"__init__.py", "py.typed"} | files(ROOT / "src/reeltune/assets", "assets/")
+    wanted |= files(ROOT / "common", "common/") | files(ROOT / "kernels", "kernels/")
+    assert files(library / "reeltune") == wanted
+    assert "Requires-Dist: diffusers" in (about / "METADATA").read_text()
+
+
+def test_every_recipe_runs_from_an_install_on_its_default_model(library, tmp_path):
+    assert COMMANDS.keys() == {path.name for path in (ROOT / "recipes").glob("*.py")}
+    for recipe in COMMANDS:
+        shutil.copy(ROOT / "recipes" / recipe, tmp_path)
+    said = run(sys.executable, "-c", RUN_ALL, json.dumps(COMMANDS), cwd=tmp_path, library=library)
+
+    imported = json.loads(said.splitlines()[-1])
+    assert len(imported) > 50 and all(Path(path).is_relative_to(library) for path in imported)
+    for name in ("wan", "experts", "hunyuan", "dmd", "causal"):
+        assert [loss > 0 for loss in losses(tmp_path / name)] == [True, True]
+        assert any((tmp_path / name / "lora").rglob("pytorch_lora_weights.safetensors"))
+    with av.open(tmp_path / "out.mp4") as video:
+        assert len(list(video.decode(video=0))) == 33
+    assert (tmp_path / "converted.safetensors").is_file()
+
+
+def test_the_kernels_folder_cannot_hide_the_package_of_that_name():
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+def losses(folder):
+    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+class Installer(Reader):
+    """A reader whose pip really installs, and whose scripts run in processes of their own, on that install."""
+
+    def install(self, wanted):
+        pip("install", "--target", self.home / "library", *wanted, cwd=copy_sources(self.place))
+
+    def start(self, words, more):
+        assert words[0] == "python" and not self.place.is_relative_to(self.home / "reeltune")
+        library = self.home / "library"
+        found = run(sys.executable, "-c", "import reeltune; print(reeltune.ASSETS)", cwd=self.place, library=library)
+        assert Path(found.strip()).is_relative_to(library)
+        run(sys.executable, *words[1:], *more, cwd=self.place, library=library)
+
+
+def test_the_guide_leads_from_a_copied_recipe_to_a_changed_loss(tmp_path, monkeypatch):
+    reader = Installer(tmp_path)
+    for language, text in pages.blocks(ROOT / "docs" / "editing.md"):
+        reader.edit(text) if language == "diff" else reader.type(text)
+    monkeypatch.chdir(reader.place)
+    guided = losses(Path("runs/motion"))
+
+    def train(script, output, *flags):
+        launcher.Start(str(script), QUICK.split()).run("--output", output, *flags)
+        return losses(Path(output))
+
+    plain = train(ROOT / "recipes" / "wan_lora.py", "plain")
+    assert train("motion_lora.py", "none", "--motion-weight", 0) == pytest.approx(plain, rel=1e-5)
+    half = train("motion_lora.py", "half", "--motion-weight", 1)
+    assert half[0] > 1.2 * plain[0]
+    assert guided[0] - plain[0] == pytest.approx(2 * (half[0] - plain[0]), rel=1e-4)  # the guide's weight is 2
