@@ -5,11 +5,13 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from reeltune.common import files
@@ -102,11 +104,20 @@ def write_pipeline(
         for other in spec.transformers.keys() - {component}:
             source = spec.transformers[other]
             if source == spec.folder / other:
-                shutil.copytree(sources.fetch(spec, other), draft / other, copy_function=_share)
+                shutil.copytree(sources.fetch(spec, other), draft / other, copy_function=share)
             else:
                 base = open_weights(source, naming)
                 _write_transformer(draft / other, spec, base.shapes, base.__getitem__, base.metadata)
         _write_encoders(draft, spec)
+
+
+def share(source: str, target: str, links: Sequence[Callable[[str, str], None]] = (os.link, os.symlink)) -> None:
+    """Give a large file a second name rather than copy it. A hard link lasts, but cannot leave its file system."""
+    source = os.path.realpath(source)
+    for link in links if os.path.getsize(source) >= _LINK_BYTES else ():
+        with suppress(OSError):
+            return link(source, target)
+    shutil.copyfile(source, target)
 
 
 def _collect(model: Any, weights: Mapping[str, Tensor], adapters: tuple[str, ...], metadata: dict[str, Any]) -> Lora:
@@ -141,24 +152,19 @@ def _write_transformer(
 ) -> None:
     folder.mkdir(parents=True)
     _write_json(folder / "config.json", {"_class_name": _transformer_entry(spec)[1], **spec.config})
-    shards: list[list[str]] = []
-    elements = _SHARD_ELEMENTS
-    for name, shape in shapes.items():
-        if elements + math.prod(shape) > _SHARD_ELEMENTS:
-            shards.append([])
-            elements = 0
-        shards[-1].append(name)
-        elements += math.prod(shape)
-    places: dict[str, str] = {}
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=math.prod,
+        filename_pattern="diffusion_pytorch_model{suffix}.safetensors",
+        max_shard_size=_SHARD_ELEMENTS,
+    )
     size = 0
-    for number, names in enumerate(shards, start=1):
-        file = f"diffusion_pytorch_model{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
+    for file, names in split.filename_to_tensors.items():
         tensors = {name: weight(name) for name in names}
         tensor_files.save(folder / file, tensors, metadata)
-        places |= dict.fromkeys(names, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": places}
+    if split.is_sharded:
+        index = {"metadata": {"total_size": size}, "weight_map": split.tensor_to_filename}
         _write_json(folder / "diffusion_pytorch_model.safetensors.index.json", index)
 
 
@@ -167,7 +173,7 @@ def _write_encoders(folder: Path, spec: Spec) -> None:
     index = _model_index(spec)
     for name, entry in index.items():
         if isinstance(entry, list) and entry[0] and name not in _EXPERT_FOLDERS:
-            shutil.copytree(sources.fetch(spec, name), folder / name, copy_function=_share)
+            shutil.copytree(sources.fetch(spec, name), folder / name, copy_function=share)
     for name in _EXPERT_FOLDERS.keys() & (index.keys() | spec.transformers.keys()):
         index[name] = _transformer_entry(spec) if name in spec.transformers else [None, None]
     if (boundary := getattr(spec, "boundary", None)) is not None:  # the encoders' pipeline may have had one expert
@@ -175,20 +181,6 @@ def _write_encoders(folder: Path, spec: Spec) -> None:
     _write_json(folder / "model_index.json", index)
     if (spec.folder / sources.HINTS_FILE).is_file():
         shutil.copyfile(spec.folder / sources.HINTS_FILE, folder / sources.HINTS_FILE)
-
-
-def _share(source: str, target: str) -> None:
-    """Give a large file a second name rather than copy it at every save."""
-    source = os.path.realpath(source)
-    if os.path.getsize(source) < _LINK_BYTES:
-        shutil.copyfile(source, target)
-        return
-    for link in (os.link, os.symlink):  # a hard link outlives the original, but cannot leave its file system
-        try:
-            return link(source, target)
-        except OSError:
-            continue
-    shutil.copyfile(source, target)
 
 
 def _model_index(spec: Spec) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,25 @@ class Stored:
     dtype: str
     """As safetensors spells it: `F32`, `BF16`, `F8_E4M3`, `U8`."""
     load: Callable[[], Tensor]
+
+
+class Lazy(Mapping[str, Tensor]):
+    """Tensors that are read when asked for, so that a large model is never whole in memory."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
 
 
 def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:

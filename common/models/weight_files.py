@@ -1,7 +1,7 @@
 """A transformer's checkpoint under diffusers names, whichever layout it is stored in."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,25 +20,13 @@ _FP8_NOTES = ("scaled_fp8", "scale_input", "input_scale", "comfy_quant")  # thes
 _UNQUANTISED = "Use the bf16 or fp16 file, or ComfyUI's fp8 one."
 
 
-class Weights(Mapping[str, Tensor]):
+class Weights(tensor_files.Lazy):
     """Each lookup reads one tensor. It may be a view of the mapped file, so copy it before changing it."""
 
     def __init__(self, stored: Mapping[str, Stored], metadata: dict[str, Any]) -> None:
-        self._stored = stored
+        super().__init__({name: tensor.load for name, tensor in stored.items()})
         self.shapes = {name: tensor.shape for name, tensor in stored.items()}
         self.metadata = metadata
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._stored[name].load()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
 
 
 def open_weights(path: Path, naming: Naming) -> Weights:

@@ -1,4 +1,4 @@
-"""Checkpoints and exports. Both are written under a hidden name, read back, and only then renamed into place.
+"""Checkpoints. Each is written under a hidden name, read back, and only then renamed into place.
 
 checkpoints/step-000250/checkpoint.json   the step, each role's update count and shapes, each file's checksum
 checkpoints/step-000250/state/            role/parameter/kind, in pieces (see tensors.py)
@@ -6,30 +6,25 @@ checkpoints/step-000250/lora/ or model/   that step's export
 """
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from reeltune.common import console, files
 from reeltune.common.errors import UserError
-from reeltune.common.models import export
 from reeltune.common.parallel import World
-from reeltune.common.run import tensors
+from reeltune.common.run import exports, tensors
 from reeltune.common.run.role import Role
 from reeltune.common.run.startup import together
 
 FORMAT = 1
-EXPORTS = ("lora", "model")
 _MANIFEST = "checkpoint.json"
 
 
@@ -42,6 +37,13 @@ class Kept(Protocol):
         """`None` if the checkpoint has none for this number of processes and --sp-size."""
 
 
+class State(NamedTuple):
+    """All that a resume restores."""
+
+    roles: list[Role]
+    kept: dict[str, Kept]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -50,9 +52,6 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest["step"]
-
-    def reader(self) -> tensors.Reader:
-        return _reader(self.path, self.manifest["files"])
 
 
 def step_name(step: int) -> str:
@@ -90,8 +89,9 @@ def newest(folder: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
     return None, []
 
 
-def restore(checkpoint: Checkpoint, roles: Sequence[Role], kept: Mapping[str, Kept], world: World) -> None:
-    saved, reader = checkpoint.manifest["roles"], checkpoint.reader()
+def restore(checkpoint: Checkpoint, state: State, world: World) -> None:
+    roles, saved = state.roles, checkpoint.manifest["roles"]
+    reader = _reader(checkpoint.path, checkpoint.manifest["files"])
     if saved.keys() != {role.name for role in roles}:
         raise UserError(
             f"{checkpoint.path} trained {', '.join(saved)}, not {', '.join(role.name for role in roles)}. "
@@ -112,29 +112,23 @@ def restore(checkpoint: Checkpoint, roles: Sequence[Role], kept: Mapping[str, Ke
             reader.read_into(values, f"{role.name}/{piece.name}/{source}", piece.start)
             world.alive("reading the checkpoint")
         role.resume(saved[role.name]["updates"])
-    for name, holder in kept.items():
+    for name, holder in state.kept.items():
         found = [file for file in checkpoint.manifest["files"] if file.startswith(f"{_kept_stem(name, world)}-")]
-        state = {k: v.clone() for file in found for k, v in load_file(checkpoint.path / "state" / file).items()}
-        holder.restore(state or None)
+        own = {k: v.clone() for file in found for k, v in load_file(checkpoint.path / "state" / file).items()}
+        holder.restore(own or None)
 
 
 def save(
-    folder: Path,
-    step: int,
-    roles: Sequence[Role],
-    kept: Mapping[str, Kept],
-    world: World,
-    notes: Mapping[str, Any],
-    metadata: Mapping[str, Any],
+    folder: Path, step: int, state: State, world: World, notes: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> Path:
     """Write a checkpoint with its export. `notes` join the manifest, and `metadata` the exported files."""
     path, phase = folder / "checkpoints" / step_name(step), f"saving step {step}"
     with _draft(path, world, phase) as draft:
-        written = _write_state(draft, _pieces(roles), kept, world, phase)
+        written = _write_state(draft, _pieces(state.roles), state.kept, world, phase)
         with together(world, phase):
             if world.rank == 0:
-                _export(draft, written, roles, world, metadata)
-                about = {role.name: {"updates": role.updates, "shapes": role.shapes} for role in roles}
+                exports.write(draft, _reader(draft, written), state.roles, world, metadata)
+                about = {role.name: {"updates": role.updates, "shapes": role.shapes} for role in state.roles}
                 manifest = {"format": FORMAT, "step": step, **notes, "roles": about, "files": written}
                 tensors.write_durably(draft / _MANIFEST, json.dumps(manifest).encode())
     return path
@@ -147,17 +141,9 @@ def save_weights(folder: Path, step: int, roles: Sequence[Role], world: World, m
         written = _write_state(draft, _pieces(roles, exported_only=True), {}, world, phase)
         with together(world, phase):
             if world.rank == 0:
-                _export(draft, written, roles, world, metadata)
+                exports.write(draft, _reader(draft, written), roles, world, metadata)
                 shutil.rmtree(draft / "state")
     return path
-
-
-def publish(source: Path, folder: Path) -> None:
-    """Show a step's export at the top of the run folder. Large files get a second name, not a copy."""
-    for name in EXPORTS:
-        if (source / name).is_dir():
-            with files.atomic(folder / name) as draft:
-                shutil.copytree(source / name, draft, symlinks=True, copy_function=_link_or_copy)
 
 
 def prune(folder: Path, keep: int) -> None:
@@ -192,7 +178,7 @@ def _write_state(
 def _pieces(roles: Sequence[Role], exported_only: bool = False) -> Iterator[tuple[str, Tensor]]:
     for role in roles:
         for kind, piece, values in role.state():
-            if piece.owned and (kind == _exported_kind(role) or not exported_only):
+            if piece.owned and (kind == exports.kind(role) or not exported_only):
                 name = f"{role.name}/{piece.name}/{kind}"
                 if not values.isfinite().all():
                     raise UserError(f"{name} is not finite, so nothing was saved. Lower --lr, and resume.")
@@ -206,38 +192,3 @@ def _reader(folder: Path, written: tensors.Files) -> tensors.Reader:
 def _kept_stem(name: str, world: World) -> str:
     """The layout is part of the name, so another layout finds nothing."""
     return f"kept-{name}-rank{world.rank:04}of{world.size}-sp{world.sequence.size}"
-
-
-def _exported_kind(role: Role) -> str | None:
-    return ("ema" if role.ema_decay else "weight") if role.export else None
-
-
-def _export(
-    draft: Path, written: tensors.Files, roles: Sequence[Role], world: World, metadata: Mapping[str, Any]
-) -> None:
-    reader = _reader(draft, written)
-    for role in roles:
-        if role.export is None:
-            continue
-        blank, adapters = role.export.blank, role.export.adapters
-        # An exported adapter that did not train, such as a style under a student, still has its first values.
-        readers = {name: first for name, first in blank.fresh.items() if set(adapters) & set(name.split("."))}
-        for name, shape in role.shapes.items():
-            readers[name] = partial(reader.whole, f"{role.name}/{name}/{_exported_kind(role)}", shape)
-        try:
-            with world.unhurried(f"exporting {role.name}"):
-                export.write(blank, tensors.Lazy(readers), draft, adapter=adapters, metadata=metadata)
-        except SafetensorError as error:  # how safetensors reports a full disk
-            raise OSError(str(error)) from error
-    for path in (path for name in EXPORTS for path in (draft / name).rglob("*") if path.is_file()):
-        with path.open("rb") as file, world.unhurried("writing the export to disk"):
-            os.fsync(file.fileno())  # or a power cut could leave a whole checkpoint with an empty export
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        if os.path.getsize(source) >= 2**26:
-            return os.link(source, target)
-    except OSError:
-        pass
-    shutil.copyfile(source, target)

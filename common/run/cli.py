@@ -17,7 +17,7 @@ import tyro
 import yaml
 
 from reeltune.common import card, console
-from reeltune.common.errors import UserError
+from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.parallel import RanksDisagree
 from reeltune.common.run.config import flag
 
@@ -27,13 +27,12 @@ Config = TypeVar("Config")
 def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
     """Run `main` on the command line's flags."""
     card.avoid_fragmentation()
-    names = _flag_names(config_class)
     try:
         main(parse(config_class, sys.argv[1:]))
     except (UserError, RanksDisagree) as error:
         _fail(str(error))
-    except torch.OutOfMemoryError as error:
-        _fail(_out_of_memory(error, names))
+    except torch.OutOfMemoryError as error:  # outside a run, which knows better what would help
+        _fail(str(out_of_memory(error, ["lower --frames, --height or --width", "raise --memory-gb if you set it"])))
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             raise
@@ -115,19 +114,6 @@ def _as_arguments(name: str, value: Any) -> list[str]:
 def _flat(values: list[Any]) -> Iterator[str]:
     for value in values:
         yield from _flat(value) if isinstance(value, list) else [str(value)]
-
-
-def _out_of_memory(error: Exception, names: set[str]) -> str:
-    ways = ["lower --frames, --height or --width"]
-    if "sp_size" in names:
-        ways = [
-            "pass --memory-plan lean, which needs the least, or raise --memory-gb if you set it",
-            "pass --base-precision fp8, which halves the frozen weights",
-            "lower --batch-size and raise --grad-accum",
-            *ways,
-            "on several GPUs, shard the weights with accelerate_configs/fsdp2.yaml and the clip with --sp-size",
-        ]
-    return f"{'. '.join(str(error).split('. ')[:2])}.\nTo fit:\n" + "\n".join(f"  - {way}" for way in ways)
 
 
 def _fail(message: str) -> NoReturn:

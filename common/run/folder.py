@@ -1,11 +1,7 @@
-"""Claiming a run folder: one run at a time, and only the run that started it."""
+"""A run's folder: resuming what is in it, and adding checkpoints and exports to it."""
 
-import errno
-import fcntl
 import json
-import os
 import shutil
-import socket
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,115 +13,106 @@ import yaml
 import reeltune
 from reeltune.common import console, files
 from reeltune.common.errors import UserError
+from reeltune.common.models.transformer import Transformer
 from reeltune.common.parallel import World
-from reeltune.common.run import checkpoints
-from reeltune.common.run.config import flag
+from reeltune.common.run import checkpoints, exports, identity
+from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.startup import together
 
 FORMAT = 1
 
-_FREE = {
-    *("steps", "keep_checkpoints", "output", "cache", "timeout", "wandb", "model", "base_model", "data"),
-    *("batch_size", "grad_accum", "sp_size", "memory_gb", "memory_plan", "attention"),
-}
-"""Flags whose change needs no notice on a resume, besides the intervals. Model and data are compared by content."""
 
+class RunFolder:
+    """Opening it finds the checkpoint to resume and refuses another run's, but changes nothing."""
 
-@contextmanager
-def locked(folder: Path, world: World) -> Iterator[None]:
-    """Hold the folder until the block ends or the process dies, and check that every rank sees it."""
-    path, token, descriptor = folder / ".lock", uuid.uuid4().hex, None
-    try:
-        with together(world, f"opening --output {folder}"):
-            if world.rank == 0:
-                folder.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                _lock(descriptor, folder)
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n{token}".encode())
-                os.fsync(descriptor)
-        token = world.gather_objects(token, "opening the run folder")[0]
-        with together(world, "opening the run folder"):
-            if world.rank > 0 and not (path.is_file() and token in path.read_text()):
-                raise UserError(
-                    f"Rank {world.rank} on {socket.gethostname()} sees another {folder} than rank 0. "
-                    "Put --output on a file system that all machines share."
-                )
-        yield
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+    def __init__(self, cfg: TrainConfig, world: World, run_identity: Mapping[str, Any]) -> None:
+        self._path, self._cfg, self._world, self._identity = Path(cfg.output), cfg, world, run_identity
+        self._hub: dict[str, Any] = {}
+        about = _read_json(self._path / "run.json")
+        if about.get("format", FORMAT) > FORMAT:
+            raise UserError(f"{self._path} was written by a newer reeltune. Upgrade, or pick another --output.")
+        self.resumed, self._torn = checkpoints.newest(self._path, world)
+        if self.resumed:
+            identity.check(self.resumed.path, self.resumed.manifest["identity"], run_identity)
+        else:
+            self._check_unused(about)
+        self.saved = self.resumed.step if self.resumed else -1
+        """The step of the newest checkpoint."""
+        self.id = (self.resumed and about.get("id")) or uuid.uuid4().hex[:12]
 
+    def note_weights(self, model: Transformer) -> None:
+        """Refuse a Hub model whose weights, now downloaded, are not the checkpoint's."""
+        self._hub |= identity.hub_weights(model.spec, model.component)
+        if self.resumed:
+            identity.check_hub_weights(self.resumed.path, self.resumed.manifest.get("hub", {}), self._hub)
 
-def check_same_run(where: Path, theirs: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    for name, saved in theirs.items():
-        if (now := identity.get(name, saved)) != saved:
-            way_out = "Pick another --output for another run."
-            if name == "global batch":
-                way_out = f"Make --batch-size x --grad-accum x processes / --sp-size {saved}, or pick another --output."
-            raise UserError(f"{where} belongs to another run: its {name} is {saved}, not {now}. {way_out}")
+    def begin(self, state: checkpoints.State, facts: Mapping[str, Any]) -> None:
+        """Restore the checkpoint, clear away what a killed run left, and write config.yaml and run.json."""
+        self._data = _read_json(self._path / "data_report.json").get("fingerprint")
+        if self.resumed:
+            checkpoints.restore(self.resumed, state, self._world)
+            self._announce(self.resumed)
+        with self.on_first_rank("preparing the run folder") as first:
+            if first:
+                self._tidy()
+                self._describe(facts)
+                if self.resumed:  # the last run may have died between saving and publishing
+                    exports.publish(self.resumed.path, self._path)
 
+    def save(self, step: int, state: checkpoints.State, metadata: Mapping[str, Any]) -> None:
+        """Write a checkpoint, show its export at the top of the folder, and drop the oldest."""
+        notes = {"identity": self._identity, "hub": self._hub, "settings": self._cfg.settings(), "data": self._data}
+        path = checkpoints.save(self._path, step, state, self._world, notes, metadata)
+        self.saved = step
+        with self.on_first_rank(f"publishing step {step}") as first:
+            if first:
+                exports.publish(path, self._path)
+                checkpoints.prune(self._path, self._cfg.keep_checkpoints)
 
-def check_unused(folder: Path, identity: Mapping[str, Any]) -> None:
-    """Without a checkpoint, training starts over: it must not replace weights that are there."""
-    if checkpoints.listed(folder, "exports"):  # this run may have exported, and died before its first checkpoint
-        return check_same_run(folder / "exports", about(folder).get("identity", {}), identity)
-    for name in checkpoints.EXPORTS:
-        if (folder / name).exists():
-            raise UserError(f"{folder / name} exists, but there is no checkpoint to resume. Pick another --output.")
+    def export(self, step: int, state: checkpoints.State, metadata: Mapping[str, Any]) -> None:
+        path = checkpoints.save_weights(self._path, step, state.roles, self._world, metadata)
+        with self.on_first_rank(f"publishing step {step}") as first:
+            if first:
+                exports.publish(path, self._path)
 
+    @contextmanager
+    def on_first_rank(self, phase: str) -> Iterator[bool]:
+        """Whether this rank does the work. The others wait for it, and share its failure."""
+        with together(self._world, phase), self._world.unhurried(phase):
+            yield self._world.rank == 0
 
-def announce_changes(checkpoint: checkpoints.Checkpoint, settings: Mapping[str, Any], data: str | None) -> None:
-    before = checkpoint.manifest["settings"]
-    changes = [
-        f"{flag(name)} {before[name]} -> {value}"
-        for name, value in settings.items()
-        if before.get(name, value) != value and name not in _FREE and not name.endswith("_every")
-    ]
-    changes += ["the data"] if checkpoint.manifest["data"] != data else []
-    console.say(
-        f"Resuming from {checkpoint.path}." + (f" Changed since then: {'; '.join(changes)}." if changes else "")
-    )
+    def _check_unused(self, about: Mapping[str, Any]) -> None:
+        """Without a checkpoint, training starts over: it must not replace weights that are there."""
+        if checkpoints.listed(self._path, "exports"):  # this run may have died before its first checkpoint
+            return identity.check(self._path / "exports", about.get("identity", {}), self._identity)
+        for path in (self._path / name for name in exports.FOLDERS):
+            if path.exists():
+                raise UserError(f"{path} exists, but there is no checkpoint to resume. Pick another --output.")
 
+    def _announce(self, checkpoint: checkpoints.Checkpoint) -> None:
+        changes = identity.changed_flags(checkpoint.manifest["settings"], self._cfg.settings())
+        changes += ["the data"] if checkpoint.manifest["data"] != self._data else []
+        notice = f" Changed since then: {'; '.join(changes)}." if changes else ""
+        console.say(f"Resuming from {checkpoint.path}.{notice}")
+        if checkpoint.step >= self._cfg.steps:
+            console.say(f"The run has done {checkpoint.step} steps already. A larger --steps continues it.")
 
-def data_fingerprint(folder: Path) -> str | None:
-    return _read_json(folder / "data_report.json").get("fingerprint")
+    def _tidy(self) -> None:
+        """Remove what is half written, and move torn checkpoints out of the rotation."""
+        for pattern in (".draft-*", "checkpoints/.draft-*", "exports/.draft-*", "samples/step-*/.draft-*"):
+            for path in list(self._path.glob(pattern)):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in self._torn:
+            with files.atomic(path.with_name(f"torn-{path.name}")) as draft:
+                path.rename(draft)
 
-
-def about(folder: Path) -> dict[str, Any]:
-    """What run.json says, or nothing in a new folder."""
-    values = _read_json(folder / "run.json")
-    if values.get("format", FORMAT) > FORMAT:
-        raise UserError(f"{folder} was written by a newer reeltune. Upgrade, or pick another --output.")
-    return values
-
-
-def describe(folder: Path, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-    """Write config.yaml and run.json."""
-    with files.atomic(folder / "config.yaml") as draft:
-        draft.write_text(yaml.safe_dump(dict(settings), allow_unicode=True, sort_keys=False), encoding="utf-8")
-    with files.atomic(folder / "run.json") as draft:
-        draft.write_text(json.dumps({"format": FORMAT, "reeltune": reeltune.__version__, **facts}, indent=2) + "\n")
-
-
-def tidy(folder: Path, torn: list[Path]) -> None:
-    """Remove what a killed run left half written, and move torn checkpoints out of the rotation."""
-    for parent in (folder, folder / "checkpoints", folder / "exports", *(folder / "samples").glob("step-*")):
-        for path in parent.glob(".draft-*"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-    for path in torn:
-        with files.atomic(path.with_name(f"torn-{path.name}")) as draft:
-            path.rename(draft)
-
-
-def _lock(descriptor: int, folder: Path) -> None:
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by forked workers
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            holder = os.read(descriptor, 200).decode(errors="replace").partition("\n")[0]
-            raise UserError(f"Another run ({holder}) is using {folder}. Stop it, or pick another --output.") from None
-        console.warn(f"{folder} cannot be locked ({error.strerror}): take care that no other run uses it")
+    def _describe(self, facts: Mapping[str, Any]) -> None:
+        with files.atomic(self._path / "config.yaml") as draft:
+            settings = yaml.safe_dump(self._cfg.settings(), allow_unicode=True, sort_keys=False)
+            draft.write_text(settings, encoding="utf-8")
+        about = {"format": FORMAT, "reeltune": reeltune.__version__, "id": self.id, **facts, "identity": self._identity}
+        with files.atomic(self._path / "run.json") as draft:
+            draft.write_text(json.dumps(about, indent=2) + "\n")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Where a run's numbers and samples go: metrics.jsonl, the terminal and accelerate's trackers. Rank 0 keeps it."""
+"""Where a run's numbers go: metrics.jsonl, the terminal and any tracker. Rank 0 keeps it."""
 
 import json
 import math
@@ -9,30 +9,33 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
+import psutil
+import torch
 from tqdm import tqdm
 
 from reeltune.common import console, files
+from reeltune.common.card import GIB
 from reeltune.common.run.config import TrainConfig
+from reeltune.common.run.tracker import Tracker
 
 _QUIET_SECONDS = 30  # between progress lines where there is no terminal for a bar
 
 
 class Logbook:
-    def __init__(self, cfg: TrainConfig, accelerator: Accelerator, resumed_step: int, run_id: str) -> None:
-        self._folder, self._accelerator, self._steps = Path(cfg.output), accelerator, cfg.steps
-        if cfg.wandb:
-            options = {"id": run_id, "resume": "allow", "name": self._folder.resolve().name, "dir": self._folder}
-            accelerator.init_trackers(cfg.wandb, cfg.settings(), {"wandb": options})
+    def __init__(self, cfg: TrainConfig, resumed_step: int, tracker: Tracker | None) -> None:
+        self._folder, self._tracker, self._steps = Path(cfg.output), tracker, cfg.steps
         path = self._folder / "metrics.jsonl"
         self._line_start = self._size = _cut_after(path, resumed_step)
         self._file = path.open("r+b")
         self._record: dict[str, Any] = {}
         self._bar = tqdm(total=cfg.steps, initial=resumed_step, unit="step", disable=None, dynamic_ncols=True)
-        self._last_said = -math.inf
+        self._last_said, self._notable = -math.inf, {1, cfg.steps}
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        """Add to the step's one line."""
+    def log(self, step: int, values: Mapping[str, float], notable: bool) -> None:
+        """Add to the step's one line. The terminal always shows that of a `notable` step."""
+        values = {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
+        if notable:
+            self._notable.add(step)
         if self._record.get("step") != step:
             self._record, self._line_start = {"step": step}, self._size
         self._record |= values
@@ -47,9 +50,10 @@ class Logbook:
                 self._file.truncate()
             self._file.flush()
             self._size = end
-        self._accelerator.log(dict(values), step=step)
+        if self._tracker:
+            self._tracker.log(step, values)
 
-    def show(self, step: int, notable: bool) -> None:
+    def show(self, step: int) -> None:
         """Tell the terminal that `step` is done."""
         shown = {k: v for k, v in self._record.items() if k not in ("step", "lr") and self._record["step"] == step}
         text = ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
@@ -57,17 +61,10 @@ class Logbook:
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
         overdue = self._bar.disable and time.monotonic() - self._last_said > _QUIET_SECONDS
-        if text and (notable or overdue):
+        if text and (step in self._notable or overdue):
             with tqdm.external_write_mode(sys.stdout):
                 console.say(f"step {step}/{self._steps}: {text}")
             self._last_said = time.monotonic()
-
-    def videos(self, step: int, name: str, captions: Mapping[Path, str]) -> None:
-        if self._accelerator.trackers:
-            import wandb
-
-            videos = [wandb.Video(str(path), caption=caption, format="mp4") for path, caption in captions.items()]
-            self._accelerator.log({name: videos}, step=step)
 
     def sync(self) -> None:
         """Before a checkpoint: its steps will never be logged again."""
@@ -76,8 +73,13 @@ class Logbook:
     def close(self) -> None:
         self._file.close()
         self._bar.close()
-        for tracker in self._accelerator.trackers:
-            tracker.finish()
+
+
+def peak_gib(device: torch.device) -> float:
+    """The most that this process has reserved of a GPU; on a CPU, its resident memory."""
+    if device.type == "cuda":  # as max_memory_reserved, without flattening and sorting every statistic at every step
+        return torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["peak"] / GIB
+    return psutil.Process().memory_info().rss / GIB
 
 
 def _cut_after(path: Path, step: int) -> int:

@@ -63,7 +63,7 @@ class Placement:
     def blank(self, model: Transformer) -> Transformer:
         return self._placed[model].blank if model in self._placed else model
 
-    def place(self, name: str, model: Transformer, trained: list[str], takes_turns: bool = False) -> Backend:
+    def place(self, name: str, model: Transformer, trained: list[str]) -> Backend:
         """The backend through which `name` runs `model` and trains its parameters `trained`."""
         if model in self._placed:
             if self._backend.shares_roles or not trained:

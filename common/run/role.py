@@ -1,6 +1,7 @@
 """A role is one set of trained weights with its optimizer and moving average. `Role.update` alone changes them."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from reeltune.common import console
 from reeltune.common.errors import UserError
+from reeltune.common.models.transformer import Transformer
 from reeltune.common.run.backend import BUCKET, Backend, Piece
 
 MAX_SKIPS = 3
 """This many non-finite updates in a row end the run."""
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_ADAPTER = re.compile(r"\.lora_[AB]\.([^.]+)\.")
 
 
 class Loss(NamedTuple):
@@ -31,9 +34,20 @@ class Loss(NamedTuple):
 class Export:
     """How a role's weights leave the run."""
 
-    blank: Any
+    blank: Transformer
     """The transformer on the meta device: names, shapes and LoRA scales, but no backend's wrappers."""
     adapters: tuple[str, ...]
+
+    @classmethod
+    def of(cls, blank: Transformer, trained: list[str]) -> "Export":
+        """With every adapter but those that other roles train."""
+        others = set(_owners(blank).values()) - {_adapter_of(name) for name in trained}
+        return cls(blank, tuple(adapter for adapter in blank.adapters if adapter not in others))
+
+
+def trained_names(blank: Transformer, adapter: str | None, first: bool) -> list[str]:
+    """The trainable weights of `adapter`, or all. The `first` role on a model also gets those of no adapter."""
+    return [name for name, owner in _owners(blank).items() if adapter in (None, owner) or (owner is None and first)]
 
 
 class Role:
@@ -174,3 +188,12 @@ def _inputs(loss: Loss) -> str:
     if loss.sigma is None:
         return names
     return f"{names} (timestep {', '.join(f'{1000 * sigma:.0f}' for sigma in loss.sigma.flatten().tolist())})"
+
+
+def _owners(model: Transformer) -> dict[str, str | None]:
+    return {name: _adapter_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _adapter_of(name: str) -> str | None:
+    match = _ADAPTER.search(name)
+    return match[1] if match else None

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from statistics import fmean
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors.torch import save
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from reeltune.common import data, files, rng
 from reeltune.common.parallel import World
+from reeltune.common.run.signals import Signals
 from reeltune.common.run.startup import together
 
 Measure = Callable[[Tensor], Mapping[str, float]]
@@ -26,7 +28,13 @@ class Sampler(Protocol):
     def decode(self, latents: Tensor) -> Tensor: ...
 
 
-def rounds(prompts: Sequence[data.Prompt], groups: int) -> Iterator[list[int]]:
+class Sample(NamedTuple):
+    path: Path
+    caption: str
+    measures: dict[str, float]
+
+
+def _rounds(prompts: Sequence[data.Prompt], groups: int) -> Iterator[list[int]]:
     """Indices of prompts to sample side by side. Sharded weights need the same number of forwards on every rank."""
     alike: dict[tuple[Any, ...], list[int]] = {}
     for index, prompt in enumerate(prompts):
@@ -45,14 +53,25 @@ class Job:
     suffix: str
     latents: bool
 
-    def run(
-        self, prompts: Sequence[data.Prompt], indices: list[int], world: World
-    ) -> dict[Path, tuple[str, dict[str, float]]]:
-        """Sample one round. Returns, on every rank, each file's caption and measures by its path."""
+    def run(self, prompts: Sequence[data.Prompt], world: World, signals: Signals) -> list[Sample]:
+        """Sample until the prompts run out or the run is told to stop. Returns all ranks' samples, on every rank."""
         phase = f"sampling {self.folder.name}"
+        made: list[Sample] = []
+        for indices in _rounds(prompts, world.dp_size):
+            if signals.received(phase):
+                break
+            mine = self._make(prompts, indices, world, phase)
+            made += filter(None, world.gather_objects(mine, phase))
+        return sorted(made)
+
+    def means(self, made: list[Sample]) -> dict[str, float]:
+        names = made[0].measures if made else ()
+        return {name + self.suffix: fmean(sample.measures[name] for sample in made) for name in names}
+
+    def _make(self, prompts: Sequence[data.Prompt], indices: list[int], world: World, phase: str) -> Sample | None:
         world.alive(phase)
         index = indices[min(world.dp_rank, len(indices) - 1)]  # a group with no prompt of its own repeats the last
-        prompt, made = prompts[index], {}
+        prompt, made = prompts[index], None
         generator = rng.generator(self.seed, "sample", index)
         sample = self.sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, generator, steps=prompt.steps)
         with together(world, phase):
@@ -61,8 +80,8 @@ class Job:
                 with files.atomic(path.with_suffix(".txt")) as draft:
                     draft.write_text(prompt.caption, encoding="utf-8")
                 with world.unhurried(f"decoding {self.folder.name}"):
-                    made[path] = prompt.caption, self._write(path, sample)
-        return {path: about for theirs in world.gather_objects(made, phase) for path, about in theirs.items()}
+                    made = Sample(path, prompt.caption, self._write(path, sample))
+        return made
 
     def _write(self, path: Path, sample: Tensor) -> dict[str, float]:
         if self.latents:

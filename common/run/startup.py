@@ -10,7 +10,7 @@ from typing import Literal
 import psutil
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import is_wandb_available, parse_flag_from_env
+from accelerate.utils import parse_flag_from_env
 
 from reeltune.common import card, console
 from reeltune.common.errors import UserError
@@ -41,7 +41,6 @@ def start(cfg: TrainConfig) -> Setup:
             cpu=kind == "replicated" and not torch.cuda.is_available(),
             mixed_precision="no",  # the model casts for itself, and each backend's wrapper is set up to match
             dynamo_backend="no",
-            log_with="wandb" if cfg.wandb else None,
             kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=2 * cfg.timeout + 60))],
         )
     except torch.distributed.DistError as error:
@@ -83,6 +82,20 @@ def together(world: World, phase: str) -> Iterator[None]:
         raise UserError(message)
 
 
+@contextmanager
+def explaining_lost_contact(world: World) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo raises a plain RuntimeError when a peer's connection closes.
+        if world.size == 1 or not (isinstance(error, torch.distributed.DistError) or "gloo/" in str(error)):
+            raise
+        raise UserError(
+            f"Rank {world.rank} lost contact with another process in '{world.watchdog.phase}'; see that one's output. "
+            f"The same command resumes from the last checkpoint. ({str(error)[:200]})"
+        ) from None
+
+
 _NEEDS_GPUS = "FSDP and DeepSpeed need GPUs and `accelerate launch`; on a CPU use accelerate_configs/ddp.yaml."
 
 
@@ -121,8 +134,6 @@ def _check_request(cfg: TrainConfig, size: int) -> None:
                 f"are {size} processes. Pass --parallelism_config_dp_replicate_size and "
                 "--parallelism_config_dp_shard_size to `accelerate launch`, with that product."
             )
-    if cfg.wandb and not is_wandb_available():
-        raise UserError("--wandb needs the wandb package: pip install wandb")
     if env.get("ACCELERATE_MIXED_PRECISION") in ("fp16", "fp8"):
         console.warn(f"mixed_precision {env['ACCELERATE_MIXED_PRECISION']} is not used; --precision decides")
     if env.get("ACCELERATE_DYNAMO_BACKEND", "NO") != "NO":

@@ -3,7 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,25 +85,6 @@ class Reader:
         if self._open is None or self._open[0] != path:
             self._open = path, safe_open(path, "pt")
         return self._open[1]
-
-
-class Lazy(Mapping[str, Tensor]):
-    """Tensors that are read when asked for, so that a large model is never whole in memory."""
-
-    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
-        self._readers = readers
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
 
 
 def _groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import yaml
 from reeltune.common.errors import UserError
 from reeltune.common.models import lora_files, wan
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import Loss, Run, TrainConfig, cli
+from reeltune.common.run import Loss, Role, Run, TrainConfig, cli
 from tests import tiny
 from tests.launch import compare
 from tests.launch.matrix import HERE
@@ -214,17 +215,23 @@ def test_a_recipes_own_state_is_kept(flags):
     torch.testing.assert_close(counters[1].restored, counters[0].state())
 
 
-def test_wandb_gets_the_losses_and_a_video(train, prompts, monkeypatch, tmp_path):
+@pytest.fixture
+def offline_wandb(monkeypatch, tmp_path):
     wandb = pytest.importorskip("wandb")
-    from wandb.proto.wandb_internal_pb2 import Record
-
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true", "CONSOLE": "off"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    yield wandb
+    wandb.teardown()
+
+
+def test_wandb_gets_the_losses_and_a_video(train, prompts, offline_wandb, tmp_path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
     assert not (train(f"--output {tmp_path / 'quiet'}") / "wandb").exists()
     run = train(f"--wandb project --steps 3 --sample-every 3 --prompts {prompts}")
-    wandb.teardown()
+    offline_wandb.teardown()
 
     [log] = run.glob("wandb/offline-run-*/*.wandb")
     history = []
@@ -240,6 +247,48 @@ def test_wandb_gets_the_losses_and_a_video(train, prompts, monkeypatch, tmp_path
     videos = {path.read_bytes() for path in log.parent.glob("files/media/videos/*.mp4")}
     assert (run / "samples" / "step-000003" / "01.mp4").read_bytes() in videos
     assert yaml.safe_load((run / "config.yaml").read_text())["wandb"] == "project"
+
+
+class Board:
+    """Stands in for a run on wandb's server, which has the steps before `step`."""
+
+    def __init__(self, step):
+        self.step, self.config, self.logged = step, mock.Mock(), []
+
+    def log(self, values, step):
+        self.logged.append(step)
+
+    def finish(self, exit_code):
+        self.exit_code = exit_code
+
+
+def test_wandb_resumes_after_what_it_has_and_starts_over_with_the_run(train, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    boards = [Board(0), Board(4), Board(0)]
+    monkeypatch.setattr(wandb, "init", init := mock.create_autospec(wandb.init, side_effect=boards))
+    run = train("--wandb project")
+    train("--wandb project --steps 5")  # as after a crash in step 4
+    shutil.rmtree(run / "checkpoints"), shutil.rmtree(run / "lora")
+    monkeypatch.setattr(Run, "save", lambda run, step: 1 / step)
+    with pytest.raises(ZeroDivisionError):
+        train("--wandb project")
+    assert [(board.logged, board.exit_code) for board in boards] == [([1, 2], 0), ([4, 5], 0), ([], 1)]
+    first, resumed, again = (call.kwargs["id"] for call in init.call_args_list)
+    assert first == resumed != again
+
+
+def test_a_name_that_wandb_refuses_stops_the_run_before_any_work(train, offline_wandb, monkeypatch):
+    monkeypatch.setattr("reeltune.common.data.prepare", None)
+    with pytest.raises(UserError, match=r"--wandb team/project cannot start: .*WANDB_ENTITY"):
+        train("--wandb team/project")
+
+
+def test_running_out_of_memory_names_only_what_can_still_help(train, monkeypatch):
+    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has a total")
+    monkeypatch.setattr(Role, "update", mock.Mock(side_effect=error))
+    with pytest.raises(UserError, match=r"allocate 2 GiB.\nTo fit:") as caught:
+        train()
+    assert "--base-precision fp8" in str(caught.value) and "--batch-size" not in str(caught.value)
 
 
 def records(log):
