@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from reeltune.common import card
-
 Blocks = Callable[..., Tensor]
 """Runs all blocks. It takes every tensor that differs between passes as an argument, and never waits for the GPU."""
 
@@ -86,9 +84,9 @@ class Replays:
 def worthwhile(tokens: int, block_weights: int, activations: int, gradients: int, budget: int) -> bool:
     """Whether to record batches up to this size. The last three are in bytes, and nothing is recomputed.
 
-    Recordings keep their memory, so there must be room for a plain pass or a sample beside them.
+    Recordings keep their memory, so there must be room for a plain pass beside them.
     """
-    return tokens * block_weights <= MOST_WORK and 2.25 * activations + 2 * gradients + 3 * card.GIB <= budget
+    return tokens * block_weights <= MOST_WORK and 2.25 * activations + 2 * gradients <= budget
 
 
 class _Recording(nn.Module):
