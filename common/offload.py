@@ -93,7 +93,7 @@ class Shuttle:
             if self.device.type == "cuda" and part is not model and card.share_in_use(self.device) > 0.5:
                 self._park(part, model)
 
-    def stream(self, model: Any, count: int, takes_turns: bool = False) -> None:
+    def stream(self, model: Any, count: int, *, takes_turns: bool = False) -> None:
         """From now on stream `count` evenly spaced blocks. Call it once for each loaded model, before any runs.
 
         The model takes turns if this call or `load` says so.

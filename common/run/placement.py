@@ -111,7 +111,7 @@ class Placement:
         if self._setup.kind == "replicated":
             for index, (model, want) in enumerate(self._planner.wants.items()):
                 turns = want.takes_turns and (plan is None or plan.takes_turns)
-                self._shuttle.stream(model, plan.streamed[index] if plan else 0, turns)
+                self._shuttle.stream(model, plan.streamed[index] if plan else 0, takes_turns=turns)
         coming = max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
         if world.device.type == "cuda":
             room = memory.activation_budget(world.device, cfg.memory_gb, coming + self._shuttle.absent_bytes())
