@@ -28,16 +28,22 @@ from toy.score import Score
 
 BLOCK, BLOCKS = 3, 3
 """A training clip has 33 frames."""
-SCENES = 9216
+SCENES = 12288
 MAX_STEP, MAX_SPEED_CHANGE = 3.5, 0.3
 """In pixels a frame. True speeds lie between 1 and 2."""
 
 EVERY_STAGE = "--full --batch-size 128 --sample-every 0 --eval-every 0 --save-every 0"
-TEACHER = "--steps 2000 --shift 5 --warmup-steps 30 --caption-dropout 0.1 --betas 0.9 0.98 --max-grad-norm 0.1"
-FURTHER = "--steps 120 --batch-size 12 --lr 1e-4 --caption-dropout 0.1 --betas 0.9 0.98 --error-buckets 10"
-"""The teacher trains on for this long, once with error recycling and once without."""
-CONSISTENCY = "--stage consistency --steps 400"
-DMD = "--stage dmd --steps 100"
+TEACHING = "--shift 5 --caption-dropout 0.1 --betas 0.9 0.98 --max-grad-norm 0.1 --warmup-steps 30"
+COURSE = {
+    # A few hundred steps keep the shape in its place. It takes thousands, at a high rate, to keep its speed.
+    "start": (None, f"{TEACHING} --steps 3000 --lr 5e-3 --lr-schedule constant"),
+    "teacher": ("start", f"{TEACHING} --steps 2000 --lr 4e-3"),
+    "without-recycling": ("teacher", f"{TEACHING} --steps 300 --lr 5e-4"),
+    "with-recycling": ("teacher", f"{TEACHING} --steps 300 --lr 5e-4 --error-recycling --error-buckets 10"),
+    "consistency": ("teacher", "--stage consistency --steps 400"),
+    "student": ("consistency", "--stage dmd --steps 100"),
+}
+"""Each run's --init and flags."""
 
 Row = tuple[str, object, str, bool]
 """What is measured, the figure, any target, and whether it is met."""
@@ -49,7 +55,7 @@ def first_frame(block: int) -> int:
 
 @torch.no_grad()
 def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCENES) -> None:
-    """Latents of the toy's clips, a row for each shot. Half of them have a cut.
+    """Latents of the toy's clips, a row for each shot. A third of them have a cut.
 
     Half of the cuts lead to another prompt. The others skip ahead on the same path, where the shape may be anywhere and
     may have turned: a stream's window shows such a gap after its sink.
@@ -58,7 +64,7 @@ def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCE
     every = clips.prompts(48)
     chunk = 256 if device.type == "cuda" else 16
     for first in range(0, count, chunk):
-        size, cut = min(chunk, count - first), (BLOCKS, 1, BLOCKS, 2, BLOCKS, 1)[first // chunk % 6]
+        size, cut = min(chunk, count - first), (BLOCKS, 1, BLOCKS, BLOCKS, 2, BLOCKS)[first // chunk % 6]
         picks = torch.randint(len(every), (2, size), generator=draws)
         picks[1, ::2] = picks[0, ::2]
         wanted = [[every[n] for n in row] for row in picks.tolist()]
@@ -104,7 +110,7 @@ class Streamer:
             shots.block_captions([(p.caption, blocks) for p in story], total, how.scene_cut_prefix) for story in told
         ]
         script = stories.make_script((BLOCK,) * total, [captions for captions, _ in said], self.text.__getitem__)
-        sampler = Sampler(self.spec, self.dit, replace(how, window=window or how.window))
+        sampler = Sampler(self.spec, self.dit, replace(how, window=window or how.window), graphs=True)
         shape, negative = self.spec.latent_shape(1, clips.SIZE, clips.SIZE), {"text": self.text[""][None]}
         latents = sampler.blocks(replace(script, cuts=said[0][1]), negative, shape, rng.generator("quality"))
         return torch.cat(list(sampler.frames(latents)), 1)
@@ -117,9 +123,11 @@ class Continuity(NamedTuple):
     """The shape does not jump."""
     both: float
     """Nor does its speed change, from the eight frames before to the eight after."""
+    boundaries: float
+    """The share of single boundaries at which both hold."""
 
     def __str__(self) -> str:
-        return f"{self.both:.0%} (in position alone, {self.position:.0%})"
+        return f"{self.both:.0%} (in position alone, {self.position:.0%}; of single boundaries, {self.boundaries:.0%})"
 
 
 def continuous(videos: Tensor) -> Continuity:
@@ -128,12 +136,14 @@ def continuous(videos: Tensor) -> Continuity:
     places = torch.arange(clips.SIZE, device=videos.device)
     centres = torch.stack([(mass.sum(axis) * places).sum(2) for axis in (2, 3)], 2) / mass.sum((2, 3))[..., None]
     steps = centres.diff(dim=1).norm(dim=2)  # step n leads to frame n + 1
-    position = speed = torch.ones(len(videos), dtype=torch.bool, device=videos.device)
+    positions, speeds = [], []
     for edge in range(first_frame(1), videos.shape[1], 4 * BLOCK):
         before, after = steps[:, edge - 9 : edge - 1].median(1).values, steps[:, edge : edge + 8].median(1).values
-        position = position & (steps[:, edge - 2 : edge + 3].amax(1) <= MAX_STEP)
-        speed = speed & ((before - after).abs() <= MAX_SPEED_CHANGE) & (after >= 0.5)  # standing still does not count
-    return Continuity(position.float().mean().item(), (position & speed).float().mean().item())
+        positions.append(steps[:, edge - 2 : edge + 3].amax(1) <= MAX_STEP)
+        speeds.append(((before - after).abs() <= MAX_SPEED_CHANGE) & (after >= 0.5))  # standing still does not count
+    position = torch.stack(positions)
+    both = position & torch.stack(speeds)
+    return Continuity(*(holds.float().mean().item() for holds in (position.all(0), both.all(0), both)))
 
 
 def scored(prompts: Sequence[clips.Prompt], videos: Tensor) -> Score:
@@ -171,8 +181,8 @@ class Measured:
     @property
     def drift(self) -> str:
         return (
-            f"{self.kept:.0%} keep colour and shape, {self.continuous_throughout} are continuous at all 11 "
-            f"boundaries; sharpness goes from {self.short.sharpness:.2f} to {self.last_sharpness:.2f}"
+            f"{self.kept:.0%} keep colour and shape; continuous at all 11 boundaries: {self.continuous_throughout}; "
+            f"sharpness goes from {self.short.sharpness:.2f} to {self.last_sharpness:.2f}"
         )
 
 
@@ -198,19 +208,27 @@ def judged(name: str, stream: Streamer, prompts: list[clips.Prompt]) -> Iterator
     yield f"{name}, drift", found.drift, "", True
 
 
-def causal(bench: Any) -> Iterator[Row]:
-    def train(name: str, flags: str, *paths: str) -> Path:
-        return bench.train(f"causal-{name}", "causal_forcing", bench.wan, *f"{EVERY_STAGE} {flags}".split(), *paths)
+def train(bench: Any, name: str) -> Path:
+    """One run of the course, after the one that it starts from."""
+    (init, flags), scenes = COURSE[name], bench.folder / "scenes.arrow"
+    if not scenes.exists():
+        write_scenes(scenes, bench.wan, bench.device)
+    paths = [f"--data={ASSETS / 'demo-prompts.txt' if name == 'student' else scenes}"]
+    paths += [f"--init={bench.folder / f'causal-{init}'}"] if init else []
+    return bench.train(f"causal-{name}", "causal_forcing", bench.wan, *f"{EVERY_STAGE} {flags}".split(), *paths)
 
+
+def rows(name: str, run: Path, bench: Any) -> Iterator[Row]:
+    if name in ("teacher", "student"):
+        yield from judged(name, Streamer(run, bench.device), bench.known)
+    elif name != "start":
+        found = Measured.of(Streamer(run, bench.device), bench.known)
+        yield name, f"{found.short}; continuous across blocks: {found.continuous}", "", True
+        yield f"{name}, drift", found.drift, "", True
+
+
+def causal(bench: Any) -> Iterator[Row]:
     whole = score.sample(score.open_pipeline(bench.wan).to(bench.device), bench.known)
     yield "the bidirectional toy, continuous at the same frames", continuous(torch.stack(list(whole))), "", True
-    if not (scenes := bench.folder / "scenes.arrow").exists():
-        write_scenes(scenes, bench.wan, bench.device)
-    teacher = train("teacher", TEACHER, f"--data={scenes}")
-    yield from judged("teacher", Streamer(teacher, bench.device), bench.known)
-    for name, flag in (("without", ""), ("with", "--error-recycling")):
-        run = train(f"{name}-recycling", f"{FURTHER} {flag}", f"--init={teacher}")
-        yield f"drift {name} error recycling", Measured.of(Streamer(run, bench.device), bench.known).drift, "", True
-    start = train("consistency", CONSISTENCY, f"--init={teacher}")
-    student = train("student", DMD, f"--init={start}", f"--data={ASSETS / 'demo-prompts.txt'}")
-    yield from judged("student", Streamer(student, bench.device), bench.known)
+    for name in COURSE:
+        yield from rows(name, train(bench, name), bench)
