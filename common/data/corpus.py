@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from reeltune.common import console
-from reeltune.common.data import cache, report, workers
+from reeltune.common.data import cache, report
 from reeltune.common.data.config import DataConfig
 from reeltune.common.data.layouts import sources, text
 from reeltune.common.data.layouts.columns import Wanted
@@ -19,7 +19,7 @@ from reeltune.common.errors import UserError
 
 def read(cfg: DataConfig, store: Store, prompts_only_ok: bool) -> list[Row]:
     """Every row of --data and --val-data, surveyed; the rejected ones too."""
-    encoder, world = store.encoder, store.world
+    encoder = store.encoder
     others = tuple(name for name in (*encoder.required_media, *encoder.optional_media) if name != "image")
     listed = [(source, repeats, False) for source, repeats in cfg.sources()]
     listed += [(str(cfg.val_data), 1, True)] if cfg.val_data else []
@@ -29,7 +29,7 @@ def read(cfg: DataConfig, store: Store, prompts_only_ok: bool) -> list[Row]:
         name = f"{os.path.abspath(source)}|{split}|{held_out}"
         captions = text.CaptionFiles(store.cache.recall(cache.key(name, "captions")))
         wanted = Wanted(split, held_out, cfg.video_column, cfg.caption_column, others, captions)
-        with world.unhurried("reading the data"):  # a download may take any time
+        with store.world.unhurried("reading the data"):  # a download may take any time
             rows = sources.read(source, wanted, store.cache.folder)
         if captions.current != captions.known:
             store.cache.remember(cache.key(name, "captions"), captions.current)
@@ -46,7 +46,7 @@ def read(cfg: DataConfig, store: Store, prompts_only_ok: bool) -> list[Row]:
         for row in rows:
             row.repeats, row.held_out = repeats, held_out
             _caption(row, (cfg.trigger or "").strip())
-        survey.survey(rows, name, store.cache, encoder.spec.fps, workers.heartbeat(world, "reading the data"))
+        survey.survey(rows, name, store.cache, encoder.spec.fps, store.alive)
         found += rows
     return found
 

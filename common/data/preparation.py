@@ -32,7 +32,7 @@ def _plan(cfg: DataConfig, store: Store, prompts_only_ok: bool) -> tuple[list[Ro
     encoder, size = store.encoder, cfg.clip_size(store.encoder.spec)
     given = read_requests(cfg.prompts, store, size, prompts.taken(encoder)) if cfg.prompts and cfg.sample_every else []
     rows = corpus.read(cfg, store, prompts_only_ok)
-    samples = buckets.cut(rows, encoder, size, cfg.buckets, workers.heartbeat(store.world, "reading the data"))
+    samples = buckets.cut(rows, encoder, size, cfg.buckets, store.alive)
     corpus.hold_out(samples, cfg.holdout)
     corpus.account(cfg, rows, samples)
     requests = prompts.choose(given, samples, encoder, size) if cfg.sample_every else []

@@ -42,7 +42,7 @@ def prepare_reels(
         cut = corpus.leave_out(cut, failed)
         corpus.account(cfg, rows, cut, world.rank)
         # Where only the evaluated clips were encoded, others cannot take their place.
-        if store.cache.missing([reel.entry for reel in evaluated(cut) if reel.entry], lambda: None):
+        if store.cache.missing([reel.entry for reel in evaluated(cut) if reel.entry], store.alive):
             raise failed[lost.entry or ""].about(lost.name)
     return Reels(cfg, store, cut, told, halo, window)
 

@@ -35,6 +35,10 @@ class Store:
     cache: cache.Cache
     world: World
 
+    def alive(self) -> None:
+        """For loops over rows and entries, which may outlast --timeout."""
+        self.world.alive("reading the data")
+
     def text(self, caption: str) -> Tensors:
         return self.cache.load(self._text_key(caption))
 
@@ -44,7 +48,7 @@ class Store:
     def lacking(self, captions: Iterable[str], jobs: Mapping[str, Job]) -> Work:
         """In an order that puts like sizes together."""
         texts = {self._text_key(caption): caption for caption in dict.fromkeys(captions)}
-        missing = self.cache.missing([*texts, *jobs], workers.heartbeat(self.world, "reading the data"))
+        missing = self.cache.missing([*texts, *jobs], self.alive)
         work = Work(
             sorted((caption for key, caption in texts.items() if key in missing), key=len),
             dict(sorted(((key, job) for key, job in jobs.items() if key in missing), key=lambda item: item[1].size)),
@@ -66,7 +70,7 @@ class Store:
         failed = {key: fault for part in world.gather_objects(own, "encoding") for key, fault in part.items()}
 
         keys = [*(work.jobs.keys() - failed.keys()), *map(self._text_key, work.captions)]
-        unseen = self.cache.missing(keys, workers.heartbeat(world, "checking the cache"))
+        unseen = self.cache.missing(keys, self.alive)
         if any(world.gather_objects(bool(unseen), "checking the cache")):
             raise UserError(f"Not every process sees the cache {self.cache.root}. Put --cache on a shared file system.")
         return failed

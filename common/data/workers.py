@@ -1,7 +1,6 @@
 """Long work: sharing it among ranks and threads, and showing that it goes on."""
 
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,19 +40,6 @@ def ahead(function: Callable[[A], B], items: Iterable[A], threads: int) -> Itera
 def progress(title: str, total: int, unit: str) -> tqdm:
     quiet = not total or not console.is_first_process()
     return tqdm(desc=title, total=total, unit=unit, disable=quiet, dynamic_ncols=True, mininterval=0.5)
-
-
-def heartbeat(world: World, phase: str) -> Callable[[], None]:
-    """Cheap enough to call for every row."""
-    last = 0.0
-
-    def alive() -> None:
-        nonlocal last
-        if time.monotonic() > last + 0.2:
-            last = time.monotonic()
-            world.alive(phase)
-
-    return alive
 
 
 def from_first_rank(world: World, work: Callable[[], A]) -> A:
