@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
 
 from reeltune.common import files
 from reeltune.common.errors import UserError
-
-if TYPE_CHECKING:
-    from reeltune.common.models.spec import Tensors
+from reeltune.common.models.spec import Tensors
 
 VERSION = 1
 """Raise it when the same file would be probed or decoded differently. Each version has a folder of its own."""
@@ -44,10 +44,11 @@ class Cache:
     def path(self, key: str) -> str:
         return f"{self.folder}/{key[:2]}/{key}.safetensors"
 
-    def missing(self, keys: Iterable[str], alive: Callable[[], None]) -> set[str]:
-        """Writes are atomic, but a power cut or a partial copy can still leave an entry short.
+    def missing(self, keys: Iterable[str], alive: Callable[[], None], room: int = 0) -> set[str]:
+        """The keys whose entry is absent, torn, or was made in tiles with less than `room` bytes of memory.
 
-        An entry is opened once to see that it is whole. After that, its size is enough.
+        Writes are atomic, but a power cut or a partial copy can still leave an entry short. An entry is opened once to
+        see that it is whole. After that, its size is enough.
         """
         shards = defaultdict(list)
         for key in keys:
@@ -62,24 +63,22 @@ class Cache:
                     absent.add(key)
                     continue
                 if sizes.get(key) != size:
-                    if _whole(path):
-                        sizes[key], learnt = size, True
-                    else:
+                    notes = _notes(path)
+                    if notes is None or int(notes.get("tiled", room)) < room:
                         absent.add(key)
+                    elif not notes:
+                        sizes[key], learnt = size, True
                 alive()
             if learnt:
                 self.remember(f"sizes-{shard}", sizes)
         return absent
 
-    def save(self, key: str, tensors: "Tensors") -> None:
-        from safetensors.torch import save
+    def save(self, key: str, tensors: Tensors, tiled: int | None = None) -> None:
+        """`tiled` is the memory there was, if the VAE had to work in tiles."""
+        own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+        self._write(Path(self.path(key)), save(own, None if tiled is None else {"tiled": str(tiled)}))
 
-        self._write(Path(self.path(key)), save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}))
-
-    def load(self, key: str) -> "Tensors":
-        from safetensors import SafetensorError
-        from safetensors.torch import load
-
+    def load(self, key: str) -> Tensors:
         try:
             with open(self.path(key), "rb") as file:
                 return load(file.read())
@@ -107,13 +106,10 @@ class Cache:
             raise self._unwritable(error) from None
 
 
-def _whole(path: str) -> bool:
-    """Whether a safetensors file is as long as its header says."""
+def _notes(path: str) -> dict[str, str] | None:
+    """An entry's metadata, or None if it is not as long as its header says."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            start = file.read(4096)
-            header = int.from_bytes(start[:8], "little")
-            ends = [entry["data_offsets"][1] for entry in json.loads(start[8 : 8 + header]).values()]
-            return os.fstat(file.fileno()).st_size == 8 + header + max(ends, default=0)
-    except (OSError, ValueError, KeyError):
-        return False
+        with safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except (OSError, SafetensorError):
+        return None

@@ -1,5 +1,6 @@
 """One model's encoded captions and clips: what the cache lacks of them, encoding that, and reading them back."""
 
+import functools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from reeltune.common import console
+from reeltune.common import card, console
 from reeltune.common.data import cache, workers
 from reeltune.common.data.jobs import Job
 from reeltune.common.data.rows import Unusable, as_fault
@@ -48,7 +49,7 @@ class Store:
     def lacking(self, captions: Iterable[str], jobs: Mapping[str, Job]) -> Work:
         """In an order that puts like sizes together."""
         texts = {self._text_key(caption): caption for caption in dict.fromkeys(captions)}
-        missing = self.cache.missing([*texts, *jobs], self.alive)
+        missing = self.cache.missing([*texts, *jobs], self.alive, self._room - card.GIB)  # free memory varies a little
         work = Work(
             sorted((caption for key, caption in texts.items() if key in missing), key=len),
             dict(sorted(((key, job) for key, job in jobs.items() if key in missing), key=lambda item: item[1].size)),
@@ -75,6 +76,10 @@ class Store:
             raise UserError(f"Not every process sees the cache {self.cache.root}. Put --cache on a shared file system.")
         return failed
 
+    @functools.cached_property
+    def _room(self) -> int:
+        return card.limit(self.world.device) if self.world.device.type == "cuda" else 0
+
     def _text_key(self, caption: str) -> str:
         return cache.key("text", self.encoder.text_identity, caption)
 
@@ -98,7 +103,7 @@ class Store:
     def _encode_clips(self, jobs: dict[str, Job]) -> dict[str, Unusable]:
         """Threads decode the next clips and write the last one while the device encodes."""
         failed: dict[str, Unusable] = {}
-        device = self.world.device
+        device, room = self.world.device, self._room
 
         def decode(key: str) -> tuple[str, Tensors | None]:
             try:
@@ -110,7 +115,7 @@ class Store:
         def write(key: str, tensors: Tensors, copied: torch.cuda.Event | None) -> None:
             if copied is not None:
                 copied.synchronize()
-            if not self._save(key, tensors):
+            if not self._save(key, tensors, room if tensors.pop("tiled", False) else None):
                 failed[key] = Unusable("the VAE gave NaN or infinity for it", "Check the model's VAE weights.")
 
         with ExitStack() as stack:
@@ -136,11 +141,11 @@ class Store:
                 writing.result()
         return failed
 
-    def _save(self, key: str, tensors: Tensors) -> bool:
+    def _save(self, key: str, tensors: Tensors, tiled: int | None = None) -> bool:
         tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         finite = all(bool(tensor.isfinite().all()) for tensor in tensors.values())
         if finite:
-            self.cache.save(key, tensors)
+            self.cache.save(key, tensors, tiled)
         return finite
 
 

@@ -18,6 +18,7 @@ from reeltune.common import data
 from reeltune.common.data import buckets
 from reeltune.common.data.layouts import text
 from reeltune.common.data.media import video
+from reeltune.common.data.store import Store
 from reeltune.common.errors import UserError
 from reeltune.common.parallel import World
 from tests.data.helpers import CPU, Encoder, clip, embed, grey, prepare, report, write
@@ -168,6 +169,22 @@ def test_non_finite_latents_are_not_cached(tmp_path, folder):
     assert "NaN" in report(tmp_path)["0.mp4"]["reason"]
     assert len(prepare(tmp_path, folder, encoder := Encoder())) == 3
     assert len(encoder.clips) == 1
+
+
+def test_latents_made_in_tiles_serve_only_runs_with_no_more_memory(tmp_path, folder, monkeypatch):
+    class Tiling(Encoder):
+        def encode(self, media):
+            return {"latents": super().encode(media)["latents"] + 0.25, "tiled": torch.tensor(True)}
+
+    def start(encoder, gib):
+        monkeypatch.setattr(Store, "_room", int(gib * 2**30))
+        [batch] = prepare(tmp_path, folder, encoder).at(1)
+        assert "tiled" not in batch.conditioning
+        return len(encoder.clips), bool(batch.latents.frac().any())
+
+    assert [start(Tiling(), gib) for gib in (8, 8, 8.5, 6)] == [(3, True), (0, True), (0, True), (0, True)]
+    assert start(Encoder(), 24) == (3, False)
+    assert start(Tiling(), 8) == (0, False)
 
 
 def test_the_next_clip_is_decoded_while_one_is_encoded(tmp_path, folder, monkeypatch):
