@@ -53,6 +53,7 @@ def read_requests(path: Path, store: Store, size: Size, taken: Sequence[str]) ->
     find, requests = Finder(os.path.dirname(name), "."), []
     for number, record in enumerate(records, 1):
         with naming(f"{path}, prompt {number}"):
+            tables.check(record)
             if not (captions := tables.captions_in(record, caption_column)):
                 raise Unusable("it has no caption", "Write one, or remove the row.")
             media = {

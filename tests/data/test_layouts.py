@@ -312,7 +312,9 @@ def test_ambiguous_or_unusual_columns_ask_for_a_flag(tmp_path):
         ("metadata.csv", "video,caption\na.mp4,café".encode("cp1252"), "line 2 is not UTF-8.*legacy.*Save it as UTF-8"),
         ("metadata.csv", 'video,caption\na.mp4,"open\n猫.mp4,cat\n', "quote in the row of a.mp4 is never closed"),
         ("metadata.csv", "one,two\nx,y\n", "It has: one, two.*--video-column"),
-        ("metadata.jsonl", '{"video": "a.mp4", "caption": "x"}\n{"video": \n', "line 3 is not valid JSON"),
+        ("metadata.json", '[{"video": "a.mp4", "caption": "x"},\n{"video": \n', "line 3 is not valid JSON"),
+        ("metadata.jsonl", '{\n"video": "a.mp4"\n"caption": "x"\n}\n', "line 3 is not valid JSON"),
+        ("metadata.jsonl", "1\n2\n", "the entry 1 is not an object"),
         ("videos.txt", "a.mp4\n猫.mp4\n", "has 2 lines and .* has 1"),
         ("metadata.parquet", "not parquet", "cannot be read as a dataset"),
     ],
@@ -322,6 +324,26 @@ def test_an_index_that_cannot_be_trusted_names_the_cause(tmp_path, name, content
     save(root / "prompt.txt", "one")
     with pytest.raises(UserError, match=message):
         prepare(tmp_path, root / name)
+
+
+@pytest.mark.parametrize(
+    ("place", "bad", "reason"),
+    [
+        (0, "My clips", "line 1 is not valid JSON"),
+        (1, '{"video": "b.mp4", "caption": "cut sh', "line 2 is not valid JSON"),
+        (2, "7", "the entry 7 is not an object"),
+        (3, '{"video": ', "line 4 is not valid JSON"),
+    ],
+)
+def test_a_bad_line_of_json_lines_is_rejected_alone(tmp_path, expected, place, bad, reason):
+    lines = [json.dumps(record) for record in records()]
+    lines.insert(place, bad)
+    root = indexed("metadata.jsonl", "\n".join(lines))(tmp_path / "data")
+    torch.testing.assert_close(everything(prepare(tmp_path, root, batch_size=2)), expected, rtol=0, atol=0)
+    [(name, entry)] = [item for item in report(tmp_path).items() if item[1]["status"] == "rejected"]
+    assert name == f"metadata.jsonl, row {place + 1}" and reason in entry["reason"]
+    with pytest.raises(UserError, match=f"prompt {place + 1}: {reason}"):
+        prepare(tmp_path, root, prompts=root / "metadata.jsonl")
 
 
 def test_rows_that_name_no_local_file_are_rejected_alone(tmp_path):

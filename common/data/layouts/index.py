@@ -58,6 +58,7 @@ def to_rows(records: list[Record], source: str, find: Finder, wanted: Wanted) ->
         if row.fault:
             continue
         with rejecting(row):
+            tables.check(record)
             if clip_columns:
                 column = tables.first_filled(record, clip_columns)
                 if column is None:

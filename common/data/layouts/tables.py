@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.common.data.layouts.text import captions, filled, read_lines, read_text
-from reeltune.common.data.rows import MEDIA_SUFFIXES, Unusable, naming, suffix
+from reeltune.common.data.rows import MEDIA_SUFFIXES, Unusable, as_fault, naming, suffix
 
 Record = dict[str, Any]
 SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
+_OBJECTS = "Write a list of objects, one a clip."
 _SURPLUS = "\0surplus"
 """The last key of a CSV record whose line has more cells than the header."""
+_FAULT = "\0fault"
+"""The only key of a JSON record that could not be read."""
 
 
 def column_name(header: object) -> str:
@@ -23,7 +26,14 @@ def column_name(header: object) -> str:
 
 
 def columns(records: list[Record]) -> list[str]:
-    return [name for name in dict.fromkeys(name for record in records for name in record) if name != _SURPLUS]
+    return [
+        name for name in dict.fromkeys(name for record in records for name in record) if name not in (_SURPLUS, _FAULT)
+    ]
+
+
+def check(record: Record) -> None:
+    if _FAULT in record:
+        raise record[_FAULT]
 
 
 def first_filled(record: Record, names: Iterable[str]) -> str | None:
@@ -51,18 +61,41 @@ def read_prompts(path: str | Path) -> list[Record]:
     return [{"caption": line} for line in read_lines(path) if line]
 
 
-def _json(text: str) -> list[Record]:
-    values: list[Any] = []
+def _values(text: str, first_line: int = 1) -> list[Any]:
+    """One document or many, whatever the file's extension says."""
+    values = []
     decoder, gap, at = json.JSONDecoder(strict=False), re.compile(r"\s*"), len(text) - len(text.lstrip())
     try:
-        while at < len(text):  # one document or many, whatever the file's extension says
+        while at < len(text):
             value, end = decoder.raw_decode(text, at)
             values.append(value)
             at = gap.match(text, end).end()  # type: ignore[union-attr]
     except json.JSONDecodeError as error:
-        raise Unusable(f"line {error.lineno} is not valid JSON ({error.msg})", "Mend that line.") from None
+        line = first_line + error.lineno - 1
+        raise Unusable(f"line {line} is not valid JSON ({error.msg})", "Mend that line.") from None
     except RecursionError:
-        raise Unusable("its JSON is nested too deeply", "Write a list of objects, one a clip.") from None
+        raise Unusable("its JSON is nested too deeply", _OBJECTS) from None
+    return values
+
+
+def _lines(text: str) -> list[Any]:
+    """The values of each line by itself, or that line's fault."""
+    values = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            values += _values(line, number)
+        except Unusable as fault:
+            values.append(as_fault(fault))
+    return values
+
+
+def _json(text: str) -> list[Record]:
+    try:
+        values = _values(text)
+    except Unusable:
+        values = _lines(text)  # in JSON Lines a fault ends with its line; in one document, nothing after it is certain
+        if text.lstrip().startswith("[") or 2 * sum(isinstance(value, dict) for value in values) < len(values):
+            raise
     if len(values) == 1 and isinstance(values[0], list):
         values = values[0]
     elif len(values) == 1 and isinstance(whole := values[0], dict):
@@ -74,10 +107,15 @@ def _json(text: str) -> list[Record]:
     names: dict[str, str] = {}
     records = []
     for value in filter(None, values):
-        if not isinstance(value, dict | str):
-            raise Unusable(f"the entry {str(value)[:40]} is not an object", "Write a list of objects, one a clip.")
-        items = value.items() if isinstance(value, dict) else [("caption", value)]
-        records.append({names.get(k) or names.setdefault(k, column_name(k)): v for k, v in items})
+        if isinstance(value, dict | str):
+            items = value.items() if isinstance(value, dict) else [("caption", value)]
+            records.append({names.get(k) or names.setdefault(k, column_name(k)): v for k, v in items})
+        elif isinstance(value, Unusable):
+            records.append({_FAULT: value})
+        else:
+            records.append({_FAULT: Unusable(f"the entry {str(value)[:40]} is not an object", _OBJECTS)})
+    if records and not names:
+        check(records[0])
     return records
 
 
