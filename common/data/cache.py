@@ -24,6 +24,13 @@ def key(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
+def unwritable(root: Path, error: OSError) -> UserError:
+    return UserError(
+        f"The cache {root} cannot be written ({error}). Free some space, or choose another folder with --cache. "
+        "What was encoded so far is kept."
+    )
+
+
 class Cache:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -33,13 +40,7 @@ class Cache:
             if not (tag := self.folder / "CACHEDIR.TAG").exists():  # backup tools, and our own folder walk, skip it
                 tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
         except OSError as error:
-            raise self._unwritable(error) from None
-
-    def _unwritable(self, error: Exception) -> UserError:
-        return UserError(
-            f"The cache {self.root} cannot be written ({error}). Free some space, or choose another folder with "
-            "--cache. What was encoded so far is kept."
-        )
+            raise unwritable(self.root, error) from None
 
     def path(self, key: str) -> str:
         return f"{self.folder}/{key[:2]}/{key}.safetensors"
@@ -103,7 +104,7 @@ class Cache:
             with files.atomic(path) as draft:
                 draft.write_bytes(content)
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise unwritable(self.root, error) from None
 
 
 def _notes(path: str) -> dict[str, str] | None:

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from reeltune.common.errors import UserError
 
 MAX_PIXELS = 2**27  # a frame; 16K video has 133 million
@@ -107,11 +110,21 @@ class File:
             return io.BytesIO(archive.read(self.span[1]))
 
 
+def map_table(paths: tuple[str, ...]) -> pa.Table:
+    """Arrow files as one memory-mapped table. `datasets` writes them as streams, and pandas with a footer."""
+    parts = []
+    for path in paths:
+        with pa.memory_map(path) as file:
+            reader = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+            parts.append(reader(file).read_all())
+    return pa.concat_tables(parts)
+
+
 @dataclass(eq=False)
 class Column:
-    """A column of a memory-mapped `datasets` table. It pickles as the table's path."""
+    """A column of a table on disk. It pickles without its values."""
 
-    table: Any
+    paths: tuple[str, ...]
     name: str
     stamp: str
     flat: bool = False
@@ -119,13 +132,11 @@ class Column:
 
     @cached_property
     def values(self) -> Any:
-        import pyarrow.compute
-
-        values = self.table.column(self.name)
-        return pyarrow.compute.list_flatten(values) if self.flat else values
+        values = map_table(self.paths).column(self.name)
+        return pc.list_flatten(values) if self.flat else values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Column, (self.table, self.name, self.stamp, self.flat)
+        return Column, (self.paths, self.name, self.stamp, self.flat)
 
 
 @dataclass(frozen=True, slots=True)

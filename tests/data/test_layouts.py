@@ -9,6 +9,7 @@ import unicodedata
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -142,6 +143,35 @@ def tensor_rows(column, convert):
     ]
 
 
+def latent_column(convert):
+    def make(root):
+        root.mkdir()
+        arrays = np.stack([pool(pixels(name).copy()).contiguous().numpy() for name in CAPTIONS])
+        pq.write_table(pa.table({"latents": convert(arrays), "caption": [*CAPTIONS.values()]}), root / "all.parquet")
+
+    return make
+
+
+def array_feature(arrays):
+    import datasets
+
+    features = datasets.Features(latents=datasets.Array4D(arrays.shape[1:], "float16"))
+    return datasets.Dataset.from_dict({"latents": arrays}, features).data.column("latents")
+
+
+def feather(root):
+    root.mkdir()
+    pyarrow.feather.write_feather(pa.Table.from_pylist(embedded(root)), root / "all.arrow")
+
+
+def odd_shards(root):
+    root.mkdir()
+    tags = pa.array([[("fps", 16)]] * 3, pa.map_(pa.string(), pa.int8()))
+    table = pa.Table.from_pylist(embedded(root)).append_column("tags", tags)
+    pq.write_table(table.set_column(1, "text", table["text"].dictionary_encode()), root / "a::[0].parquet", 1)
+    pq.write_table(table.slice(0, 0), root / "empty.parquet")
+
+
 def latent_files(root):
     root.mkdir()
     a, b, c = (pool(pixels(name).copy()).contiguous() for name in CAPTIONS)
@@ -199,6 +229,10 @@ LAYOUTS = SCENES | {
     "latent arrays": lambda root: parquet(
         root / "all.parquet", [{"latents": pool(pixels(n).copy()).tolist(), "caption": c} for n, c in CAPTIONS.items()]
     ),
+    "latent tensors": latent_column(pa.FixedShapeTensorArray.from_numpy_ndarray),
+    "latent Array4D": latent_column(array_feature),
+    "feather": feather,
+    "odd shards": odd_shards,
     "latent files": latent_files,
     "BOM": indexed("metadata.csv", CLEAN.encode("utf-8-sig")),
     "UTF-16 tabs": indexed("metadata.csv", as_csv(records(), delimiter="\t").encode("utf-16")),
@@ -344,6 +378,21 @@ def test_a_bad_line_of_json_lines_is_rejected_alone(tmp_path, expected, place, b
     assert name == f"metadata.jsonl, row {place + 1}" and reason in entry["reason"]
     with pytest.raises(UserError, match=f"prompt {place + 1}: {reason}"):
         prepare(tmp_path, root, prompts=root / "metadata.jsonl")
+
+
+def test_ragged_latents_are_rejected(tmp_path):
+    good = np.zeros((3, 1, 2, 2)).tolist()
+    rows = [{"latents": good, "text": "a"}, {"latents": [*good[:2], [[[0.0], [0.0] * 3]]], "text": "b"}]
+    parquet(tmp_path / "data/a.parquet", rows)
+    assert len(prepare(tmp_path, tmp_path / "data")) == 1
+    assert "differ in length" in report(tmp_path)["a.parquet, row 2"]["reason"]
+
+
+def test_a_cache_that_cannot_take_a_table_is_not_blamed_on_the_table(tmp_path):
+    parquet_splits(tmp_path / "data")
+    save(tmp_path / "cache/v1/tables", "in the way")
+    with pytest.raises(UserError, match=r"The cache .* cannot be written"):
+        prepare(tmp_path, tmp_path / "data")
 
 
 def test_rows_that_name_no_local_file_are_rejected_alone(tmp_path):

@@ -1,43 +1,49 @@
-"""What the `datasets` library stores: saved datasets, and parquet and arrow files.
+"""Tables in Arrow's formats: saved datasets, and parquet and arrow files.
 
 Columns are read straight from the memory-mapped table, undecoded, so embedded clips and latents stay on disk.
 """
 
-import glob
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from reeltune.common import files
 from reeltune.common.data import cache
 from reeltune.common.data.layouts import index, splits
 from reeltune.common.data.layouts.columns import CAPTION_COLUMNS, Wanted, spellings
 from reeltune.common.data.layouts.paths import Finder
 from reeltune.common.data.layouts.tables import Record, column_name
-from reeltune.common.data.rows import Cell, Column, Row, Unusable, as_fault, file_stamp, naming, suffix
+from reeltune.common.data.rows import Cell, Column, Row, Unusable, as_fault, file_stamp, map_table, naming, suffix
 
 SUFFIXES = (".parquet", ".arrow")
+_BATCH = 2**26  # bytes of a parquet file that are unpacked at a time
 
 
 @contextmanager
-def _datasets() -> Iterator[Any]:
-    import datasets  # takes seconds, and folders of clips do without it
-    import pyarrow
-
+def _reading() -> Iterator[None]:
     try:
-        yield datasets
-    except (OSError, ValueError, KeyError, pyarrow.ArrowException, datasets.exceptions.DatasetsError) as error:
+        yield
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         cause = str(error.__cause__ or error).strip().split("\n")[0][:200]
         raise Unusable(f"it cannot be read as a dataset ({cause})", "Copy or export it again.") from None
 
 
 def read_saved(folder: str, find: Finder, wanted: Wanted) -> list[Row]:
-    with naming(folder), _datasets() as datasets:
+    import datasets  # takes seconds, and the other layouts do without it
+
+    with naming(folder), _reading():
         dataset = datasets.load_from_disk(folder, keep_in_memory=False)
     if isinstance(dataset, dict):
         dataset = dataset[splits.choose(list(dataset), folder, wanted)]
-    return index.to_rows(_records(dataset, _columns(wanted)), folder, find, wanted)
+    paths = tuple(file["filename"] for file in dataset.cache_files)
+    return index.to_rows(_records(paths, _columns(wanted)) if paths else [], folder, find, wanted)
 
 
 def read(paths: list[str], find: Finder, wanted: Wanted, cache_folder: Path) -> list[Row]:
@@ -53,24 +59,40 @@ def read(paths: list[str], find: Finder, wanted: Wanted, cache_folder: Path) -> 
 
 
 def read_table(path: str, columns: Collection[str], cache_folder: Path) -> list[Record]:
-    with _datasets() as datasets:
-        if suffix(path) == ".arrow":
-            return _records(datasets.Dataset.from_file(path), columns)
-        unpacked = cache_folder / "tables" / cache.key(file_stamp(path))  # parquet has no random access
-        return _records(datasets.Dataset.from_parquet(glob.escape(path), cache_dir=str(unpacked)), columns)
+    with _reading():
+        return _records((path,) if suffix(path) == ".arrow" else _unpacked(path, cache_folder), columns)
+
+
+def _unpacked(path: str, cache_folder: Path) -> tuple[str, ...]:
+    """Parquet has no random access, so it is copied into the cache as arrow, once.
+
+    `datasets` would refuse a table for one column of a type that it lacks, and holds whole row groups in memory.
+    """
+    folder = cache_folder / "tables" / cache.key(file_stamp(path))
+    # A copy that `datasets` made is as good, unless it is in a folder named as incomplete.
+    copies = [*folder.glob("table.arrow")] or sorted(folder.glob("parquet/*/*/*/*.arrow"))
+    if found := tuple(str(copy) for copy in copies if copy.parent.suffix != ".incomplete"):
+        return found
+    with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as source:
+        rows = max(1, source.metadata.num_rows * _BATCH // max(_BATCH, os.path.getsize(path)))
+        try:
+            with files.atomic(folder / "table.arrow") as draft, pa.ipc.new_stream(draft, source.schema_arrow) as copy:
+                for batch in source.iter_batches(rows):
+                    copy.write_batch(batch)
+        except OSError as error:
+            if error.errno:  # a damaged table's errors have no number
+                raise cache.unwritable(cache_folder.parent, error) from None
+            raise
+    return (str(folder / "table.arrow"),)
 
 
 def _columns(wanted: Wanted) -> set[str]:
     return {*wanted.known(), "scene_id", *(name for column in wanted.other_media for name in spellings(column))}
 
 
-def _records(dataset: Any, wanted: Collection[str]) -> list[Record]:
+def _records(paths: tuple[str, ...], wanted: Collection[str]) -> list[Record]:
     """The `wanted` columns' values, with a Cell in place of anything bulky; the other columns hold None."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    table = dataset.data
-    stamp = cache.key(*(file_stamp(file["filename"]) for file in dataset.cache_files))
+    table, stamp = map_table(paths), cache.key(*map(file_stamp, paths))
     names = {column_name(name): name for name in table.column_names}
     columns: dict[str, list[Any]] = {}
     for name, stored in names.items():
@@ -78,8 +100,8 @@ def _records(dataset: Any, wanted: Collection[str]) -> list[Record]:
         tensor = base != name and f"{base}_shape" in names
         if (base if tensor else name) not in wanted:
             continue
-        column = Column(table, stored, stamp)
-        values, kind = column.values, column.values.type
+        column, values = Column(paths, stored, stamp), table.column(stored)
+        kind = values.type
         if tensor:
             shapes = table.column(names[f"{base}_shape"]).to_pylist()
             dtypes = table.column(names[f"{base}_dtype"]).to_pylist() if f"{base}_dtype" in names else None
@@ -90,7 +112,7 @@ def _records(dataset: Any, wanted: Collection[str]) -> list[Record]:
         elif _is_media(kind):
             columns[name] = _media(column)
         elif _is_media(getattr(kind, "value_type", None)):  # the shots of a scene
-            shots = iter(_media(Column(table, stored, stamp, flat=True)))
+            shots = iter(_media(Column(paths, stored, stamp, flat=True)))
             columns[name] = [list(islice(shots, n or 0)) for n in pc.list_value_length(values).to_pylist()]
         elif "string" in str(kind) or pa.types.is_primitive(kind) or any(name in g for g in CAPTION_COLUMNS):
             columns[name] = values.to_pylist()

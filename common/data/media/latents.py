@@ -3,8 +3,10 @@
 import io
 import math
 import pickle
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load as load_safetensors
@@ -18,7 +20,15 @@ def load(media: Media) -> np.ndarray:
     """fp32 [channels, frames, height, width]."""
     try:
         array = _cell(media) if isinstance(media, Cell) else _file(media)
-    except (ValueError, TypeError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        EOFError,
+        SafetensorError,
+        pickle.UnpicklingError,
+    ) as error:
         raise Unusable(f"it cannot be read as latents ({str(error).splitlines()[0][:100]})", _FIX) from None
     if array.ndim == 5 and len(array) == 1:
         array = array[0]
@@ -30,8 +40,7 @@ def load(media: Media) -> np.ndarray:
 def _cell(cell: Cell) -> np.ndarray:
     value = cell.column.values[cell.index]
     if cell.layout is None:
-        stored = value.as_py()
-        return _file(cell) if isinstance(stored, bytes | dict) else np.asarray(stored, np.float32)
+        return _file(cell) if isinstance(value, pa.BinaryScalar | pa.StructScalar) else _array(value)
     shape, dtype = cell.layout
     raw = value.as_buffer()
     if len(raw) == 4 * math.prod(shape):  # FastVideo writes float32 whatever its dtype column says
@@ -39,6 +48,19 @@ def _cell(cell: Cell) -> np.ndarray:
     if "bfloat16" in dtype:
         return (np.frombuffer(raw, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
     return np.frombuffer(raw, np.dtype(dtype.removeprefix("torch."))).reshape(shape)
+
+
+def _array(value: Any) -> np.ndarray:
+    """Nested lists, flattened by Arrow: making Python floats of a clip's latents would take a second."""
+    if isinstance(value, pa.FixedShapeTensorScalar):
+        return value.to_numpy().astype(np.float32)
+    items = (value.value if isinstance(value, pa.ExtensionScalar) else value).values
+    shape = [len(items)]
+    while hasattr(items, "value_lengths"):
+        if len(lengths := items.value_lengths().unique()) != 1:
+            raise ValueError("its lists differ in length")
+        shape, items = [*shape, lengths[0].as_py()], items.flatten()
+    return items.to_numpy(zero_copy_only=False).astype(np.float32, copy=False).reshape(shape)
 
 
 def _file(media: Media) -> np.ndarray:
