@@ -159,6 +159,15 @@ def test_a_held_out_scene_is_held_out_whole(tmp_path):
     assert sum(file["held_out"] for file in json.loads((tmp_path / "run/data_report.json").read_text())["files"]) == 2
 
 
+def test_scenes_of_two_splits_are_not_joined_for_sharing_an_id(tmp_path):
+    for split, first in (("train", 0), ("test", 100)):
+        helpers.clip(tmp_path / "data", f"{first}.mp4", None, first, frames=13, step=1)
+        (tmp_path / f"data/{split}.csv").write_text(f"video,caption,scene_id\n{first}.mp4,{split},0\n")
+    reels = prepare(tmp_path, data=(str(tmp_path / "data/train.csv"),), val_data=str(tmp_path / "data/test.csv"))
+    assert [max(levels(batch)) for batch in reels.at(1)] == [12]
+    assert [min(levels(batch)) for batch, _ in reels.at_fixed_noise([0.5])] == [100]
+
+
 def test_prompts_for_samples_come_as_scenes_or_with_images(tmp_path):
     from PIL import Image
 

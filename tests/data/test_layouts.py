@@ -102,6 +102,17 @@ def parquet_splits(root):
     parquet(root / "data/test-00000-of-00001.parquet", [rows[0] | {"text": "held out"}])
 
 
+def split_folders(root):
+    rows = embedded(root)
+    parquet(root / "default/training/0000.parquet", rows)
+    parquet(root / "default/test/0000.parquet", [rows[0] | {"text": "held out"}])
+
+
+def long_split_names(root):
+    sidecars(root, ("training",) * 3)
+    clip(root / "testing", "other.mp4", "held out")
+
+
 def saved(root):
     import datasets
 
@@ -197,6 +208,9 @@ def embedded_scene(root):
 SCENES = {
     "LongLive": longlive,
     "a list of paths": indexed("metadata.jsonl", json.dumps({"video": [*CAPTIONS], "caption": [*CAPTIONS.values()]})),
+    "videofolder's list": indexed(
+        "metadata.jsonl", json.dumps({"file_names": [*CAPTIONS], "text": [*CAPTIONS.values()]})
+    ),
     "a list of embedded clips": embedded_scene,
     "scene_id": indexed("metadata.csv", as_csv([row | {"scene_id": 7} for row in records()])),
 }
@@ -219,6 +233,8 @@ LAYOUTS = SCENES | {
     "merge.txt": merge,
     "parquet with paths": lambda root: clips_in(root) and parquet(root / "metadata.parquet", records("file_name")),
     "parquet with bytes": parquet_splits,
+    "parquet in split folders": split_folders,
+    "training and testing": long_split_names,
     "save_to_disk": saved,
     "webdataset": webdataset,
     "webdataset with json": lambda root: webdataset(root, lambda words: (".json", json.dumps({"prompt": words}))),

@@ -13,6 +13,7 @@ CLIP_COLUMNS = (
     ("video", "video_path", "video_file_name", "video_file", "videos", "clip", "mp4", "webm", "mov", "mkv"),
     ("file_name", "filename", "file_path", "filepath", "file", "path", "media_path", "media"),
     ("image", "image_path", "image_file_name", "image_file", "images", "jpg", "jpeg", "png", "webp", "gif"),
+    ("video_file_names", "file_names"),
 )
 CAPTION_COLUMNS = (("caption", "captions", "cap", "prompt", "prompts"), ("text", "txt"), ("description",))
 ALIASES = {"control_video": ("control", "control_path"), "reference_image": ("reference", "ref_image")}

@@ -8,11 +8,13 @@ from reeltune.common.data.layouts.columns import Wanted
 from reeltune.common.data.rows import MEDIA_SUFFIXES, suffix
 from reeltune.common.errors import UserError
 
-_HELD_OUT = ("validation", "val", "valid", "dev", "eval", "test")
+# The names that `datasets` knows, by preference.
+_TRAIN = ("train", "training")
+_HELD_OUT = ("validation", "val", "valid", "dev", "eval", "test", "evaluation", "testing")
 
 
 def choose(splits: Collection[str], source: str, wanted: Wanted) -> str:
-    flag, usual = ("--val-split", _HELD_OUT) if wanted.held_out else ("--split", ("train",))
+    flag, usual = ("--val-split", _HELD_OUT) if wanted.held_out else ("--split", _TRAIN)
     for name in [wanted.split] if wanted.split else [*usual, *(splits if len(splits) == 1 else ())]:
         if name in splits:
             if len(splits) > 1:
@@ -23,9 +25,9 @@ def choose(splits: Collection[str], source: str, wanted: Wanted) -> str:
 
 
 def outside(files: list[str], root: str, wanted: Wanted) -> set[str]:
-    """Splits are folders (`train/a.mp4`, `data/train/0.tar`) or begin a table's name (`data/train-00.parquet`)."""
-    names = "|".join(map(re.escape, ["train", *_HELD_OUT, *filter(None, [wanted.split])]))
-    table = rf"(?:.*/)?({names})(?:[-_.][^/]*)?\.(?:parquet|arrow|tar|csv|tsv|jsonl)$"
+    """Splits are top folders (`train/a.mp4`), hold shards (`x/train/0.tar`) or begin a name (`x/train-0.parquet`)."""
+    names = "|".join(map(re.escape, [*_TRAIN, *_HELD_OUT, *filter(None, [wanted.split])]))
+    table = rf"(?:.*/)?({names})(?:(?:[-_.][^/]*)?\.(?:parquet|arrow|tar|csv|tsv|jsonl)|/[^/]+\.(?:parquet|arrow|tar))$"
     pattern = re.compile(rf"(?:data/)?({names})/|{table}", re.I)
     splits = {path: match[1] or match[2] for path in files if (match := pattern.match(path, len(root) + 1))}
     splits = {path: name if name == wanted.split else name.lower() for path, name in splits.items()}
@@ -33,7 +35,7 @@ def outside(files: list[str], root: str, wanted: Wanted) -> set[str]:
     if not found and not wanted.split:
         return set()
     loose = {path for path in files if path not in splits and suffix(path) in MEDIA_SUFFIXES | {".parquet", ".tar"}}
-    if not wanted.split and loose and (len(found) == 1 or "train" not in found):
+    if not wanted.split and loose and (len(found) == 1 or found.isdisjoint(_TRAIN)):
         return set()  # a folder named `test` or `train` among others is only a folder
     chosen = choose(found, root, wanted)
     others = {path for path, split in splits.items() if split != chosen}
