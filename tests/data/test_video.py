@@ -286,6 +286,38 @@ def test_frames_past_the_limit_are_refused(tmp_path, monkeypatch):
             video.probe(File(str(path)), 16)
 
 
+def test_a_stream_that_grows_past_the_limit_is_not_decoded(tmp_path, monkeypatch):
+    parts = [
+        write(tmp_path / f"{n}.ts", grey(0, 9, side, side), times=range(563 * n, 563 * (n + 1), 63))
+        for n, side in enumerate((32, 512))
+    ]
+    (path := tmp_path / "a.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert decode(path, (17, 32, 32)).shape == (17, 32, 32, 3)
+    monkeypatch.setattr(video, "MAX_PIXELS", 128 * 128)
+    with pytest.raises(Unusable):
+        decode(path, (17, 32, 32))
+
+
+def tagged(path, matrix):
+    def setup(stream):
+        stream.codec_context.colorspace = matrix
+
+    frames = [yuv(frame / 255, 6, False, 8) for frame in scene()]
+    return write(path, frames, codec="libx264", pix_fmt="yuv420p", options=X264, setup=setup)
+
+
+def test_a_reserved_matrix_counts_as_none_and_an_exotic_one_is_refused_by_the_probe(tmp_path):
+    assert error(decode(tagged(tmp_path / "reserved.mkv", 3))) <= 3
+    with pytest.raises(Unusable, match="colour matrix"):
+        video.probe(File(str(tagged(tmp_path / "ycgco.mkv", 8))), 16)
+
+
+def test_a_colon_in_a_path_is_no_protocol(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    writer.write_video("exp:1/a.mp4", scene(), 16)
+    assert error(decode(tmp_path / "exp:1/a.mp4")) <= 6
+
+
 @pytest.mark.parametrize("whole", [True, False])
 def test_written_samples_are_tagged_and_read_back(tmp_path, whole):
     writer.write_video(tmp_path / "new/a.mp4", scene() if whole else iter(np.split(scene(), [1, 5])), 16)

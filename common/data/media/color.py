@@ -1,9 +1,9 @@
 """HDR and wide-gamut pictures to the BT.709 that video models were trained on (ITU-R BT.2100, BT.2087, BT.2408)."""
 
 import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorTrc
 
-PQ, HLG = 16, 18  # transfer characteristics, as ITU-T H.273 numbers them
-BT2020 = 9  # the primaries, likewise
+HDR = PQ, HLG = ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67
 
 _WHITE = 203.0  # nits of diffuse white in an HDR picture
 _KNEE = 0.7  # light below this share of white is kept as it is
@@ -22,9 +22,9 @@ def to_sdr(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
         light = scene * (scene @ _LUMA)[..., None] ** 0.2 * (1000 / _WHITE)
     else:
         light = signal**_GAMMA
-    if primaries != 1:  # HDR that does not name its primaries has BT.2020's
+    if primaries != ColorPrimaries.BT709:  # HDR that does not name its primaries has BT.2020's
         light = np.maximum(light @ _TO_BT709.T, 0)
-    if transfer in (PQ, HLG):  # squeeze the brightest channel and scale the others with it, which keeps the hue
+    if transfer in HDR:  # squeeze the brightest channel and scale the others with it, which keeps the hue
         peak = np.maximum(light.max(axis=-1, keepdims=True), _KNEE)
         over = (peak - _KNEE) / (1 - _KNEE)
         light = light * (_KNEE + (1 - _KNEE) * over / (1 + over)) / peak

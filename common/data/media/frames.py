@@ -4,14 +4,22 @@ from fractions import Fraction
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from reeltune.common.data.media import color
+from reeltune.common.data.rows import Unusable
 
 SCALING = (
     Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
 )
-_UNSPECIFIED = 2
+_UNTAGGED = (2, 3)  # matrices, as ITU-T H.273 numbers them: unspecified, and reserved, which some VP9 encoders write
+_CONVERTIBLE = (0, 1, 4, 5, 6, 7, 9, *_UNTAGGED)
+
+
+def check_matrix(frame: av.VideoFrame) -> None:
+    if frame.colorspace not in _CONVERTIBLE and not frame.format.is_rgb:
+        reason = f"its colour matrix (number {frame.colorspace}, such as YCgCo or ICtCp) cannot be converted"
+        raise Unusable(reason, "Export it as BT.709.")
 
 
 def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
@@ -30,9 +38,9 @@ def fit(frame: av.VideoFrame, shown: tuple[int, int], height: int, width: int, s
         frame = _one_field(frame)
     scale = max(height / shown[0], width / shown[1])
     tall, wide = max(height, round(shown[0] * scale)), max(width, round(shown[1] * scale))
-    wide_gamut = frame.color_trc in (color.PQ, color.HLG) or frame.color_primaries == color.BT2020
+    wide_gamut = frame.color_trc in color.HDR or frame.color_primaries == ColorPrimaries.BT2020
     matrix = None
-    if frame.colorspace == _UNSPECIFIED and not frame.format.is_rgb:  # players go by the size
+    if frame.colorspace in _UNTAGGED and not frame.format.is_rgb:  # players go by the size
         high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         matrix = Colorspace.BT2020 if wide_gamut else Colorspace.ITU709 if high_definition else Colorspace.ITU601
     pixels = scaler.reformat(

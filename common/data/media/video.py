@@ -17,7 +17,8 @@ MAX_ASPECT = 32
 MAX_SECONDS = 100 * 3600
 
 # Playlist formats (HLS, DASH, concat) open whatever they name, so only self-contained ones are allowed.
-_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf", "protocol_whitelist": "none"}
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf"
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
 
 
 class Info(NamedTuple):
@@ -61,13 +62,14 @@ def _open(media: Media) -> Iterator[tuple[Any, Any]]:
     try:
         with (
             media.open() as file,
-            av.open(_Nameless(file), "r", options=_OPTIONS | {"max_pixels": str(MAX_PIXELS)}, metadata_errors="ignore")
-            as container,
-        ):  # fmt: skip
+            av.open(_Nameless(file), "r", options=_OPTIONS, metadata_errors="ignore") as container,
+        ):
             streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
             if not streams or streams[0].codec_context is None:
                 raise Unusable("it has no video stream that can be decoded", "Convert it to H.264 in an mp4 file.")
             pictures.check_frame(streams[0].codec_context.width, streams[0].codec_context.height)
+            # The container's options do not reach its decoders, and a stream may change its size on the way.
+            streams[0].codec_context.options = {"max_pixels": str(MAX_PIXELS)}
             yield container, streams[0]
     except av.FFmpegError as error:
         reason = f"it is damaged, or not a video or picture ({error.strerror})"
@@ -125,6 +127,7 @@ def _probe_video(media: Media) -> Info:
             remarks.append("damaged part of the way through; the part before is used")
         if frame is None or not count or first > last:
             raise Unusable("it has no frame that can be decoded", "Copy or export it again.")
+        frames.check_matrix(frame)
         tick = float(stream.time_base)
         origin = first if frame.pts is None or container.format.name == "avi" else frame.pts
         duration = length or (last - first) / max(count - 1, 1)
@@ -132,7 +135,7 @@ def _probe_video(media: Media) -> Info:
         height, width = frame.height, max(1, round(frame.width * aspect))
         if frames.orientation(frame)[0]:
             height, width = width, height
-        if frame.color_trc in (color.PQ, color.HLG):
+        if frame.color_trc in color.HDR:
             remarks.append("HDR, tone-mapped to SDR")
         if frame.interlaced_frame:
             remarks.append("interlaced; one field of each frame is used")

@@ -23,9 +23,10 @@ def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> Non
     pieces = frames if isinstance(frames, Iterator) else [frames]
     pixels = (picture for piece in pieces for picture in np.asarray(piece.cpu() if hasattr(piece, "cpu") else piece))
     first = next(pixels)
+    # Without `file:`, FFmpeg would take a folder such as `exp:1` for a protocol.
     with (
         files.atomic(Path(path)) as draft,
-        av.open(str(draft), "w", format="mp4", options={"movflags": "faststart"}) as container,
+        av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "faststart"}) as container,
     ):
         options = {"crf": "16", "preset": "veryfast" if quick else "medium"}
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
