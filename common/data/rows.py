@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from reeltune.common.errors import UserError
 
@@ -111,12 +110,11 @@ class File:
 
 
 def map_table(paths: tuple[str, ...]) -> pa.Table:
-    """Arrow files as one memory-mapped table. `datasets` writes them as streams, and pandas with a footer."""
+    """Arrow streams, which is how `datasets` stores them, as one memory-mapped table."""
     parts = []
     for path in paths:
         with pa.memory_map(path) as file:
-            reader = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
-            parts.append(reader(file).read_all())
+            parts.append(pa.ipc.open_stream(file).read_all())
     return pa.concat_tables(parts)
 
 
@@ -133,7 +131,7 @@ class Column:
     @cached_property
     def values(self) -> Any:
         values = map_table(self.paths).column(self.name)
-        return pc.list_flatten(values) if self.flat else values
+        return pa.chunked_array([c.flatten() for c in values.chunks], values.type.value_type) if self.flat else values
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Column, (self.paths, self.name, self.stamp, self.flat)

@@ -3,7 +3,6 @@
 Columns are read straight from the memory-mapped table, undecoded, so embedded clips and latents stay on disk.
 """
 
-import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from reeltune.common import files
@@ -60,30 +58,37 @@ def read(paths: list[str], find: Finder, wanted: Wanted, cache_folder: Path) -> 
 
 def read_table(path: str, columns: Collection[str], cache_folder: Path) -> list[Record]:
     with _reading():
-        return _records((path,) if suffix(path) == ".arrow" else _unpacked(path, cache_folder), columns)
+        file_stamp(path)  # refuses pipes and devices
+        with pa.OSFile(path) as file:
+            is_stream = suffix(path) == ".arrow" and file.read(6) != b"ARROW1"
+        return _records((path,) if is_stream else _unpacked(path, cache_folder), columns)
 
 
 def _unpacked(path: str, cache_folder: Path) -> tuple[str, ...]:
-    """Parquet has no random access, so it is copied into the cache as arrow, once.
-
-    `datasets` would refuse a table for one column of a type that it lacks, and holds whole row groups in memory.
-    """
+    """Parquet and Feather files are compressed, so each is copied into the cache as a plain stream, once."""
     folder = cache_folder / "tables" / cache.key(file_stamp(path))
-    # A copy that `datasets` made is as good, unless it is in a folder named as incomplete.
-    copies = [*folder.glob("table.arrow")] or sorted(folder.glob("parquet/*/*/*/*.arrow"))
+    copies = [*folder.glob("table.arrow")] or sorted(folder.glob("parquet/*/*/*/*.arrow"))  # ours, or `datasets`' own
     if found := tuple(str(copy) for copy in copies if copy.parent.suffix != ".incomplete"):
         return found
-    with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as source:
-        rows = max(1, source.metadata.num_rows * _BATCH // max(_BATCH, os.path.getsize(path)))
+    with pa.OSFile(path) as file:
+        schema, batches = _batches(file, suffix(path))
         try:
-            with files.atomic(folder / "table.arrow") as draft, pa.ipc.new_stream(draft, source.schema_arrow) as copy:
-                for batch in source.iter_batches(rows):
+            with files.atomic(folder / "table.arrow") as draft, pa.ipc.new_stream(draft, schema) as copy:
+                for batch in batches:
                     copy.write_batch(batch)
-        except OSError as error:
-            if error.errno:  # a damaged table's errors have no number
-                raise cache.unwritable(cache_folder.parent, error) from None
-            raise
+        except OSError as error:  # a damaged table's errors have no number
+            raise (cache.unwritable(cache_folder.parent, error) if error.errno else error) from None
     return (str(folder / "table.arrow"),)
+
+
+def _batches(file: pa.OSFile, ending: str) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Not through `datasets`, which refuses a table for one column of a type that it lacks."""
+    if ending == ".arrow":
+        table = pa.ipc.open_file(file)
+        return table.schema, map(table.get_batch, range(table.num_record_batches))
+    table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    rows = table.metadata.num_rows * _BATCH // max(_BATCH, file.size())
+    return table.schema_arrow, table.iter_batches(max(1, rows))
 
 
 def _columns(wanted: Wanted) -> set[str]:
@@ -113,7 +118,8 @@ def _records(paths: tuple[str, ...], wanted: Collection[str]) -> list[Record]:
             columns[name] = _media(column)
         elif _is_media(getattr(kind, "value_type", None)):  # the shots of a scene
             shots = iter(_media(Column(paths, stored, stamp, flat=True)))
-            columns[name] = [list(islice(shots, n or 0)) for n in pc.list_value_length(values).to_pylist()]
+            counts = [count or 0 for chunk in values.chunks for count in chunk.value_lengths().to_pylist()]
+            columns[name] = [list(islice(shots, count)) for count in counts]
         elif "string" in str(kind) or pa.types.is_primitive(kind) or any(name in g for g in CAPTION_COLUMNS):
             columns[name] = values.to_pylist()
         else:  # bare bytes, or an array of latents
