@@ -77,7 +77,7 @@ class StreamDecoder:
     def _upsample(self, layer: Any, x: Tensor, first: bool) -> Tensor:
         if layer.mode == "upsample3d" and not first:  # a clip's first frame stays one frame
             x = self._causal(layer.time_conv, x).unflatten(4, (2, -1)).movedim(4, 2).flatten(1, 2)
-        images = F.interpolate(x.flatten(0, 1).movedim(-1, 1), scale_factor=2)
+        images = _doubled(x.flatten(0, 1)).movedim(-1, 1)
         return layer.resample[1](images).movedim(1, -1).unflatten(0, x.shape[:2])
 
     def _causal(
@@ -93,3 +93,11 @@ class StreamDecoder:
         self._past[conv] = frames[:, -2:].clone()  # a view would hold on to all the frames
         padding = (0, *(size // 2 for size in conv.kernel_size[1:]))
         return F.conv3d(frames.movedim(-1, 1), conv.weight, conv.bias if biased else None, 1, padding).movedim(1, -1)
+
+
+def _doubled(images: Tensor) -> Tensor:
+    """[images, height, width, channels] with each pixel four times. F.interpolate moves one number a thread."""
+    images, dtype = images.contiguous(), images.dtype
+    if images.shape[-1] * dtype.itemsize % 8 == 0:
+        images = images.view(torch.int64)
+    return images[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).contiguous().flatten(3, 4).flatten(1, 2).view(dtype)
