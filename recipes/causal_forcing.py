@@ -25,7 +25,7 @@ from reeltune.common.causal import forcing, start, trajectories
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.forcing import Network
 from reeltune.common.causal.recycling import Inputs, Recycler, RecyclingConfig
-from reeltune.common.causal.rollout import self_rollout
+from reeltune.common.causal.rollout import frames_cached, self_rollout
 from reeltune.common.causal.sampler import Sampler, Streaming
 from reeltune.common.causal.stream import check_timesteps
 from reeltune.common.data.reel_batches import ReelBatch, Reels
@@ -294,8 +294,15 @@ def main(cfg: Config) -> None:
         sample = partial(run.sample, sampler=Sampler(spec, stage.student.model, how), latents=cfg.sample_latents)
         run.metadata = how.metadata()
 
+        # Memory is planned for a step's pass and its cache, and for a sample's cache, of which guidance needs two.
+        if cfg.stage == "dmd" or cfg.forcing == "diffusion":  # their passes hold no clean copy
+            reels.largest_shape = cfg.batch_size, *reels.shape
+        in_step = frames_cached(reels.sizes, how.window) if cfg.stage == "dmd" else 0
+        in_sample = (how.window.frames + how.window.sink) * (2 if how.scale(spec) > 1 else 1)
+        every_role = cfg.generator_every if cfg.stage == "dmd" else 1
+
         # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(reels, rehearse=(cfg.generator_every if cfg.stage == "dmd" else 1,)):
+        for step in run.steps(reels, rehearse=(every_role,), cached_frames=(in_step, in_sample)):
             if step > 0:
                 run.log(step, stage.step(step))
             if isinstance(stage, Teacher) and run.due(step, cfg.eval_every):

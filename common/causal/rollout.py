@@ -1,6 +1,7 @@
 """Making a clip block by block, each from the cached keys and values of those before it."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -90,6 +91,18 @@ def self_rollout(dit: Any, script: Script, window: Window, sigmas: Sequence[floa
     finally:
         dit.activation_budget = budget
     return script.impose(schedulers.predict_clean(noisy, velocity, sigma))
+
+
+def frames_cached(sizes: Sequence[int], window: Window) -> int:
+    """How many frames' keys and values `self_rollout` holds at its end. A moved frame's new keys count as a half."""
+    held: list[int] = []
+    ever: set[int] = set()
+    now = moved = 0
+    for size, coming in pairwise(sizes):
+        held = window.kept([*held, *range(now, now := now + size)], range(0), coming)
+        moved += sum(time != place for place, time in enumerate(held, now - len(held)))
+        ever.update(held)
+    return len(ever) + -(-moved // 2)
 
 
 class _Cached(Arrangement):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 
 from recipes import causal_forcing
-from reeltune.common.causal import forcing, trajectories
+from reeltune.common.causal import cache, forcing, rollout, trajectories
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.recycling import Inputs, Recycler
 from reeltune.common.causal.sampler import Streaming
@@ -223,3 +223,14 @@ def test_distribution_matching_pushes_a_rollout_by_the_scores_of_plain_wan(dit, 
     sample, noise, sigma, noisy = noised("critic")
     twin = (velocity(noisy, sigma, text).double() - (noise - sample)).square().mean()
     assert dmd.critic_loss(1, batch).value.item() == pytest.approx(twin.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("window", [Window(100), Window(4), Window(5, 1), Window(8, 3)], ids=str)
+def test_the_memory_plan_is_told_what_a_rollout_really_caches(dit, window):
+    script = helpers.script((1, 2, 2, 2, 2, 2, 2))
+    rolling, caches = rollout.Rollout(dit, script, window), []
+    for block in helpers.clip(script, "clip").split(script.sizes, 2):
+        caches.append(rolling.cache)
+        rolling.commit(block)
+    frames = cache.nbytes(caches) / cache.nbytes(caches[1:2])
+    assert 0 <= rollout.frames_cached(script.sizes, window) - frames < 1
