@@ -102,19 +102,21 @@ class WanBlock(WanTransformerBlock):
         attn = self.attn2
         q = self._normed(once("cross_q", lambda x: linear(x, attn.to_q, shared.adapters), x), attn.norm_q)
 
-        def read_prompts(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if len(runs := shared.text_runs) < 2:
-                return shared.dense(q, k, v, bias=shared.text_bias)
-            parts = zip(q.split(runs, 1), k.chunk(len(runs), 1), v.chunk(len(runs), 1), strict=True)
-            return torch.cat([shared.dense(*qkv, bias=shared.text_bias) for qkv in parts], 1)
+        def attend(context: Tensor, layers: list[nn.Module], norm: nn.Module, runs: list[int], bias: Any) -> Tensor:
+            def by_prompt(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+                if len(runs) < 2:
+                    return [shared.dense(q, k, v, bias=bias)]
+                parts = zip(q.split(runs, 1), k.chunk(len(runs), 1), v.chunk(len(runs), 1), strict=True)
+                return [shared.dense(*qkv, bias=bias) for qkv in parts]
 
-        def attend(context: Tensor, layers: tuple[nn.Module, ...], norm: nn.Module, fn: Any) -> Tensor:
             k, v = linears(context, layers, shared.adapters)
-            return once("cross_attention", fn, q, self._normed(k, norm), self._heads(v)).flatten(2)
+            parts = once("cross_attention", by_prompt, q, self._normed(k, norm), self._heads(v))
+            # Attention saves its parts, so joining them inside the step would keep them twice.
+            return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).flatten(2)
 
-        attended = attend(text, (attn.to_k, attn.to_v), attn.norm_k, read_prompts)
+        attended = attend(text, [attn.to_k, attn.to_v], attn.norm_k, shared.text_runs, shared.text_bias)
         if image is not None:
-            attended = attended + attend(image, (attn.add_k_proj, attn.add_v_proj), attn.norm_added_k, shared.dense)
+            attended = attended + attend(image, [attn.add_k_proj, attn.add_v_proj], attn.norm_added_k, [], None)
         return attended
 
     def _heads(self, x: Tensor) -> Tensor:
