@@ -63,6 +63,10 @@ class Backend:
         """The most values that are gathered at once: a block's, or all those outside the blocks."""
 
     @classmethod
+    def check(cls, setup: Setup, cfg: TrainConfig) -> None:
+        """Refuse what the accelerate config asks for and cannot have, and say what is overridden."""
+
+    @classmethod
     def describe(cls, setup: Setup) -> str:
         return "data parallel" if setup.world.size > 1 else "no sharding"
 

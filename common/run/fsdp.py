@@ -4,16 +4,17 @@
 """
 
 import math
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
     FullyShardedDataParallel,
     MixedPrecision,
     MixedPrecisionPolicy,
-    OffloadPolicy,
     ShardingStrategy,
     fully_shard,
 )
@@ -22,24 +23,30 @@ from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import DTensor
 
 from reeltune.common import console
+from reeltune.common.errors import UserError
 from reeltune.common.run.backend import Backend, Piece, Wrapped
+from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.startup import Setup
 
 
-def announce_overrides(setup: Setup) -> None:
-    plugin = setup.accelerator.state.fsdp_plugin
-    by_block = plugin.auto_wrap_policy is transformer_auto_wrap_policy and not plugin.ignored_modules
-    by_block &= all(name.endswith("Block") for name in plugin.transformer_cls_names_to_wrap or ())
-    changes = (
-        [] if by_block else ["each transformer block is one FSDP unit, because its fused code reads all its weights"]
-    )
-    if setup.kind == "fsdp1" and not plugin.use_orig_params:
-        changes.append("use_orig_params is true")
-    if changes:
-        console.say(f"Overriding the accelerate config: {'; '.join(changes)}.")
-
-
 class _Sharded(Backend):
+    @classmethod
+    def check(cls, setup: Setup, cfg: TrainConfig) -> None:
+        plugin = _plugin(setup)
+        if setup.kind == "fsdp1" and plugin.cpu_offload.offload_params and cfg.full and cfg.grad_accum > 1:
+            raise UserError(
+                "With fsdp_offload_params, FSDP1 keeps only the last micro-batch's gradients. Use fsdp_version 2, or "
+                "--grad-accum 1."
+            )
+        by_block = plugin.auto_wrap_policy is transformer_auto_wrap_policy and not plugin.ignored_modules
+        by_block &= all(name.endswith("Block") for name in plugin.transformer_cls_names_to_wrap or ())
+        changes = {
+            "each transformer block is one FSDP unit, because its fused code reads all its weights": not by_block,
+            "use_orig_params is true": setup.kind == "fsdp1" and not plugin.use_orig_params,
+        }
+        if any(changes.values()):
+            console.say(f"Overriding the accelerate config: {'; '.join(filter(changes.get, changes))}.")
+
     def local(self, name: str) -> tuple[int, Tensor]:
         """Where this rank's part of a parameter starts, and a flat view of it."""
         raise NotImplementedError
@@ -82,7 +89,8 @@ class Fsdp2(_Sharded):
     def describe(cls, setup: Setup) -> str:
         shards = cls.shards(setup)[0]
         name = f"HSDP, {setup.world.size // shards} replicas of" if shards < setup.world.size else "FSDP2,"
-        return f"{name} {shards} shards" + (", offloaded to the CPU" if _offload(setup) else "")
+        offloaded = isinstance(_plugin(setup).cpu_offload, CPUOffloadPolicy)
+        return f"{name} {shards} shards" + (", offloaded to the CPU" if offloaded else "")
 
     @classmethod
     def shards(cls, setup: Setup) -> tuple[int, int]:
@@ -90,12 +98,11 @@ class Fsdp2(_Sharded):
         return (layout.dp_shard_size,) * 2 if layout else (setup.world.size,) * 2
 
     def load(self) -> None:
-        plugin = self.setup.accelerator.state.fsdp_plugin
         self.mesh = self._mesh()
         options: dict[str, Any] = {
             "mesh": self.mesh,
             "mp_policy": MixedPrecisionPolicy(self.gather_dtype(), torch.float32, cast_forward_inputs=False),
-            "offload_policy": plugin.cpu_offload if _offload(self.setup) else OffloadPolicy(),
+            "offload_policy": _plugin(self.setup).cpu_offload,
         }
         for unit in self.raw.units():
             self.load_part(unit)
@@ -119,16 +126,15 @@ class Fsdp2(_Sharded):
             module.reshard()  # a forward pass with no backward pass leaves some units gathered
 
     def stays_gathered(self) -> bool:
-        return self.setup.accelerator.state.fsdp_plugin.reshard_after_forward is False
+        return _plugin(self.setup).reshard_after_forward is False
 
     def _mesh(self) -> DeviceMesh:
-        accelerator, device = self.setup.accelerator, self.world.device
-        shards = self.shards(self.setup)[0]
-        if shards == self.world.size:
-            return init_device_mesh(device.type, (shards,))
-        if shards > 1:
-            return accelerator.torch_device_mesh["dp_replicate", "dp_shard"]
-        return init_device_mesh(device.type, (self.world.size, 1), mesh_dim_names=("dp_replicate", "dp_shard"))
+        shards, size, kind = self.shards(self.setup)[0], self.world.size, self.world.device.type
+        if shards == size:
+            return init_device_mesh(kind, (size,))
+        if shards > 1:  # accelerate's, so that all models share its communicators
+            return self.setup.accelerator.torch_device_mesh["dp_replicate", "dp_shard"]
+        return init_device_mesh(kind, (size, 1), mesh_dim_names=("dp_replicate", "dp_shard"))
 
 
 class Fsdp1(_Sharded):
@@ -141,11 +147,11 @@ class Fsdp1(_Sharded):
     @classmethod
     def shards(cls, setup: Setup) -> tuple[int, int]:
         if _strategy(setup) in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2):
-            return (min(torch.cuda.device_count(), setup.world.size) or setup.world.size,) * 2
+            return (int(os.environ.get("LOCAL_WORLD_SIZE", setup.world.size)),) * 2
         return (1, 1) if _strategy(setup) == ShardingStrategy.NO_SHARD else (setup.world.size,) * 2
 
     def load(self) -> None:
-        plugin, dtype = self.setup.accelerator.state.fsdp_plugin, self.gather_dtype()
+        plugin, dtype = _plugin(self.setup), self.gather_dtype()
         shards, size = self.shards(self.setup)[0], self.world.size
         hybrid = "HYBRID" in _strategy(self.setup).name
         options: dict[str, Any] = {
@@ -209,10 +215,9 @@ class Fsdp1(_Sharded):
         return _strategy(self.setup) not in (ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD)
 
 
-def _offload(setup: Setup) -> bool:
-    return type(setup.accelerator.state.fsdp_plugin.cpu_offload).__name__ == "CPUOffloadPolicy"
+def _plugin(setup: Setup) -> Any:
+    return setup.accelerator.state.fsdp_plugin
 
 
 def _strategy(setup: Setup) -> ShardingStrategy:
-    plugin = setup.accelerator.state.fsdp_plugin
-    return plugin.sharding_strategy or plugin.reshard_after_forward
+    return _plugin(setup).sharding_strategy

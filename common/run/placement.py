@@ -43,10 +43,7 @@ class Placement:
                 f"FSDP1 and DeepSpeed hold all weights in one dtype, so not a base in {cfg.base_precision}. Use "
                 "accelerate_configs/fsdp2.yaml or ddp.yaml, or leave out --base-precision."
             )
-        if setup.kind == "deepspeed":
-            zero.check(setup)
-        elif setup.kind != "replicated":
-            fsdp.announce_overrides(setup)
+        self._backend.check(setup, cfg)
 
     def describe(self) -> str:
         world, cfg = self._setup.world, self._cfg

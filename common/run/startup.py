@@ -30,40 +30,26 @@ class Setup:
 
 
 def start(cfg: TrainConfig) -> Setup:
-    kind = _requested_kind()
-    size = int(os.environ.get("WORLD_SIZE", "1"))
+    kind, size = _requested_kind(), int(os.environ.get("WORLD_SIZE", "1"))
     _check_request(cfg, size)
-    unavailable = UserError(f"The accelerate config asks for {kind}, which cannot take effect here. {_NEEDS_GPUS}")
-    if kind != "replicated" and not torch.cuda.is_available() and "ACCELERATE_TORCH_DEVICE" not in os.environ:
-        raise unavailable
     try:
-        accelerator = Accelerator(
-            cpu=kind == "replicated" and not torch.cuda.is_available(),
-            mixed_precision="no",  # the model casts for itself, and each backend's wrapper is set up to match
-            dynamo_backend="no",
-            kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=2 * cfg.timeout + 60))],
+        accelerator = _accelerator(kind, cfg)
+        if accelerator.num_processes < size:
+            raise UserError(f"{size} processes were started, but not connected. Use accelerate_configs/ddp.yaml.")
+        device = accelerator.device
+        if device.type == "cuda":
+            device = torch.device("cuda", torch.cuda.current_device())
+            card.cap(device, cfg.memory_gb)
+        world = (
+            World.connect(device, cfg.sp_size, cfg.timeout) if accelerator.num_processes > 1 else World.single(device)
         )
-    except torch.distributed.DistError as error:
-        raise UserError(f"The processes could not connect: {error}\nCheck --main_process_ip and its port.") from None
-    except (ValueError, ImportError, RuntimeError, AssertionError) as error:
-        if kind == "replicated":
+    except RuntimeError as error:
+        if not _is_connection_fault(error):
             raise
-        raise UserError(f"accelerate cannot start {kind}: {error}\nMend the accelerate config.") from None
-    if kind != "replicated" and (accelerator.state.backend is None or accelerator.distributed_type == "MULTI_CPU"):
-        raise unavailable  # accelerate would run unconnected, unwrapped copies
-    if accelerator.num_processes < size:
-        raise UserError(f"{size} processes were started, but they are not connected. Use accelerate_configs/ddp.yaml.")
-
-    device = accelerator.device
-    if device.type == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device())
-        card.cap(device, cfg.memory_gb)
-    connected = torch.distributed.is_initialized() and accelerator.num_processes > 1
-    world = World.connect(device, cfg.sp_size, cfg.timeout) if connected else World.single(device)
-    if kind == "deepspeed":
-        from transformers.integrations import unset_hf_deepspeed_config
-
-        unset_hf_deepspeed_config()  # or ZeRO-3 would shard the text encoder, which each rank runs by itself
+        raise UserError(
+            f"The processes could not connect: {error}\nCheck --main_process_ip and its port. On several machines, "
+            "name the network interface that joins them in GLOO_SOCKET_IFNAME."
+        ) from None
     return Setup(accelerator, world, kind, _compute_dtype(cfg, device))
 
 
@@ -87,8 +73,7 @@ def explaining_lost_contact(world: World) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # gloo raises a plain RuntimeError when a peer's connection closes.
-        if world.size == 1 or not (isinstance(error, torch.distributed.DistError) or "gloo/" in str(error)):
+        if world.size == 1 or not _is_connection_fault(error):
             raise
         raise UserError(
             f"Rank {world.rank} lost contact with another process in '{world.watchdog.phase}'; see that one's output. "
@@ -96,7 +81,38 @@ def explaining_lost_contact(world: World) -> Iterator[None]:
         ) from None
 
 
-_NEEDS_GPUS = "FSDP and DeepSpeed need GPUs and `accelerate launch`; on a CPU use accelerate_configs/ddp.yaml."
+def _is_connection_fault(error: BaseException) -> bool:
+    return isinstance(error, torch.distributed.DistError) or "gloo/" in str(error)  # its errors have no class
+
+
+def _accelerator(kind: Kind, cfg: TrainConfig) -> Accelerator:
+    """Each rank loads and runs the encoders by itself, so transformers must not take part in any sharding."""
+    sharded = kind != "replicated"
+    unavailable = UserError(
+        f"The accelerate config asks for {kind}, which cannot take effect here. FSDP and DeepSpeed need GPUs and "
+        "`accelerate launch`; on a CPU use accelerate_configs/ddp.yaml."
+    )
+    if sharded and not torch.cuda.is_available() and "ACCELERATE_TORCH_DEVICE" not in os.environ:
+        raise unavailable
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)  # or all ranks but one would load zeros
+    try:
+        accelerator = Accelerator(
+            cpu=not sharded and not torch.cuda.is_available(),
+            mixed_precision="no",  # the model casts for itself, and each backend's wrapper is set up to match
+            dynamo_backend="no",
+            kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=2 * cfg.timeout + 60))],
+        )
+    except (ValueError, ImportError, RuntimeError, AssertionError) as error:
+        if not sharded or _is_connection_fault(error):
+            raise
+        raise UserError(f"accelerate cannot start {kind}: {error}\nMend the accelerate config.") from None
+    if sharded and (accelerator.state.backend is None or accelerator.distributed_type == "MULTI_CPU"):
+        raise unavailable  # accelerate would run unconnected, unwrapped copies
+    if kind == "deepspeed":
+        from transformers.integrations import unset_hf_deepspeed_config
+
+        unset_hf_deepspeed_config()
+    return accelerator
 
 
 def _requested_kind() -> Kind:

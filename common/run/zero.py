@@ -1,6 +1,5 @@
-"""DeepSpeed ZeRO through accelerate's plugin. The config chooses stage and offloading; the flags choose the rest."""
+"""DeepSpeed ZeRO. accelerate's config chooses stage and offloading; the flags choose the rest."""
 
-import copy
 import math
 from typing import Any
 
@@ -10,26 +9,39 @@ from torch import Tensor, nn
 from reeltune.common import console
 from reeltune.common.errors import UserError
 from reeltune.common.run.backend import Backend, MakeOptimizer, Piece, Wrapped
+from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.startup import Setup
 
 _BUCKET = 5 * 10**7  # values; DeepSpeed's own default holds several GiB
-
-
-def check(setup: Setup) -> None:
-    config = setup.accelerator.deepspeed_plugin.deepspeed_config
-    zero = _zero(setup)
-    if zero["stage"] not in (1, 2, 3):
-        raise UserError("DeepSpeed without a ZeRO stage is plain data parallelism: use accelerate_configs/ddp.yaml.")
-    if "nvme" in (_offload(setup, "optimizer"), _offload(setup, "param")):
-        raise UserError("Offloading to NVMe is not supported. Set the accelerate config's offload devices to cpu.")
-    if zero.get("offload_optimizer", {}).get("ratio", 1) != 1:
-        raise UserError("Partial offloading is not supported. Remove `ratio` from the DeepSpeed config.")
-    if unused := [key for key in ("optimizer", "scheduler", "gradient_clipping") if config.get(key, "auto") != "auto"]:
-        console.say(f"Overriding the DeepSpeed config: the recipe's flags replace its {' and '.join(unused)}.")
+_UNSUPPORTED = {
+    "zero_optimization.offload_optimizer.ratio": 1,
+    "zero_optimization.offload_optimizer.super_offload": False,
+    "zero_optimization.zero_hpz_partition_size": 1,
+    "zero_optimization.zenflow": None,
+    "zero_optimization.reflow": None,
+    "tensor_parallel.autotp_size": 0,
+}
+"""Settings that must keep these values: any other changes where DeepSpeed keeps the weights, or who steps them."""
 
 
 class Zero(Backend):
     shares_roles = False  # an engine has one optimizer
+
+    @classmethod
+    def check(cls, setup: Setup, cfg: TrainConfig) -> None:
+        plugin = setup.accelerator.deepspeed_plugin
+        if _zero(setup).get("stage") not in (1, 2, 3):
+            raise UserError(
+                "DeepSpeed without a ZeRO stage is plain data parallelism: use accelerate_configs/ddp.yaml."
+            )
+        if "nvme" in (_offload(setup, "optimizer"), _offload(setup, "param")):
+            raise UserError("Offloading to NVMe is not supported. Set the accelerate config's offload devices to cpu.")
+        for key, default in _UNSUPPORTED.items():
+            if plugin.get_value(key) not in (None, "auto", default):
+                raise UserError(f"{key} is not supported. Remove it from the DeepSpeed config.")
+        replaced = ("optimizer", "scheduler", "gradient_clipping")
+        if unused := [key for key in replaced if plugin.get_value(key, "auto") != "auto"]:
+            console.say(f"Overriding the DeepSpeed config: the recipe's flags replace its {' and '.join(unused)}.")
 
     @classmethod
     def describe(cls, setup: Setup) -> str:
@@ -47,14 +59,11 @@ class Zero(Backend):
 
         self.stage = _zero(self.setup)["stage"]
         self.config = self._config()
-        self.first_values: dict[nn.Parameter, tuple[int, Tensor]] = {}
         for part in (*self.raw.units(), None):
             self.load_part(part)
             module = part or self.raw
-            fresh = [p for p in module.parameters() if not hasattr(p, "ds_id") and p not in self.first_values]
+            fresh = [p for p in module.parameters() if not hasattr(p, "ds_id")]
             for parameter in fresh:
-                if parameter.requires_grad:
-                    self._remember(parameter)
                 parameter.data = parameter.data.to(self.setup.dtype)
             if self.stage == 3:
                 deepspeed.zero.Init(module=module, config_dict_or_path=self.config, dtype=self.setup.dtype)
@@ -74,9 +83,8 @@ class Zero(Backend):
         self._start_engine(optimizer)
         pieces = [piece for name in names if (piece := self._piece(name))]
         for piece in pieces:  # the engine made its fp32 masters from rounded weights
-            start, values = self.first_values[self.parameters[piece.name]]
-            piece.within(piece.holder).copy_(values[piece.start - start : piece.stop - start])
-        self.first_values.clear()
+            piece.within(piece.holder).copy_(self.raw.first_value(piece.name)().flatten()[piece.start : piece.stop])
+            self.world.alive("loading the model")
         return optimizer, pieces
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -108,43 +116,32 @@ class Zero(Backend):
         gathered = 3 * self.unit_size + zero["stage3_prefetch_bucket_size"] + zero["stage3_max_reuse_distance"]
         return gradients + width * min(gathered, sum(sizes.values()))
 
-    def _remember(self, parameter: nn.Parameter) -> None:
-        """Keep on the host the fp32 values that this rank's master may need."""
-        size = math.ceil(parameter.numel() / self.shards(self.setup)[0])
-        start = size * self.world.rank if self.stage == 3 else 0
-        self.first_values[parameter] = start, parameter.detach().view(-1)[start : start + size].to("cpu", copy=True)
+    def _start_engine(self, optimizer: torch.optim.Optimizer | None = None) -> None:
+        import deepspeed
 
-    def _start_engine(self, *optimizer: torch.optim.Optimizer) -> None:
-        accelerator = self.setup.accelerator
-        plugin = accelerator.deepspeed_plugin
-        written = copy.deepcopy(plugin.deepspeed_config)
-        plugin.deepspeed_config.clear()
-        plugin.deepspeed_config.update(self.config)
-        accelerator.gradient_accumulation_steps, accelerator.deepspeed_engine_wrapped = self.cfg.grad_accum, None
-        prepared = accelerator.prepare(self.raw, *optimizer)
-        plugin.deepspeed_config.clear()
-        plugin.deepspeed_config.update(written)
-        self.engine = prepared[0] if optimizer else prepared
+        self.engine = deepspeed.initialize(model=self.raw, optimizer=optimizer, config=self.config)[0]
         self.model = Wrapped(self.engine, self.raw)
 
     def _piece(self, name: str) -> Piece | None:
         parameter: Any = self.parameters[name]
         zero = self.engine.optimizer
-        if self.stage == 3:
+        if self.stage == 3:  # each parameter is divided
             group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
-            start = self.world.rank * size
+            holder, start = zero.fp32_partitioned_groups_flat[group], self.world.rank * size
             stop = min(start + size, parameter.ds_numel)
-            return Piece(name, start, stop, zero.fp32_partitioned_groups_flat[group], offset) if stop > start else None
-        if (fragment := parameter._hp_mapping) is None:
-            return None
-        own, holder = fragment.lp_fragment_address, zero.single_partition_of_fp32_groups[fragment.param_group_index]
-        return Piece(name, own.start, own.start + own.numel, holder, fragment.hp_fragment_address.start)
+        else:
+            # One flat tensor of all parameters is divided. DeepSpeed's own map of it ignores round_robin_gradients.
+            [holder], [flat] = zero.single_partition_of_fp32_groups, zero.bit16_groups_flat
+            place = parameter.storage_offset() - flat.storage_offset() - self.world.rank * len(holder)
+            offset, start, stop = max(place, 0), max(-place, 0), min(len(holder) - place, parameter.numel())
+        return Piece(name, start, stop, holder, offset) if stop > start else None
 
     def _config(self) -> dict[str, Any]:
         config = _without_auto(self.setup.accelerator.deepspeed_plugin.deepspeed_config)
-        for key in ("optimizer", "scheduler", "torch_autocast", "data_types"):
+        for key in ("optimizer", "scheduler", "torch_autocast", "data_types", "managed_gradient_accumulation"):
             config.pop(key, None)
         zero = config["zero_optimization"]
+        zero["compute_grad_norm"] = True
         zero.setdefault("reduce_bucket_size", _BUCKET)
         zero.setdefault("allgather_bucket_size", _BUCKET)
         zero.setdefault("stage3_prefetch_bucket_size", self.unit_size)
@@ -175,7 +172,7 @@ def _zero(setup: Setup) -> dict[str, Any]:
 
 
 def _offload(setup: Setup, part: str) -> str:
-    return _zero(setup).get(f"offload_{part}", {}).get("device", "none")
+    return (_zero(setup).get(f"offload_{part}") or {}).get("device", "none")
 
 
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,9 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from tests.launch import compare
+from reeltune.common import data
+from reeltune.common.run import run
+from tests.launch import compare, faults
 from tests.launch.harness import CONFIGS, Layout
 from tests.launch.matrix import HERE, LAYOUTS, RECIPES, WAN
 
@@ -61,6 +63,14 @@ def test_other_settings_train_the_same_model(bench, tmp_path, base, changes, sha
     compare.assert_same_training(tmp_path / "run", bench.reference(RECIPES["wan_full"]))
 
 
+def with_json(folder, config, processes=2):
+    (folder / "ds.json").write_text(json.dumps(config))
+    own = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "DEEPSPEED", "num_machines": 1}
+    own["deepspeed_config"] = {"deepspeed_config_file": str(folder / "ds.json")}
+    (folder / "own.yaml").write_text(yaml.safe_dump(own))
+    return Layout(folder / "own.yaml", processes)
+
+
 def test_a_deepspeed_json_with_auto_values_and_an_optimizer(bench, tmp_path):
     zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"}
     config = {
@@ -70,14 +80,52 @@ def test_a_deepspeed_json_with_auto_values_and_an_optimizer(bench, tmp_path):
         "gradient_clipping": "auto",
         "train_batch_size": "auto",
     }
-    (tmp_path / "ds.json").write_text(json.dumps(config))
-    own = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "DEEPSPEED", "num_machines": 1}
-    own["deepspeed_config"] = {"deepspeed_config_file": str(tmp_path / "ds.json")}
-    (tmp_path / "own.yaml").write_text(yaml.safe_dump(own))
-
-    launch = bench.launch(RECIPES["wan_lora"], tmp_path / "run", Layout(tmp_path / "own.yaml")).succeed()
+    launch = bench.launch(RECIPES["wan_lora"], tmp_path / "run", with_json(tmp_path, config)).succeed()
     assert "flags replace its optimizer" in launch.output
     compare.assert_same_training(tmp_path / "run", bench.reference(RECIPES["wan_lora"]))
+
+
+def rehearse_on_a_cpu(rank):
+    run.REHEARSED_ON = ("cpu",)
+
+
+CPU = {"device": "cpu", "pin_memory": False}
+
+
+@pytest.mark.parametrize(
+    ("zero", "processes"),
+    [
+        slow({"stage": 3}, 2),
+        slow({"stage": 3, "offload_optimizer": CPU, "offload_param": CPU}, 2),
+        slow({"stage": 3, "offload_optimizer": CPU, "offload_param": CPU}, 1),
+        slow({"stage": 2, "compute_grad_norm": False}, 2),
+        ({"stage": 2, "offload_optimizer": CPU, "round_robin_gradients": True}, 2),
+        slow({"stage": 1, "parameter_alignment": True}, 4),
+    ],
+    ids=str,
+)
+def test_zero_takes_the_paths_of_a_large_model(bench, tmp_path, zero, processes):
+    """Layers larger than a bucket, several flat groups, and the rehearsal's discarded update."""
+    sizes = {"reduce_bucket_size": 500, "allgather_bucket_size": 500, "sub_group_size": 4000}
+    config = {"zero_optimization": zero | sizes | {"stage3_param_persistence_threshold": 100}}
+    layout = with_json(tmp_path, config, processes)
+    bench.launch(RECIPES["wan_full"], tmp_path / "run", layout, hook=rehearse_on_a_cpu).succeed()
+    compare.assert_same_training(tmp_path / "run", bench.reference(RECIPES["wan_full"]))
+
+
+def demand_whole_encoders(rank):
+    from transformers.modeling_utils import is_fsdp_enabled
+
+    def check(*args):
+        assert not is_fsdp_enabled()
+
+    faults.before(data, "prepare", check)
+
+
+def test_ram_efficient_loading_does_not_reach_the_encoders(bench, tmp_path):
+    """It is accelerate's default. transformers 5.17 then gives zeros to all ranks but one, and awaits a broadcast."""
+    layout = Layout(edited(tmp_path, "fsdp2", "fsdp_config", fsdp_cpu_ram_efficient_loading=True))
+    bench.launch(RECIPES["wan_lora"], tmp_path / "run", layout, flags="--dry-run", hook=demand_whole_encoders).succeed()
 
 
 @pytest.mark.parametrize(
@@ -103,10 +151,21 @@ def test_bf16_keeps_fp32_masters(bench, tmp_path, name, layout, sp):
         (LAYOUTS["ddp"], "--sp-size 4", {}, "--sp-size 4 must divide the number of processes, which is 2"),
         (replace(LAYOUTS["hsdp"], processes=2), "", {}, "2 replicas of 2 shards, but there are 2 processes"),
         (LAYOUTS["zero2"], "", {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "0"}, "use accelerate_configs/ddp.yaml"),
+        (LAYOUTS["fsdp1"], "--full", {"FSDP_OFFLOAD_PARAMS": "true"}, "keeps only the last micro-batch's gradients"),
+        (LAYOUTS["ddp"], "", {"GLOO_SOCKET_IFNAME": "absent"}, "joins them in GLOO_SOCKET_IFNAME"),
     ],
 )
 def test_what_cannot_take_effect_is_refused(bench, tmp_path, layout, flags, env, message):
-    launch = bench.launch(RECIPES["wan_lora"], tmp_path / "run", layout, flags=flags, env=env)
+    assert_refused(bench.launch(RECIPES["wan_lora"], tmp_path / "run", layout, flags=flags, env=env), message, tmp_path)
+
+
+def test_deepspeed_settings_that_move_the_weights_are_refused(bench, tmp_path):
+    layout = with_json(tmp_path, {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}})
+    launch = bench.launch(RECIPES["wan_lora"], tmp_path / "run", layout)
+    assert_refused(launch, "zero_hpz_partition_size is not supported", tmp_path)
+
+
+def assert_refused(launch, message, tmp_path):
     launch.processes[0].join(60)
     launch.kill()  # as a launcher would
     assert launch.processes[0].exitcode == 1
