@@ -83,40 +83,19 @@ def _folder(root: str, wanted: Wanted, cache: Path) -> list[Row]:
         return arrow.read_saved(root, Finder.around(root), wanted)
     everything = _walk(root)
     others = splits.outside(everything, root, wanted)
-    rows = _files([path for path in everything if path not in others], root, wanted, cache)
+    files = [path for path in everything if path not in others]
+    if indexes := _indexes(files, wanted):
+        rows = _indexed(indexes, files, wanted, cache)
+    else:
+        rows = longlive.read(files, root, wanted) or _unindexed(files, root, wanted, cache)
     return [row for row in rows if row.name not in others]  # one index may name the clips of all splits
 
 
-def _files(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row]:
-    by_suffix = defaultdict(list)
-    for path in files:
-        by_suffix[suffix(path)].append(path)
-    clips = [path for ending in sorted(MEDIA_SUFFIXES) for path in by_suffix[ending]]
-    indexes = _indexes(files, wanted)
-
-    if not indexes:
-        if rows := longlive.read(files, root, wanted):
-            return rows
-        rows = sidecars.read({path: File(path) for path in files}, wanted)
-        rows += [row for path in by_suffix[".tar"] for row in sidecars.read_shard(path, wanted)]
-        stored = by_suffix[".parquet"] or by_suffix[".arrow"]
-        captioned = any(row.captions for row in rows)
-        if stored and not captioned:
-            return arrow.read(stored, Finder.around(root), wanted, cache)
-        if stored:  # other trainers keep their caches beside the clips
-            console.say(f"{root}: reading its captioned clips, not its tables, such as {stored[0]}.")
-        if captioned and not any(isinstance(row.fault, Uncaptioned) for row in rows):
-            return rows
-        indexes = _unusual_indexes(files, clips, root, wanted)
-        if captioned and indexes:
-            console.warn(f"{root}: reading the captions beside its clips. To read {indexes[0]}, give it as --data.")
-        if captioned or not indexes:
-            return rows
-        _check_one(root, indexes)
-
+def _indexed(indexes: list[str], files: list[str], wanted: Wanted, cache: Path) -> list[Row]:
+    """An index decides for its own folder and those below it. Elsewhere, captions are beside their clips."""
     rows = [row for path in indexes for row in _file(path, wanted, cache)]
     named = {m.path for row in rows for m in row.media.values() if isinstance(m, File)}
-    unnamed = {path for path in clips if path not in named and os.path.dirname(path) not in named}
+    unnamed = [path for path in _ending(files, MEDIA_SUFFIXES) if named.isdisjoint((path, os.path.dirname(path)))]
     if not unnamed:
         return rows
     unlisted = Unusable(f"{os.path.basename(indexes[0])} has no row for it", "Add a row to train on it.")
@@ -126,10 +105,32 @@ def _files(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row
     return rows + sidecars.read(rest, wanted)
 
 
-def _unusual_indexes(files: list[str], clips: list[str], root: str, wanted: Wanted) -> list[str]:
+def _unindexed(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row]:
+    """Captions beside the clips come first, then parquet or arrow files, then an index under an unusual name."""
+    rows = sidecars.read({path: File(path) for path in files}, wanted)
+    rows += [row for path in _ending(files, {".tar"}) for row in sidecars.read_shard(path, wanted)]
+    stored = _ending(files, {".parquet"}) or _ending(files, {".arrow"})
+    if any(row.captions for row in rows):
+        if stored:  # other trainers keep their caches beside the clips
+            console.say(f"{root}: reading its captioned clips, not its tables, such as {stored[0]}.")
+        lacking = any(isinstance(row.fault, Uncaptioned) for row in rows)
+        if lacking and (indexes := _unusual_indexes(files, root, wanted)):
+            console.warn(f"{root}: reading the captions beside its clips. To read {indexes[0]}, give it as --data.")
+        return rows
+    if stored:
+        return arrow.read(stored, Finder.around(root), wanted, cache)
+    _check_one(root, indexes := _unusual_indexes(files, root, wanted))
+    return _indexed(indexes, files, wanted, cache) if indexes else rows
+
+
+def _ending(files: list[str], suffixes: set[str]) -> list[str]:
+    return [path for path in files if suffix(path) in suffixes]
+
+
+def _unusual_indexes(files: list[str], root: str, wanted: Wanted) -> list[str]:
     """The tables in `root`, under any name, that name clips; or else its only table, if that has captions."""
-    stems = {fold(os.path.splitext(path)[0]) for path in clips}
-    candidates = [path for path in files if os.path.dirname(path) == root and suffix(path) in tables.SUFFIXES]
+    stems = {fold(os.path.splitext(path)[0]) for path in _ending(files, MEDIA_SUFFIXES)}
+    candidates = [path for path in _ending(files, tables.SUFFIXES) if os.path.dirname(path) == root]
     candidates = [path for path in candidates if suffix(path) != ".json" or fold(path[:-5]) not in stems]
     found, known = [], wanted.known()
     clip_columns = known.difference(*CAPTION_COLUMNS)
