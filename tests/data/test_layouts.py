@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import tarfile
 import unicodedata
@@ -495,6 +496,18 @@ def test_a_caption_that_only_looks_like_text_is_rejected(tmp_path, content, reas
     save(root / "a.txt", content)
     assert len(prepare(tmp_path, root)) == 2
     assert reason in report(tmp_path)["a.mp4"]["reason"]
+
+
+def test_a_folder_that_cannot_be_listed_is_named(tmp_path, monkeypatch, capsys):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    sidecars(root := tmp_path / "data", folders=("", "", "locked"))
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert len(prepare(tmp_path, root)) == 2
+    assert "locked cannot be listed (Permission denied)" in capsys.readouterr().err
 
 
 def test_splits_in_capitals(tmp_path):

@@ -65,8 +65,12 @@ def _file(path: str, wanted: Wanted, cache: Path) -> list[Row]:
 
 def _walk(root: str) -> list[str]:
     """Every file below `root`, but for hidden ones, archivers' litter and our own run folders."""
+
+    def skipped(error: OSError) -> None:
+        console.warn(f"{error.filename} cannot be listed ({error.strerror}) and is left out. Check its permissions.")
+
     found, seen = [], set()
-    for folder, folders, names in os.walk(root, followlinks=True):
+    for folder, folders, names in os.walk(root, onerror=skipped, followlinks=True):
         real = os.path.realpath(folder)
         if real in seen or (folder != root and ("data_report.json" in names or "CACHEDIR.TAG" in names)):
             folders.clear()
