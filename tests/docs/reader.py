@@ -11,6 +11,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import warnings
 from contextlib import chdir, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,8 +44,10 @@ class Reader:
         self.place = folder / "reeltune"
         shutil.copytree(files, self.place) if files else self.place.mkdir()
         (self.place / "docs").mkdir()
-        for name in ("recipes", "accelerate_configs", "tests", "Makefile", "pyproject.toml", *_requirements()):
-            (self.place / name).symlink_to(ROOT / name)
+        for name in ("recipes", "accelerate_configs"):
+            shutil.copytree(ROOT / name, self.place / name)
+        for name in ("Makefile", "pyproject.toml", *_requirements()):
+            shutil.copy(ROOT / name, self.place)
         (self.venv / "bin").mkdir(parents=True)
         for name, text in (dict.fromkeys(_NOTED, _NOTE) | _SLURM).items():
             (self.venv / "bin" / name).write_text(text)
@@ -110,12 +113,11 @@ class Reader:
         for word in start.flags:
             if word.endswith(".safetensors") and not Path(word).exists() and Path(word) != output:
                 inputs.write_lora(word)
-        if output == Path("runs/default"):  # a page's examples need not be steps of one run
-            shutil.rmtree(output, ignore_errors=True)
         trained = hasattr(cfg, "lr") and not cfg.dry_run
         on_a_toy = trained and not (cfg.model or getattr(cfg, "init", None))  # far slower than a stand-in
         quiet = ["--eval-every=0", *["--sample-every=0"] * (not self.toy_samples)] if on_a_toy else []
-        self.start(words, [*smaller(cfg), *quiet])
+        base = ["--base-model=fun-control/base"] if cfg.model == "fun-control" else []  # or its size is refused
+        self.start(words, [*smaller(cfg), *quiet, *base])
         assert (output / "report.html" if trained else output).exists()
 
     def start(self, words, more):
@@ -165,7 +167,8 @@ def smaller(cfg):
 
 
 def run_module(name, flags):
-    with mock.patch.object(sys, "argv", [name, *map(str, flags)]):
+    with mock.patch.object(sys, "argv", [name, *map(str, flags)]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*found in sys.modules")
         runpy.run_module(name, run_name="__main__")
 
 

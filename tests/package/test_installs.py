@@ -55,10 +55,10 @@ def pip(command, *arguments, cwd):
 
 def copy_sources(folder):
     """The working tree, so that what is not yet committed counts."""
+    built = shutil.ignore_patterns("__pycache__")
     for name in SOURCES:
-        (folder / name).unlink(missing_ok=True)
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=built, dirs_exist_ok=True)
         else:
             shutil.copy(ROOT / name, folder)
     return folder
