@@ -37,7 +37,7 @@ def write(
 ) -> None:
     """Write `folder/lora/` if `weights` has adapters, else `folder/model/`.
 
-    `model` is a family's transformer; it may be sharded, since only `weights` is read for values. The updates of
+    `model` is a family's transformer, and needs no weights of its own. The updates of
     several adapters are summed into one file. `metadata` is JSON that readers of the files get back.
     """
     metadata, shapes = dict(metadata or {}), lora_files.shapes_of(model)

@@ -21,11 +21,8 @@ def of(model: str | None, base_model: str | None = None) -> ModuleType:
         return named("wan")
     if model and (Path(model).expanduser() / "high_noise_model").is_dir():  # Wan 2.2 in its original layout
         return named("wan")
-    if base_model is None and Path(name).expanduser().is_file():
-        raise UserError(f"--model {name} is only a transformer. Name the pipeline with its encoders as --base-model.")
-    folder, _ = sources.locate(name, "--base-model" if base_model else "--model")
-    index = sources.read_json(folder / "model_index.json")
-    for component in ("transformer", "transformer_2"):
-        if family := _BY_CLASS.get((index.get(component) or ["", ""])[1]):
+    pipeline = sources.locate(name, base_model)
+    for class_name, family in _BY_CLASS.items():
+        if pipeline.transformers(class_name):
             return named(family)
-    raise UserError(f"{name} is a {index.get('_class_name')}. Use a Wan 2.1, Wan 2.2 or HunyuanVideo model.")
+    raise UserError(f"{name} is a {pipeline.index.get('_class_name')}. Use a Wan 2.1, Wan 2.2 or HunyuanVideo model.")

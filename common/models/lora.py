@@ -41,7 +41,7 @@ def make_trainable(model: Model, cfg: ModelConfig, adapter: str = "default") -> 
             console.say(f"The layers in {cfg.init_lora} keep their rank ({', '.join(map(str, other))}).")
         _merge(model, Lora({}, start.tensors))
         _attach(model, adapter, ranks, (cfg.alpha or cfg.rank) / cfg.rank, start.layers, cfg.seed, trainable=True)
-    if not model.spec.hub_id:  # otherwise this would start the download before the data is checked
+    if not model.spec.is_on_hub(model.component):  # the download waits until the data is checked
         model.check_files()
     return model
 

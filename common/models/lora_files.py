@@ -129,13 +129,12 @@ def find(path: Path) -> Path:
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """The shapes of the base parameters. Those of linear layers are right even when the model is sharded."""
+    """The shapes of the base parameters, as files have them. A quantised layer may store another."""
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear):
             shapes[f"{name}.weight"] = (layer.out_features, layer.in_features)
-    wrappers = re.compile(r"base_layer\.|_fsdp_wrapped_module\.")
-    return {wrappers.sub("", name): shape for name, shape in shapes.items() if ".lora_" not in name}
+    return {name.replace("base_layer.", ""): shape for name, shape in shapes.items() if ".lora_" not in name}
 
 
 def _flat(layer: str) -> str:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
@@ -18,35 +18,51 @@ HINTS_FILE, HINTS_VERSION = "reeltune.json", 1
 _AGAIN = "Copy or download it again; in a Git clone, run `git lfs pull`."
 
 
-def from_hub(name: str, flag: str, kinds: str, **options: Any) -> Path:
-    """The snapshot of the repository `name`, which is no local path. `kinds` says what `flag` takes."""
-    missing, owner = f"{flag} {name}: no such folder or file", name.partition("/")[0]
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise UserError(f"{missing}. Give {kinds}.")
-    if Path(owner).is_dir():
-        raise UserError(f"{missing}. Give {kinds}. For a Hub id, start from a folder that has no {owner}/ in it.")
-    try:
-        return Path(snapshot_download(name, **options))
-    except Exception as error:  # its HTTP client, and so the errors, differ by version
-        raise UserError(
-            f"{missing}, and the Hub did not supply it ({_cause(error)}). "
-            "Check the spelling and the connection; for a private or gated one, run `hf auth login`."
-        ) from None
+class Pipeline(NamedTuple):
+    folder: Path
+    hub_id: str | None
+    index: dict[str, Any]
+    """Its model_index.json."""
+
+    def transformers(self, class_name: str) -> dict[str, Path]:
+        """The folders of its transformers of that class, by component."""
+        names = ("transformer", "transformer_2")
+        return {name: self.folder / name for name in names if class_name in (self.index.get(name) or ())}
 
 
-def locate(name: str, flag: str = "--model") -> tuple[Path, str | None]:
-    """The pipeline folder that `name` means, and its Hub id if it is one. Of a Hub model, only configs are fetched."""
+def locate(model: str, base_model: str | None) -> Pipeline:
+    """The pipeline that has the encoders. Of a Hub model, only configs are fetched."""
+    flag, name = ("--base-model", base_model) if base_model else ("--model", model)
     path, hub_id = Path(name).expanduser(), None
+    if not base_model and path.is_file():
+        raise UserError(f"--model {name} is only a transformer. Name the pipeline with its encoders as --base-model.")
     if not path.exists():
         configs = ["*config.json", "model_index.json", HINTS_FILE]
-        path, hub_id = from_hub(name, flag, "a diffusers pipeline folder or a Hub id", allow_patterns=configs), name
+        path = from_hub(name, flag, "a diffusers pipeline folder or a Hub id", allow_patterns=configs)
+        hub_id = name.partition("@")[0]
     if not (path / "model_index.json").is_file():
         raise UserError(
             f"{flag} {name} is not a diffusers pipeline folder: it has no model_index.json. Use the model's diffusers "
             "version, or download its transformer (the folder with high_noise_model/ for Fun-Control) and pass that "
             "as --model, with a diffusers pipeline as --base-model."
         )
-    return path.resolve(), hub_id
+    return Pipeline(path.resolve(), hub_id, read_json(path / "model_index.json"))
+
+
+def from_hub(name: str, flag: str, kinds: str, **options: Any) -> Path:
+    """The snapshot of `owner/repository`, or of `owner/repository@revision`. `kinds` says what `flag` takes."""
+    missing = f"{flag} {name}: no such folder or file"
+    if not (match := re.fullmatch(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", name)):
+        raise UserError(f"{missing}. Give {kinds}.")
+    if Path(owner := match["owner"]).is_dir():
+        raise UserError(f"{missing}. Give {kinds}. For a Hub id, start from a folder that has no {owner}/ in it.")
+    try:
+        return Path(snapshot_download(match["id"], revision=match["revision"], **options))
+    except Exception as error:  # its HTTP client, and so the errors, differ by version
+        raise UserError(
+            f"{missing}, and the Hub did not supply it ({_cause(error)}). "
+            "Check the spelling and the connection; for a private or gated one, run `hf auth login`."
+        ) from None
 
 
 def fetch(spec: Spec, component: str) -> Path:
@@ -123,6 +139,17 @@ def component_identity(spec: Spec, *components: str) -> str:
         parts = "+".join(_folder(spec, component).name for component in components)  # each has a config by now
         return f"{spec.hub_id}@{spec.folder.name}/{parts}"
     return fingerprint(*(fetch(spec, component) for component in components))
+
+
+def load_tokenizer(spec: Spec, component: str = "tokenizer") -> Any:
+    """As its tokenizer.json has it. transformers 5 would rebuild it by the class that the released folders name:
+    as Llama 2's, which drops Llama 3's spaces, and as T5's, which gives unknown characters another id than UMT5's.
+    """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    folder = fetch(spec, component)
+    reader = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
+    return reader.from_pretrained(folder, padding_side="right")
 
 
 def load_whole(cls: Any, spec: Spec, component: str, dtype: torch.dtype, tolerate: tuple[str, ...] = ()) -> Any:

@@ -44,6 +44,10 @@ class Spec:
     defaults: Mapping[str, Any]
     """Flag defaults that the model folder suggests, from its optional `reeltune.json`."""
 
+    def is_on_hub(self, component: str) -> bool:
+        """Whether opening that transformer's weights may start a download."""
+        return bool(self.hub_id) and self.transformers[component] == self.folder / component
+
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         scale = self.spatial_scale
         return self.latent_channels, (frames - 1) // self.temporal_scale + 1, height // scale, width // scale

@@ -38,7 +38,7 @@ def check(where: Path, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> No
 
 def hub_weights(spec: Spec, component: str) -> dict[str, dict[str, str]]:
     """Of a downloaded transformer. Its Hub id stays when its weights change, and its commit changes with the README."""
-    if spec.identity != spec.hub_id:
+    if not spec.is_on_hub(component):
         return {}
     paths = sorted(path for path in spec.transformers[component].glob("[!.]*") if path.suffix != ".json")
     return {f"{spec.hub_id}/{component}": {"commit": spec.folder.name, "weights": sources.fingerprint(*paths)}}

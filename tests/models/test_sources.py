@@ -9,6 +9,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from recipes import convert_lora, wan_lora
 from reeltune.common.errors import UserError
@@ -29,11 +30,11 @@ def publish(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-    def publish(folder, name):
+    def publish(folder, name, commit="a" * 40):
         repository = tmp_path / "hub" / f"models--someone--{name}"
-        snapshot = repository / "snapshots" / ("a" * 40)
+        snapshot = repository / "snapshots" / commit
         for part in ("blobs", "refs"):
-            (repository / part).mkdir(parents=True)
+            (repository / part).mkdir(parents=True, exist_ok=True)
         (repository / "refs/main").write_text(snapshot.name)
         for file in filter(os.path.isfile, folder.rglob("*")):
             blob = shutil.copy(file, repository / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest())
@@ -72,6 +73,40 @@ def test_a_hub_model_in_the_published_layout_trains_as_a_folder_does(wan_folders
 
     from_hub, from_folder = train("someone/i2v", tmp_path / "a"), train(wan_folders("i2v"), tmp_path / "b")
     torch.testing.assert_close(from_hub, from_folder, rtol=0, atol=0)
+
+
+def test_a_resume_follows_a_hub_models_weights_and_not_its_commits(tiny_wan, clips, publish, tmp_path):
+    def train(steps, model="someone/t2v"):
+        flags = f"--height 32 --width 32 --frames 5 --rank 2 --steps {steps} --eval-every 0 --sample-every 0"
+        paths = ["--model", model, "--data", str(clips), "--output", str(tmp_path / "run")]
+        wan_lora.main(cli.parse(wan_lora.Config, [*paths, *flags.split()]))
+
+    publish(model := shutil.copytree(tiny_wan, tmp_path / "model"), "t2v")
+    train(1)
+    edit_json(model / "transformer/config.json", _diffusers_version="1.0")
+    publish(model, "t2v", "b" * 40)
+    train(2)
+    edit_weights(model / WEIGHTS, extra={"proj_out.bias": load_file(model / WEIGHTS)["proj_out.bias"] + 1})
+    publish(model, "t2v", "c" * 40)
+    with pytest.raises(UserError, match=f"have changed on the Hub .* someone/t2v@{'b' * 40}"):
+        train(3)
+    train(3, f"someone/t2v@{'b' * 40}")
+
+    edit_json(tmp_path / "run/checkpoints/step-000003/checkpoint.json", drop=["hub"])  # as the first release wrote it
+    train(4)
+    assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 4
+
+
+def test_umt5s_tokenizer_is_not_rebuilt_as_t5s(tiny_wan, tmp_path):
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<s>", "<unk>", "▁", "▁a", "▁ball")]
+    written = Tokenizer(models.Unigram(pieces, unk_id=3))
+    written.pre_tokenizer = pre_tokenizers.Metaspace()
+    written.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    folder = shutil.copytree(tiny_wan, tmp_path / "model")
+    written.save(str(folder / "tokenizer/tokenizer.json"))
+    edit_json(folder / "tokenizer/tokenizer_config.json", tokenizer_class="T5Tokenizer", extra_ids=0)
+    ours = sources.load_tokenizer(wan.read_spec(str(folder)))
+    assert ours("a 球 ball").input_ids == written.encode("a 球 ball").ids == [5, 4, 3, 6, 1]
 
 
 def test_a_pickle_in_the_hubs_cache(tiny_wan, publish, tmp_path):

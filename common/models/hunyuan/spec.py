@@ -16,11 +16,8 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
     if start_image:
         raise UserError("HunyuanVideo is a text-to-video model and takes no start image. Use a Wan I2V model.")
     model = model or str(ASSETS / "toy-hunyuan")
-    if base_model is None and Path(model).expanduser().is_file():
-        raise UserError(f"--model {model} is only a transformer. Name the pipeline with its encoders as --base-model.")
-    folder, hub_id = sources.locate(base_model or model, "--base-model" if base_model else "--model")
-    index = sources.read_json(folder / "model_index.json")
-    if (index.get("transformer") or [None, None])[1] != "HunyuanVideoTransformer3DModel":
+    folder, hub_id, index = pipeline = sources.locate(model, base_model)
+    if not pipeline.transformers("HunyuanVideoTransformer3DModel"):
         raise UserError(
             f"{base_model or model} is a {index.get('_class_name')}, not a HunyuanVideo model. "
             "Pick another model, or the recipe for its family (recipes/wan_lora.py for Wan)."

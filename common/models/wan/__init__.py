@@ -19,7 +19,7 @@ def build(spec: WanSpec, cfg: ModelConfig, component: str = "transformer") -> Wa
     if flags:
         flags.check_sparsity()
         model.use_sparsity(flags.sparsity)
-    if not spec.hub_id or spec.transformers[component].parent != spec.folder:  # reading it starts no download
+    if not spec.is_on_hub(component):
         model.make_room(model.files())
         model.check_files()
     lora.make_trainable(model, cfg)

@@ -66,27 +66,18 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
     local = _local_transformers(model)
     if len(local) == 2 and base_model is None:
         base_model = _released_base(model, local["transformer"])
-    if base_model is None and Path(model).expanduser().is_file():
-        raise UserError(
-            f"--model {model} is only a transformer. Name its VAE and text encoder's pipeline as --base-model."
-        )
-    folder, hub_id = sources.locate(base_model or model, "--base-model" if base_model else "--model")
-    index = sources.read_json(folder / "model_index.json")
-    classes = {name: (index.get(name) or [None, None])[1] for name in ("transformer", "transformer_2")}
-    if "WanTransformer3DModel" not in classes.values():
+    folder, hub_id, index = pipeline = sources.locate(model, base_model)
+    if not (transformers := pipeline.transformers("WanTransformer3DModel")):
         raise UserError(
             f"{base_model or model} is a {index.get('_class_name')}, not a Wan text- or image-to-video model. "
             "Pick another model, or the recipe for its family (recipes/hunyuan_lora.py for HunyuanVideo)."
         )
-    transformers = {name: folder / name for name, found in classes.items() if found}
+    config = sources.read_json(next(iter(transformers.values())) / "config.json")
     if base_model:
         if not local:
             raise UserError(f"--model {model}: no such file. With --base-model, it names a local transformer.")
-        head_size = sources.read_json(next(iter(transformers.values())) / "config.json")["attention_head_dim"]
-        transformers = local
-        config = names.infer_config(weight_files.open_weights(local["transformer"], names.NAMING).shapes, head_size)
-    else:
-        config = sources.read_json(next(iter(transformers.values())) / "config.json")
+        transformers, shapes = local, weight_files.open_weights(local["transformer"], names.NAMING).shapes
+        config = names.infer_config(shapes, config["attention_head_dim"])
 
     vae = sources.read_json(folder / "vae" / "config.json")
     channels, scale = vae.get("z_dim", 16), vae.get("scale_factor_spatial", 8)
