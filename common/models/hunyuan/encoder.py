@@ -32,17 +32,14 @@ class Encoder:
     def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
         """`text` is Llama's reading of the caption inside the pipeline's template; `pooled` is CLIP's summary."""
         from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
-        from transformers import AutoTokenizer, CLIPTextModel, LlamaModel, PreTrainedTokenizerFast
+        from transformers import AutoTokenizer, CLIPTextModel, LlamaModel
 
         template, crop = DEFAULT_PROMPT_TEMPLATE["template"], DEFAULT_PROMPT_TEMPLATE["crop_start"]
-        folder = sources.fetch(self.spec, "tokenizer")
-        # The released folder names Llama 2's class, which transformers 5 builds in a way that drops Llama 3's spaces.
-        reader = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
-        llama_tokenizer = reader.from_pretrained(folder, padding_side="right")
+        llama_tokenizer = sources.load_tokenizer(self.spec)
         clip_tokenizer = AutoTokenizer.from_pretrained(sources.fetch(self.spec, "tokenizer_2"))
         if len(llama_tokenizer(template.format("")).input_ids) <= crop:
             raise UserError(
-                f"{folder} spells the prompt template in fewer than the {crop} tokens that "
+                f"{self.spec.folder / 'tokenizer'} spells the prompt template in fewer than the {crop} tokens that "
                 "the pipeline cuts off, so captions would lose their start. Use HunyuanVideo's own tokenizer."
             )
         llama = sources.load_whole(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))

@@ -38,9 +38,9 @@ class Encoder:
     @contextmanager
     def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
-        from transformers import AutoTokenizer, UMT5EncoderModel
+        from transformers import UMT5EncoderModel
 
-        tokenizer = AutoTokenizer.from_pretrained(sources.fetch(self.spec, "tokenizer"))
+        tokenizer = sources.load_tokenizer(self.spec)
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         # Files store the embedding table once. Some versions of transformers leave its second name unfilled.
         model = sources.load_whole(UMT5EncoderModel, self.spec, "text_encoder", dtype, ("encoder.embed_tokens.weight",))
