@@ -19,7 +19,8 @@ import yaml
 from reeltune.common import card, console
 from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.parallel import RanksDisagree
-from reeltune.common.run.config import flag
+from reeltune.common.run import usage
+from reeltune.common.run.config import TrainConfig, flag
 
 Config = TypeVar("Config")
 
@@ -46,6 +47,8 @@ def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
 
 def parse(config_class: type[Config], args: Sequence[str]) -> Config:
     """Flags override the file named by --config, which overrides the dataclass's defaults."""
+    if issubclass(config_class, TrainConfig) and {"-h", "--help"} & set(args):
+        usage.show(config_class)
     names = _flag_names(config_class)
     words = [word[2:].partition("=")[0].replace("-", "_") for word in args if word.startswith("--")]
     given = {word if word in names else word.removeprefix("no_") for word in words}
@@ -87,6 +90,8 @@ def _config_path(args: Sequence[str]) -> Path | None:
 def _read_config(path: Path, names: set[str]) -> dict[str, Any]:
     try:
         values = yaml.safe_load(path.read_text(encoding="utf-8-sig")) or {}
+    except FileNotFoundError:
+        raise UserError(f"--config {path}: no such file. Check the path.") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"--config {path} cannot be read as YAML: {error}") from None
     if not isinstance(values, dict):
@@ -97,8 +102,8 @@ def _read_config(path: Path, names: set[str]) -> dict[str, Any]:
     for name, value in values.items():
         if name not in names - {"config"}:
             close = difflib.get_close_matches(name, names - {"config"}, n=1)
-            way_out = f"Did you mean `{close[0]}`?" if close else "--help lists the flags."
-            raise UserError(f"--config {path} has the unknown key `{name}`. {way_out}")
+            way_out = f"Did you mean `{close[0]}`, or is" if close else "--help lists the flags. Is"
+            raise UserError(f"--config {path} has the unknown key `{name}`. {way_out} the file for another recipe?")
         if isinstance(value, dict):
             raise UserError(f"--config {path}: `{name}` must be a value or a list. Quote text that has a colon.")
     return values

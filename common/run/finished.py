@@ -24,7 +24,8 @@ def read_run(folder: Path, flag: str = "--run") -> Finished:
         settings = yaml.safe_load((root / "config.yaml").read_text(encoding="utf-8"))
         weights = folder / ("model" if settings["full"] else "lora")
     except (OSError, yaml.YAMLError, KeyError, TypeError):
-        raise UserError(f"{flag} {folder} is not a run folder: it has no readable config.yaml.") from None
+        way_out = f" Pass {folder.parent}." if (folder.parent / "config.yaml").is_file() else ""
+        raise UserError(f"{flag} {folder} is not a run folder: it has no readable config.yaml.{way_out}") from None
     if not weights.is_dir():
         raise UserError(f"{flag} {folder} has no {weights.name} folder yet. Let it reach its first save.")
     return Finished(settings, weights)

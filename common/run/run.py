@@ -100,8 +100,8 @@ class Run:
         frames in a step and in a sample. On a GPU the steps `rehearse`, which between them should update every role,
         first run on those clips and are discarded, so that a lack of memory shows at once.
         """
-        shapes = (None, None) if clips is None else (clips.largest_shape, clips.sample_shape)
-        self._placement.plan_memory(*shapes, cached_frames)
+        largest, sample = (None, None) if clips is None else (clips.largest_shape, clips.sample_shape)
+        self._placement.plan_memory(largest, sample, cached_frames)
         if self.cfg.dry_run:
             return
         self._begin()
@@ -185,6 +185,8 @@ class Run:
             attention.choose(cfg.attention, self.spec.config["attention_head_dim"], setup.dtype, self.world.device)
             self._placement = Placement(setup, cfg)
             console.say(f"{self.recipe}: {self._placement.describe()}")
+            if cfg.model and not cfg.data and "demo" not in self.spec.defaults:
+                console.warn(f"there is no --data, so {cfg.model} trains on the bundled demo of moving shapes")
             stack.enter_context(locked(self.folder, self.world))
             ours = identity.of(self.recipe, cfg, self.spec, self._inputs, self.world.dp_size)
             self._files = RunFolder(cfg, self.world, ours)

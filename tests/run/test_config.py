@@ -1,6 +1,7 @@
 import errno
+import re
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recipes import causal_forcing, dmd_distill, wan_lora
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.run import TrainConfig, cli, launch
@@ -138,3 +140,19 @@ def test_launch_leaves_a_bug_its_traceback(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["recipe.py"])
     with pytest.raises(ZeroDivisionError):
         launch(lambda cfg: 1 / 0, TrainConfig)
+
+
+def test_a_missing_file_is_called_missing(tmp_path):
+    with pytest.raises(UserError, match=r"absent.yaml: no such file"):
+        cli.parse(TrainConfig, ["--config", str(tmp_path / "absent.yaml")])
+
+
+@pytest.mark.parametrize("recipe", [wan_lora, dmd_distill, causal_forcing])
+def test_help_lists_each_flag_once_and_opens_with_the_model(recipe, capsys):
+    with pytest.raises(SystemExit) as stop:
+        cli.parse(recipe.Config, ["--lr", "1", "--help"])
+    text = capsys.readouterr().out
+    listed = re.findall(r"^\W --([\w-]+)", text, re.MULTILINE)
+    assert stop.value.code == 0 and listed[0] == "model" and "A diffusers folder" in text
+    assert sorted(listed) == sorted(f.name.replace("_", "-") for f in fields(recipe.Config) if f.name != "given")
+    assert "None)" not in text

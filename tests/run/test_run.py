@@ -13,6 +13,7 @@ from reeltune.common.errors import UserError
 from reeltune.common.models import lora_files, wan
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import Loss, Role, Run, TrainConfig, cli
+from reeltune.common.run.finished import read_run
 from tests import tiny
 from tests.launch import compare
 from tests.launch.matrix import HERE
@@ -160,6 +161,17 @@ def test_a_newer_format_is_refused(train, name):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
     with pytest.raises(UserError, match="newer reeltune"):
         train()
+
+
+def test_a_model_without_data_is_warned_about(wan_lora, tiny_wan, tmp_path, capsys):
+    for flags, warned in ((f"--model {tiny_wan} --height 32 --width 32 --frames 9", True), ("", False)):
+        wan_lora["main"](cli.parse(wan_lora["Config"], f"{flags} --dry-run --output {tmp_path}".split()))
+        assert ("there is no --data" in capsys.readouterr().err) == warned
+
+
+def test_a_runs_lora_folder_leads_to_the_run(train):
+    with pytest.raises(UserError, match=r"not a run folder.* Pass .*/run\.$"):
+        read_run(train() / "lora")
 
 
 def test_an_output_that_is_a_file(train, tmp_path):
