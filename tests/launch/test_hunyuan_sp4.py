@@ -23,16 +23,17 @@ def mixed_clips(path):
     return path
 
 
-def test_four_ranks_match_one_process(bench, tmp_path):
-    settings = yaml.safe_load(CONFIG.read_text())
-    assert (settings["sp_size"], settings["grad_accum"]) == (4, 4)  # as the bench passes them
-    own = " ".join(f"--{name} {settings[name]}" for name in ("frames", "rank", "alpha", "lr"))
-    recipe = Recipe(HUNYUAN_LORA, HUNYUAN, f"--config {CONFIG} {own} --eval-every 0", data=mixed_clips)
-    layout = Layout(CONFIGS / "fsdp2.yaml", 4, "FSDPModule", 4, 4)
+SETTINGS = yaml.safe_load(CONFIG.read_text())
+OWN = " ".join(f"--{name} {SETTINGS[name]}" for name in ("frames", "rank", "alpha", "lr"))
+RECIPE = Recipe(HUNYUAN_LORA, HUNYUAN, f"--config {CONFIG} {OWN} --eval-every 0", data=mixed_clips)
+LAYOUT = Layout(CONFIGS / "fsdp2.yaml", 4, "FSDPModule", 4, 4)
 
-    launch = bench.launch(recipe, tmp_path, layout, sp=4).succeed()
+
+def test_four_ranks_match_one_process(bench, tmp_path):
+    assert (SETTINGS["sp_size"], SETTINGS["grad_accum"]) == (4, 4)  # as the bench passes them
+    launch = bench.launch(RECIPE, tmp_path, LAYOUT, sp=4).succeed()
     buckets = json.loads((tmp_path / "data_report.json").read_text())["buckets"]
     assert buckets == {"129x48x48": 2, "125x48x48": 2, "1x48x48": 1}  # an epoch, our three steps, visits each once
-    compare.assert_layout(launch.held, layout, 4, full=False)
-    compare.assert_same_training(tmp_path, bench.reference(recipe))
+    compare.assert_layout(launch.held, LAYOUT, 4, full=False)
+    compare.assert_same_training(tmp_path, bench.reference(RECIPE))
     assert all(0 < line["grad_norm"] < 100 for line in compare.metrics(tmp_path))
