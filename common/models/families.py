@@ -25,4 +25,5 @@ def of(model: str | None, base_model: str | None = None) -> ModuleType:
     for class_name, family in _BY_CLASS.items():
         if pipeline.transformers(class_name):
             return named(family)
-    raise UserError(f"{name} is a {pipeline.index.get('_class_name')}. Use a Wan 2.1, Wan 2.2 or HunyuanVideo model.")
+    kind = pipeline.model_index.get("_class_name")
+    raise UserError(f"{name} is a {kind}. Use a Wan 2.1, Wan 2.2 or HunyuanVideo model.")

@@ -21,13 +21,12 @@ _AGAIN = "Copy or download it again; in a Git clone, run `git lfs pull`."
 class Pipeline(NamedTuple):
     folder: Path
     hub_id: str | None
-    index: dict[str, Any]
-    """Its model_index.json."""
+    model_index: dict[str, Any]
 
     def transformers(self, class_name: str) -> dict[str, Path]:
         """The folders of its transformers of that class, by component."""
         names = ("transformer", "transformer_2")
-        return {name: self.folder / name for name in names if class_name in (self.index.get(name) or ())}
+        return {name: self.folder / name for name in names if class_name in (self.model_index.get(name) or ())}
 
 
 def locate(model: str, base_model: str | None) -> Pipeline:

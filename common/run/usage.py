@@ -34,7 +34,8 @@ def show(config_class: type) -> None:
 
 
 def _only_own_flags(cls: Any, owners: dict[str, Any]) -> type:
-    types, changed = get_type_hints(cls, include_extras=True), []
+    types = get_type_hints(cls, include_extras=True)
+    changed: list[Any] = []
     for flag in fields(cls):
         if owners[flag.name] is not cls:
             changed.append((flag.name, Suppress[object], field(default=None, kw_only=True)))
