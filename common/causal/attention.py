@@ -1,11 +1,13 @@
 """Block-causal attention without a mask: a few dense calls, joined by their log-sum-exps.
 
-Tokens lie in runs. Each run sees itself and the shared runs before it. All runs that see the same shared keys go
-into one call of the dense kernel, so no pair is computed only to be masked, and nothing is compiled. The backward
-pass hands each call the joined output and log-sum-exp, which makes its gradients exact.
+Tokens lie in runs. Each run sees itself and the shared runs before it. Runs of one length attend to themselves as one
+batch, and all runs that see the same earlier keys go into one call of the dense kernel. So no pair is computed only to
+be masked, and no mask is compiled. The backward pass hands each call the joined output and log-sum-exp, which makes
+its gradients exact.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reeltune.common.attention import Dense
+from reeltune.kernels.join_attention import join_attention_
 
 aten = torch.ops.aten
 History = Callable[[], tuple[Tensor, Tensor]]
-Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
+Backward = Callable[..., Sequence[Tensor]]
 
 
 class Run(NamedTuple):
@@ -27,95 +30,132 @@ class Run(NamedTuple):
     """Makes constant keys and values that this run sees too. They are made again for the backward pass, not kept."""
 
 
-class _Call(NamedTuple):
+class _Own(NamedTuple):
+    """Neighbouring runs of one length, each on its own keys."""
+
+    rows: slice
+    tokens: int
+
+    def batched(self, x: Tensor) -> Tensor:
+        return x[:, self.rows].reshape(-1, self.tokens, *x.shape[2:])
+
+
+class _Earlier(NamedTuple):
     rows: slice
     """The queries."""
-    keys: int | History | None
-    """So many of the shared keys, or a history, or the rows' own keys."""
-    joins: bool = False
-    """Whether an earlier call served these rows too."""
+    keys: int | History
+    """So many of the shared keys, or a history."""
 
 
 def block_causal(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run], dense: Dense) -> Tensor:
     """Tensors are [batch, tokens, heads, head size]."""
+    own: list[_Own] = []
+    start = 0
+    for tokens, alike in groupby(run.tokens for run in runs):
+        own.append(_Own(slice(start, start := start + tokens * len(list(alike))), tokens))
+
     shared: list[slice] = []
-    calls: list[_Call] = []
-    own: list[_Call] = []
+    earlier: list[_Earlier] = []
     start = seen = 0
     for tokens, is_shared, history in runs:
         rows = slice(start, start := start + tokens)
         assert history is None or not (seen or is_shared), "a history takes the place of shared runs"
-        if is_shared:
+        if earlier and earlier[-1].keys == seen:
+            earlier[-1] = _Earlier(slice(earlier[-1].rows.start, rows.stop), seen)
+        elif history or seen:
+            earlier.append(_Earlier(rows, history or seen))
+        if is_shared and rows.stop < q.shape[1]:  # nothing sees the last run
             shared.append(rows)
-            calls.append(_Call(rows, seen := seen + tokens))
-            continue
-        if seen:
-            calls[-1] = _Call(slice(calls[-1].rows.start, rows.stop), seen)
-        elif history:
-            calls.append(_Call(rows, history))
-        own.append(_Call(rows, None, joins=bool(seen or history)))
-    return _BlockCausal.apply(q, k, v, shared, calls + own, dense)
+            seen += tokens
+    return _BlockCausal.apply(q, k, v, own, earlier, shared, dense)
 
 
 class _BlockCausal(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, shared: list[slice], calls: list[_Call], dense: Dense
-    ) -> Tensor:
-        out = q.new_empty(q.shape)
-        lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-        ctx.shared, ctx.calls, ctx.backwards = shared, calls, []
-        for (rows, _, joins), keys, values in _operands(k, v, shared, calls):
-            part, part_lse, backward = _attend(dense, *map(_heads_first, (q[:, rows], keys, values)))
-            part, part_lse = part.transpose(1, 2), part_lse.transpose(1, 2)
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, own: list[_Own], earlier: list[_Earlier], shared: list[slice],
+        dense: Dense,
+    ) -> Tensor:  # fmt: skip
+        outs, lses, own_backwards = zip(*(_call(dense, *map(call.batched, (q, k, v))) for call in own), strict=True)
+        out, lse = _unbatched(outs, len(q)), _unbatched(lses, len(q))
+        del outs
+        ctx.own, ctx.earlier, ctx.shared = list(zip(own, own_backwards, strict=True)), earlier, shared
+        ctx.backwards = []
+        for (rows, _), (keys, values) in zip(earlier, _operands(k, v, shared, earlier), strict=True):
+            part, part_lse, backward = _call(dense, q[:, rows], keys, values)
+            join_attention_(out[:, rows], lse[:, rows], part, part_lse)
             ctx.backwards.append(backward)
-            if joins:
-                share = torch.sigmoid(part_lse - lse[:, rows])[..., None]
-                torch.addcmul(part * share, out[:, rows], 1 - share, out=out[:, rows])
-                lse[:, rows] = torch.logaddexp(lse[:, rows], part_lse)
-            else:
-                out[:, rows], lse[:, rows] = part, part_lse
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        dq, dk, dv = (q.new_empty(q.shape) for _ in range(3))
-        sizes = [rows.stop - rows.start for rows in ctx.shared]
-        sums = [lse.new_zeros(len(q), sum(sizes), *q.shape[2:]) for _ in range(2)]  # bf16 would round at each call
-        operands = _operands(k, v, ctx.shared, ctx.calls)
-        for ((rows, source, joins), keys, values), backward in zip(operands, ctx.backwards, strict=True):
-            tensors = map(_heads_first, (d_out[:, rows], q[:, rows], keys, values, out[:, rows]))
-            part, *parts = (x.transpose(1, 2) for x in backward(*tensors, lse[:, rows].transpose(1, 2).contiguous()))
-            if joins:
-                dq[:, rows].add_(part)
-            else:
-                dq[:, rows] = part
-            if source is None:
-                dk[:, rows], dv[:, rows] = parts
-            elif isinstance(source, int):
+        grads = zip(*(back(*map(call.batched, (d_out, q, k, v, out, lse))) for call, back in ctx.own), strict=True)
+        dq, dk, dv = [_unbatched(parts, len(q)) for parts in grads]
+        sums = _PairwiseSum(), _PairwiseSum()
+        operands = _operands(k, v, ctx.shared, ctx.earlier)
+        for (rows, source), keys_values, backward in zip(ctx.earlier, operands, ctx.backwards, strict=True):
+            part, *parts = backward(d_out[:, rows], q[:, rows], *keys_values, out[:, rows], lse[:, rows])
+            dq[:, rows].add_(part)
+            if isinstance(source, int):
                 for total, grad in zip(sums, parts, strict=True):
-                    total[:, :source].add_(grad)
-        for grad, total in zip((dk, dv), sums, strict=True):
-            for rows, piece in zip(ctx.shared, total.split(sizes, 1) if sizes else (), strict=True):
-                grad[:, rows] = piece
-        return dq, dk, dv, None, None, None
+                    total.add(grad)
+        if sizes := [rows.stop - rows.start for rows in ctx.shared]:
+            for grad, total in zip((dk, dv), sums, strict=True):
+                for rows, piece in zip(ctx.shared, total.result().split(sizes, 1), strict=True):
+                    grad[:, rows].add_(piece)
+        return dq, dk, dv, None, None, None, None
 
 
-def _operands(k: Tensor, v: Tensor, shared: list[slice], calls: list[_Call]) -> Iterator[tuple[_Call, Tensor, Tensor]]:
+class _PairwiseSum:
+    """Of gradients for ever more of the first tokens, in place.
+
+    A running sum in bf16 would be rounded once for each term, and one in fp32 moves three times the bytes.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._partial: list[Tensor] = []
+
+    def add(self, term: Tensor) -> None:
+        self._count += 1
+        self._partial.append(term)
+        self._fold(self._count.bit_count())
+
+    def result(self) -> Tensor:
+        self._fold(1)
+        return self._partial[0]
+
+    def _fold(self, left: int) -> None:
+        while len(self._partial) > left:
+            shorter = self._partial.pop(-2)
+            self._partial[-1][:, : shorter.shape[1]].add_(shorter)
+
+
+def _operands(k: Tensor, v: Tensor, shared: list[slice], calls: list[_Earlier]) -> Iterator[Sequence[Tensor]]:
     past = [torch.cat([x[:, rows] for rows in shared], 1) for x in (k, v) if shared]
-    for call in calls:
-        if call.keys is None:
-            yield call, k[:, call.rows], v[:, call.rows]
-        elif isinstance(call.keys, int):
-            yield call, past[0][:, : call.keys], past[1][:, : call.keys]
-        else:
-            yield call, *call.keys()
+    for _, keys in calls:
+        yield [x[:, :keys] for x in past] if isinstance(keys, int) else keys()
 
 
-def _heads_first(x: Tensor) -> Tensor:
-    return x.contiguous().transpose(1, 2)  # with a batch of one, a slice of tokens is contiguous already
+def _unbatched(parts: Sequence[Tensor], batch: int) -> Tensor:
+    whole = [part.reshape(batch, -1, *part.shape[2:]) for part in parts]
+    return (whole[0] if len(whole) == 1 else torch.cat(whole, 1)).contiguous()
+
+
+def _call(dense: Dense, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Backward]:
+    """`_attend` with tokens before heads."""
+
+    def heads_first(*tensors: Tensor) -> list[Tensor]:
+        return [x.contiguous().transpose(1, 2) for x in tensors]  # in a batch of one, a slice is contiguous already
+
+    def tokens_first(*saved: Tensor) -> list[Tensor]:
+        grads = backward(*heads_first(*saved[:5]), saved[5].transpose(1, 2).contiguous())
+        return [grad.transpose(1, 2) for grad in grads]
+
+    out, lse, backward = _attend(dense, *heads_first(q, k, v))
+    return out.transpose(1, 2), lse.transpose(1, 2), tokens_first
 
 
 def _attend(dense: Dense, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Backward]:

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from reeltune.common.attention import Dense
 from reeltune.common.causal.attention import Run, block_causal
+from reeltune.kernels.join_attention import join_attention_, join_attention_twin_
 from tests.causal.helpers import distance, masked_attention, noise
 
 
@@ -21,7 +22,7 @@ def oracle(runs):
     return lambda q, k, v: masked_attention(q, k, v, sees.to(q.device))
 
 
-@given(st.lists(st.builds(Run, st.integers(1, 9), st.booleans(), st.none()), min_size=1, max_size=7), st.integers(1, 2))
+@given(st.lists(st.builds(Run, st.sampled_from([1, 4, 9]), st.booleans(), st.none()), min_size=1), st.integers(1, 2))
 def test_any_runs_equal_a_mask(runs, batch):
     tensors = noise(4, batch, sum(run.tokens for run in runs), 2, 8).double() * 2
     ours = both_directions(lambda *qkv: block_causal(*qkv, runs, Dense()), tensors)
@@ -42,6 +43,14 @@ def test_a_history_is_seen_by_its_run_alone():
         torch.testing.assert_close(mine, theirs, rtol=1e-9, atol=1e-9)
 
 
+def test_in_bf16_the_gradients_of_many_blocks_are_as_exact_as_one_masked_call():
+    runs, tensors = [Run(8, False), Run(8, True)] * 48, noise(4, 1, 768, 2, 16).bfloat16()
+    true = both_directions(oracle(runs), tensors.double())
+    ours = both_directions(lambda *qkv: block_causal(*qkv, runs, Dense()), tensors)
+    for mine, plain, exact in zip(ours, both_directions(oracle(runs), tensors), true, strict=True):
+        assert distance(mine, exact) <= 1.2 * distance(plain, exact)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("scale", [1, 8])
 @pytest.mark.parametrize("batch", [1, 2])
@@ -55,3 +64,15 @@ def test_each_kernel_is_as_exact_as_its_own_masked_form(backend, dtype, batch, s
     ours = both_directions(lambda *qkv: block_causal(*qkv, runs, Dense(backend)), tensors)
     for mine, plain, exact in zip(ours, both_directions(oracle(runs), tensors), true, strict=True):
         assert distance(mine, exact) <= max(2 * distance(plain, exact), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "size"), [(12, 128), (3, 24)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_fused_join_equals_its_twin(heads, size, dtype):
+    out, part = noise(2, 80, heads, size).to("cuda", dtype), noise(2, 67, heads, size).to("cuda", dtype)
+    lse, part_lse = 40 * noise(2, 80, heads).cuda(), 40 * noise(2, heads, 67).cuda().transpose(1, 2)
+    ours, theirs = (out, lse), (out.clone(), lse.clone())
+    for join, tensors in ((join_attention_, ours), (join_attention_twin_, theirs)):
+        join(*(x[:, 5:72] for x in tensors), part, part_lse)
+    torch.testing.assert_close(ours, theirs)
