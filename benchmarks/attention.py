@@ -113,9 +113,14 @@ def teacher_forcing(cfg: Config) -> dict[str, float]:
     if not difference < 0.02:
         raise SystemExit(f"Our result differs from FlexAttention's by {difference:.3g}, so the times do not compare.")
     rounds = [{name: milliseconds(work) for name, work in contenders.items()} for _ in range(cfg.rounds)]
-    ours_ms, flex_ms = (statistics.median(times[name] for times in rounds) for name in contenders)
-    speedups = {"speedup_over_flex": flex_ms / ours_ms, "target": causal_attention.TARGET, "difference": difference}
-    return {"teacher_forcing_blocks": cfg.blocks, "ours_ms": ours_ms, "flex_ms": flex_ms, **speedups}
+    times = {name: statistics.median(times[name] for times in rounds) for name in contenders}
+    return {
+        "teacher_forcing_blocks": cfg.blocks,
+        "difference": difference,
+        **{f"{name}_ms": time for name, time in times.items()},
+        "speedup_over_flex": times["flex"] / times["ours"],
+        "target": causal_attention.TARGET,
+    }
 
 
 def main(cfg: Config) -> None:

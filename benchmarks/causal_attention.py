@@ -2,6 +2,9 @@
 
 Both get a whole clean and a whole noisy copy, each in its own order, and their results are compared. FlexAttention's
 tensors are padded to its tile size for free. benchmarks/attention.py runs this.
+
+Two more rows do other work. `as_trained` leaves out the last clean block, which nothing reads, as the recipe does.
+`dense` is one unmasked call on as many pairs of tokens, and so the least that any split into dense calls can take.
 """
 
 import math
@@ -60,7 +63,11 @@ def contenders(
     *flex_qkv, flex_dout = F.pad(inputs[:, :, order], (0, 0, 0, 0, 0, padded - tokens)).transpose(2, 3)
     dense = attention.choose("auto", inputs.shape[-1], inputs.dtype, device)
     runs = [Run(size, shared=False), Run(size, shared=True)] * blocks
+    *trained_qkv, trained_dout = inputs[:, :, :-size]
+    *dense_qkv, dense_dout = inputs[:, :, : round(size * math.sqrt(blocks * (blocks + 1)))]
     return {
         "ours": (partial(block_causal, runs=runs, dense=dense), qkv, dout),
+        "as_trained": (partial(block_causal, runs=runs[:-1], dense=dense), trained_qkv, trained_dout),
+        "dense": (dense, dense_qkv, dense_dout),
         "flex": (flex, flex_qkv, flex_dout),
     }, lambda x: x.transpose(1, 2)[:, order.argsort()]
