@@ -1,17 +1,13 @@
 """Sampling a causal model, for as long as its script lasts."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from queue import SimpleQueue
-from threading import Semaphore
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reeltune.common import card, data
+from reeltune.common import card
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.fixed import FixedRollout
 from reeltune.common.data.script import Script
@@ -107,38 +103,6 @@ class Sampler(wan.Sampler):
     def decode(self, latents: Tensor) -> Tensor:
         blocks = latents.reshape(1, *latents.shape[-4:]).split(self.streaming.blocks.frames, 2)
         return torch.cat([frames[0].cpu() for frames in self.frames(blocks)])
-
-
-def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
-    """Write uint8 [frames, height, width, 3] chunks as they come. A thread encodes them, so the GPU never waits."""
-    waiting: SimpleQueue[tuple[Tensor, torch.cuda.Event | None] | Exception | None] = SimpleQueue()
-    room = Semaphore(2)
-
-    def arrivals() -> Iterator[Tensor]:
-        while (item := waiting.get()) is not None:
-            room.release()
-            if isinstance(item, Exception):
-                raise item
-            if item[1] is not None:
-                item[1].synchronize()
-            yield item[0]
-
-    with ThreadPoolExecutor(1) as pool:
-        writer = pool.submit(data.write_video, path, arrivals(), fps, quick=True)
-        try:
-            writer.add_done_callback(lambda _: room.release())
-            for chunk in chunks:
-                room.acquire()
-                if writer.done():
-                    break
-                on_host = chunk.to("cpu", non_blocking=True)
-                waiting.put((on_host, torch.cuda.current_stream().record_event() if chunk.is_cuda else None))
-        except Exception as error:
-            waiting.put(error)  # the path stays as it was, whereas Ctrl-C keeps the frames so far
-            raise
-        finally:
-            waiting.put(None)
-        writer.result()
 
 
 def _noises(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Iterator[Tensor]:

@@ -70,8 +70,8 @@ def test_samples_are_longer_than_the_clips_and_come_from_live_and_averaged_weigh
 def test_generate_streams_what_the_run_sampled(teacher, tmp_path, monkeypatch):
     prompt, *then = (teacher / "samples/step-000002/00.txt").read_text().splitlines()
     words = ["--prompt", prompt, *(["--then", *then] if then else [])]
-    write = sampler.data.write_video
-    monkeypatch.setattr(sampler.data, "write_video", lambda *args, quick: write(*args))  # compressed as samples are
+    write = generate.data.write_video
+    monkeypatch.setattr(generate.data, "write_video", lambda *args, quick: write(*args))  # compressed as samples are
     ours = stream(tmp_path / "out.mp4", f"--run {teacher} --frames 37", *words)
     assert np.abs(ours.astype(int) - frames(teacher / "samples/step-000002/00.mp4")).mean() < 0.1
 
@@ -94,19 +94,6 @@ def test_frames_are_written_as_they_come_and_a_later_prompt_changes_only_later_f
         generate.main(cli.parse(generate.Config, words))
     assert events[:10] == ["block", 5, "block", 8, "block", 8, "block", 8, "block", 5] and len(videos[1]) == 37
     assert torch.equal(videos[0][:21], videos[1][:21]) and not torch.equal(videos[0][21:29], videos[1][21:29])
-
-
-def test_an_interrupted_stream_keeps_its_frames_and_a_failed_one_keeps_the_old_file(tmp_path):
-    def chunks(error):
-        yield from torch.zeros(2, 3, 16, 16, 3, dtype=torch.uint8)
-        raise error
-
-    for error in (KeyboardInterrupt, ValueError):
-        with pytest.raises(error):
-            sampler.write_stream(tmp_path / "out.mp4", chunks(error), 16)
-        assert len(frames(tmp_path / "out.mp4")) == 6 and len(list(tmp_path.iterdir())) == 1
-    with pytest.raises(OSError):
-        sampler.write_stream(tmp_path / "out.mp4/below.mp4", torch.zeros(9, 3, 16, 16, 3, dtype=torch.uint8), 16)
 
 
 @pytest.mark.parametrize("middle", ["ode --ode-clips 1", "consistency --full"])
