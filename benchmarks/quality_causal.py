@@ -36,14 +36,18 @@ EVERY_STAGE = "--full --batch-size 128 --sample-every 0 --eval-every 0 --save-ev
 TEACHING = "--shift 5 --caption-dropout 0.1 --betas 0.9 0.98 --max-grad-norm 0.1 --warmup-steps 30"
 COURSE = {
     # A few hundred steps keep the shape in its place. It takes thousands, at a high rate, to keep its speed.
-    "start": (None, f"{TEACHING} --steps 3000 --lr 5e-3 --lr-schedule constant"),
-    "teacher": ("start", f"{TEACHING} --steps 2000 --lr 4e-3"),
+    "start": (None, f"{TEACHING} --steps 3097 --lr 5e-3 --lr-schedule constant"),
+    "teacher": ("start", f"{TEACHING} --steps 2800 --lr 4e-3"),
     "without-recycling": ("teacher", f"{TEACHING} --steps 300 --lr 5e-4"),
     "with-recycling": ("teacher", f"{TEACHING} --steps 300 --lr 5e-4 --error-recycling --error-buckets 10"),
     "consistency": ("teacher", "--stage consistency --steps 400"),
-    "student": ("consistency", "--stage dmd --steps 100"),
+    "student": ("consistency", "--stage dmd --steps 100 --batch-size 64 --critic-lr 5e-4"),
 }
 """Each run's --init and flags."""
+
+TWO_BLOCKS = Window(2 * BLOCK)
+"""The default window has three, and the toy takes the oldest for the start of an unbroken clip. Beyond the training
+length it no longer is, and the speed wanders. So long streams are judged under both."""
 
 Row = tuple[str, object, str, bool]
 """What is measured, the figure, any target, and whether it is met."""
@@ -165,24 +169,28 @@ def keeps(prompts: Sequence[clips.Prompt], videos: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Measured:
+    """Of streams four times as long as a training clip."""
+
     short: Score
+    """Their first 33 frames."""
+    last: Score
     kept: float
     continuous: Continuity
     continuous_throughout: Continuity
-    last_sharpness: float
 
     @classmethod
     def of(cls, stream: Streamer, prompts: list[clips.Prompt], window: Window | None = None) -> "Measured":
         videos = stream([[prompt] for prompt in prompts], 4 * BLOCKS, window)
-        short, last = videos[:, : clips.FRAMES], scored(prompts, videos[:, -clips.FRAMES :])
-        kept = keeps(prompts, videos).float().mean().item()
-        return cls(scored(prompts, short), kept, continuous(short), continuous(videos), last.sharpness)
+        short, last, kept = videos[:, : clips.FRAMES], videos[:, -clips.FRAMES :], keeps(prompts, videos).float().mean()
+        return cls(scored(prompts, short), scored(prompts, last), kept.item(), continuous(short), continuous(videos))
 
     @property
     def drift(self) -> str:
+        first, last = (score.free_choices()["speed"] for score in (self.short, self.last))
         return (
             f"{self.kept:.0%} keep colour and shape; continuous at all 11 boundaries: {self.continuous_throughout}; "
-            f"sharpness goes from {self.short.sharpness:.2f} to {self.last_sharpness:.2f}"
+            f"speed ends {(last - first).abs().mean():.2f} pixels a frame from its start; "
+            f"sharpness goes from {self.short.sharpness:.2f} to {self.last.sharpness:.2f}"
         )
 
 
@@ -194,18 +202,20 @@ def switches(stream: Streamer, prompts: list[clips.Prompt]) -> float:
     return (keeps(prompts, videos[:, :cut]) & keeps(others, videos[:, cut + 4 :])).float().mean().item()
 
 
-def judged(name: str, stream: Streamer, prompts: list[clips.Prompt]) -> Iterator[Row]:
-    def at_least(what: str, share: float) -> Row:
-        return f"{name}, {what}", f"{share:.0%}", "at least 80%", share >= 0.8
+def judged(name: str, stream: Streamer, prompts: list[clips.Prompt], targets: bool) -> Iterator[Row]:
+    def at_least(what: str, figure: object, share: float) -> Row:
+        return f"{name}, {what}", figure, "at least 80%" * targets, share >= 0.8 or not targets
 
     found = Measured.of(stream, prompts)
-    yield f"{name}, prompts", found.short, "at least 80%", found.short.follows >= 0.8
-    yield at_least("colour and shape over 4 times the length", found.kept)
-    yield f"{name}, continuous across blocks", found.continuous, "at least 80%", found.continuous.both >= 0.8
-    blind = continuous(stream([[prompt] for prompt in prompts], BLOCKS, Window(BLOCK)))
-    yield f"{name}, continuous with the cache emptied", blind, "under 20%", blind.position < 0.2
-    yield at_least("prompt switch", switches(stream, prompts))
+    yield at_least("prompts", found.short, found.short.follows)
+    yield at_least("continuous across blocks", found.continuous, found.continuous.both)
+    if targets:
+        blind = continuous(stream([[prompt] for prompt in prompts], BLOCKS, Window(BLOCK)))
+        yield f"{name}, continuous with the cache emptied", blind, "under 20%", blind.position < 0.2
+        yield at_least("colour and shape over 4 times the length", f"{found.kept:.0%}", found.kept)
+        yield at_least("prompt switch", f"{(share := switches(stream, prompts)):.0%}", share)
     yield f"{name}, drift", found.drift, "", True
+    yield f"{name}, drift with a window of two blocks", Measured.of(stream, prompts, TWO_BLOCKS).drift, "", True
 
 
 def train(bench: Any, name: str) -> Path:
@@ -218,17 +228,10 @@ def train(bench: Any, name: str) -> Path:
     return bench.train(f"causal-{name}", "causal_forcing", bench.wan, *f"{EVERY_STAGE} {flags}".split(), *paths)
 
 
-def rows(name: str, run: Path, bench: Any) -> Iterator[Row]:
-    if name in ("teacher", "student"):
-        yield from judged(name, Streamer(run, bench.device), bench.known)
-    elif name != "start":
-        found = Measured.of(Streamer(run, bench.device), bench.known)
-        yield name, f"{found.short}; continuous across blocks: {found.continuous}", "", True
-        yield f"{name}, drift", found.drift, "", True
-
-
 def causal(bench: Any) -> Iterator[Row]:
     whole = score.sample(score.open_pipeline(bench.wan).to(bench.device), bench.known)
     yield "the bidirectional toy, continuous at the same frames", continuous(torch.stack(list(whole))), "", True
     for name in COURSE:
-        yield from rows(name, train(bench, name), bench)
+        run = train(bench, name)
+        if name != "start":
+            yield from judged(name, Streamer(run, bench.device), bench.known, targets=name in ("teacher", "student"))
