@@ -111,7 +111,7 @@ class _BlockCausal(torch.autograd.Function):
 class _PairwiseSum:
     """Of gradients for ever more of the first tokens, in place.
 
-    A running sum in bf16 would be rounded once for each term, and one in fp32 moves three times the bytes.
+    A running sum in bf16 would be rounded once for each term, and one in fp32 moves twice the bytes.
     """
 
     def __init__(self) -> None:
