@@ -15,7 +15,7 @@ from reeltune.common.models import sources, weight_files
 from reeltune.common.models.layers import Adapters
 from reeltune.common.models.names import Naming
 from reeltune.common.models.spec import Spec, Tensors
-from reeltune.common.parallel import SequenceGroup
+from reeltune.common.sequence import SequenceGroup
 
 if TYPE_CHECKING:
     _Module = nn.Module

@@ -18,7 +18,7 @@ from reeltune.common import memory
 from reeltune.common.attention import Dense
 from reeltune.common.models.feed_forward import feed_forward
 from reeltune.common.models.layers import Adapters, linear, linears
-from reeltune.common.parallel import SequenceGroup
+from reeltune.common.sequence import SequenceGroup
 from reeltune.kernels.gate_residual import gate_residual
 from reeltune.kernels.norm_modulate import norm_modulate
 from reeltune.kernels.qk_norm_rope import qk_norm_rope

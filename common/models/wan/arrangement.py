@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from torch import Tensor
 
 from reeltune.common.attention import Attention, Dense
-from reeltune.common.parallel import SequenceGroup
+from reeltune.common.sequence import SequenceGroup
 
 
 class Arrangement:

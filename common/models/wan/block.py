@@ -12,7 +12,7 @@ from reeltune.common import memory
 from reeltune.common.attention import Attention, Dense, Grid
 from reeltune.common.models.feed_forward import feed_forward
 from reeltune.common.models.layers import Adapters, linear, linears
-from reeltune.common.parallel import SequenceGroup
+from reeltune.common.sequence import SequenceGroup
 from reeltune.common.sparse import Sparse
 from reeltune.kernels.gate_residual import gate_residual
 from reeltune.kernels.norm_modulate import norm_modulate
