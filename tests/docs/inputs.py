@@ -14,15 +14,15 @@ from tests.configs import hub
 
 SIZE, FRAMES = 32, 21
 PLACEHOLDERS = {"MODEL": hub.WAN_1_3B, "ROW": "lora"}
+_HINTS = json.dumps({"height": SIZE, "width": SIZE, "frames": FRAMES, "sample_steps": 2})
 
 
 def write_hub(cache):
     """Every Wan has the same text encoder and, but for the 5B, the same VAE, as the released ones do."""
-    hints = {"height": SIZE, "width": SIZE, "frames": FRAMES, "sample_steps": 2}
     for name, variant in hub.VARIANTS.items():
         folder = hub.snapshot(cache, name)
         tiny_hunyuan.hunyuan_folder(folder) if variant == "hunyuan" else tiny.wan_folder(folder, variant)
-        (folder / "reeltune.json").write_text(json.dumps(hints))
+        (folder / "reeltune.json").write_text(_HINTS)
 
 
 def write_files(folder, cache):
@@ -30,6 +30,7 @@ def write_files(folder, cache):
         tiny.clip_folder(folder / name, count=2, frames=FRAMES, size=SIZE)
     tiny_control.control_clips(folder, count=2, frames=FRAMES, size=SIZE)
     tiny_control.control_folder(folder / "fun-control")
+    (folder / "fun-control" / "base" / "reeltune.json").write_text(_HINTS)
     scenes.unequal(folder / "scenes", SIZE)
     shutil.copy(folder / "clip0.mp4", folder / "pose.mp4")
     (folder / "stills").mkdir()
