@@ -33,6 +33,10 @@ from toy.score import Score
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 LARGE = {"frames": 49, "size": 128}  # 13 x 8 x 8 tokens: 16 tiles
+LARGE_FINE_TUNE = (
+    "--full --steps 5000 --batch-size 48 --lr 3e-3 --warmup-steps 30 --betas 0.9 0.98 --timestep-sampling logit-normal "
+    "--shift 4 --sample-every 0 --eval-every 0 --save-every 0"
+)
 
 
 class Line(NamedTuple):
@@ -153,8 +157,7 @@ def large_fine_tune(bench: Bench, name: str, *flags: str) -> Score:
     folder, frames, size = bench.folder / "large-clips", LARGE["frames"], LARGE["size"]
     if not folder.exists():
         make.write_demo(folder, **LARGE)
-    shared = f"--frames {frames} --height {size} --width {size} --steps 400 --batch-size 16 --lr 3e-3"
-    shared += " --sample-every 0 --eval-every 0 --save-every 400"
+    shared = f"--frames {frames} --height {size} --width {size} {LARGE_FINE_TUNE}"
     run = bench.train(name, "wan_lora", bench.wan, f"--data={folder}", *shared.split(), *flags)
     return bench.ours(run, bench.concept, **LARGE)
 
