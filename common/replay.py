@@ -86,7 +86,7 @@ def worthwhile(tokens: int, block_weights: int, activations: int, gradients: int
 
     Recordings keep their memory, so there must be room for a plain pass beside them.
     """
-    return tokens * block_weights <= MOST_WORK and 2.25 * activations + 2 * gradients <= budget
+    return tokens * block_weights <= MOST_WORK and 2.25 * activations + 3 * gradients <= budget
 
 
 class _Recording(nn.Module):

@@ -133,6 +133,16 @@ def test_a_hook_on_a_block_is_never_skipped(pair):
     assert not model.replays.recordings
 
 
+def test_a_ramp_is_recorded_only_at_its_end(pair):
+    model = pair("cpu", sparsity=0.8)[0]
+    for model.sparsity in (0.1, 0.1, 0.5, 0.5):
+        call(model, 0)
+    assert not model.replays.recordings
+    for model.sparsity in (0.8, 0.8):
+        call(model, 0)
+    assert len(model.replays.recordings) == 1
+
+
 def test_only_small_batches_with_room_to_spare_are_recorded():
     still, clip, block = 1560, 32760, 46_000_000
     assert replay.worthwhile(still, block, 4 * card.GIB, 0, 16 * card.GIB)

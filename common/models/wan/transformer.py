@@ -36,6 +36,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     replayable = True
 
     spec: WanSpec
+    _final_sparsity: float | None = None
     # diffusers' layers, which it leaves untyped
     blocks: Any
     condition_embedder: Any
@@ -73,7 +74,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             self.add_gates()
         elif self.gated:
             raise _needs_sparsity()
-        self.sparsity = sparsity
+        self.sparsity = self._final_sparsity = sparsity
 
     def make_room(self, names: Iterable[str]) -> None:
         if any(GATE in name for name in names):
@@ -130,7 +131,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             attention = attention or (self.dense(x.device) if self.sparsity is None else Sparse(self.sparsity))
             blocks = partial(self._run_blocks, attention, grid, text_runs, adapters)
             inputs = x, block_time, text, image, self.sequence.split(angles, 0), text_bias
-            if self.replays and (kind := _kind(attention, grid, x.device)):
+            if self.replays and (kind := self._kind(attention, grid, x.device)):
                 x = self.replays(blocks, (kind, grid, tuple(text_runs), tuple(adapters)), *inputs)
             else:
                 x = blocks(*inputs)
@@ -143,6 +144,14 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     def angles(self, grid: Grid, device: torch.device, times: tuple[int, ...] | None = None) -> Tensor:
         """RoPE's table for a grid whose frames are at `times`."""
         return rope.table(grid, (self.rope.t_dim, self.rope.h_dim, self.rope.w_dim), 10000.0, device, times)
+
+    def _kind(self, attention: Attention | Sparse | Arrangement, grid: Grid, device: torch.device) -> Hashable:
+        """Equal for attention objects that launch the same kernels. None for one that is not to be replayed."""
+        if isinstance(attention, Sparse):  # the sparsities on the way up a ramp never come again
+            return attention.kind(grid, device) if attention.sparsity == self._final_sparsity else None
+        if isinstance(attention, Arrangement):
+            return attention.kind
+        return attention if isinstance(attention, Dense) else None
 
     def _run_blocks(
         self, attention: Attention | Sparse | Arrangement, grid: Grid, text_runs: list[int], adapters: Adapters,
@@ -224,15 +233,6 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         x = norm_modulate(image.to(self.compute_dtype), first.weight, first.bias, first.eps)
         x = linear(F.gelu(linear(x, embedder.ff.net[0].proj, adapters)), embedder.ff.net[2], adapters)
         return norm_modulate(x, last.weight, last.bias, last.eps)
-
-
-def _kind(attention: Attention | Sparse | Arrangement, grid: Grid, device: torch.device) -> Hashable:
-    """Equal for attention objects that launch the same kernels. None for one that cannot be replayed."""
-    if isinstance(attention, Sparse):
-        return attention.kind(grid, device)
-    if isinstance(attention, Arrangement):
-        return attention.kind
-    return attention if isinstance(attention, Dense) else None
 
 
 def _needs_sparsity() -> UserError:
