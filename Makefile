@@ -35,14 +35,13 @@ $(VENV)/.requirements-dev: requirements-dev.txt $(VENV)/.requirements
 	SKIP_CUDA_BUILD=1 $(PIP) install --no-deps --no-build-isolation fouroversix==1.0.5
 	@touch $@
 
-# On Linux the usual torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from wherever pip is set up
-# to look, or else from PyTorch.
+# On Linux the usual torch brings gigabytes of CUDA. Without a GPU, take the CPU build if pip can find one.
 $(VENV)/.torch:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	"$(VENV)/bin/python" -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv "$(VENV)"
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1 && ! $(PIP) show -q torch 2>/dev/null; then \
-		echo "No NVIDIA GPU found: installing the CPU build of torch $(TORCH)."; \
+		echo "No NVIDIA GPU found: looking for the CPU build of torch $(TORCH)."; \
 		$(PIP) install "torch==$(TORCH)+cpu" 2>/dev/null \
-			|| $(PIP) install "torch==$(TORCH)" --index-url https://download.pytorch.org/whl/cpu; \
+			|| echo "pip has none, so the CUDA build serves. PIP_EXTRA_INDEX_URL can name PyTorch's CPU index."; \
 	fi
 	@touch $@
