@@ -28,6 +28,7 @@ from reeltune.kernels import block_sparse
 from reeltune.kernels.block_sparse_tiles import SLOTS, Tiles, cut
 
 Work = Callable[[], list[Tensor]]
+SPARSE_TARGET = 1.3
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def measure(cfg: Config, sparsity: float, peer: ModuleType | None) -> dict[str, 
     rounds = [{name: milliseconds(work) for name, work in contenders.items()} for _ in range(cfg.rounds)]
     times = {name: statistics.median(times[name] for times in rounds) for name in contenders}
     speedups = {f"speedup_over_{n}": t / times["ours"] for n, t in times.items() if n.startswith("fastvideo")}
-    return {"sparsity": sparsity, **{f"{name}_ms": time for name, time in times.items()}, **speedups}
+    measured = {"sparsity": sparsity, **{f"{name}_ms": time for name, time in times.items()}, **speedups}
+    return measured | ({"target": SPARSE_TARGET} if speedups else {})
 
 
 def teacher_forcing(cfg: Config) -> dict[str, float]:
@@ -135,10 +137,14 @@ def main(cfg: Config) -> None:
             raise SystemExit(f"{error}. Install fastvideo-kernel, or pass --no-fastvideo.") from None
         peer = fastvideo_kernel
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
-    for sparsity in cfg.sparsities:
-        print(json.dumps({name: round(value, 3) for name, value in measure(cfg, sparsity, peer).items()}), flush=True)
-    if cfg.blocks:
-        print(json.dumps({name: round(value, 3) for name, value in teacher_forcing(cfg).items()}), flush=True)
+    jobs = [partial(measure, cfg, sparsity, peer) for sparsity in cfg.sparsities]
+    missed = 0
+    for job in [*jobs, *([partial(teacher_forcing, cfg)] if cfg.blocks else [])]:
+        figures = job()
+        print(json.dumps({name: round(value, 3) for name, value in figures.items()}), flush=True)
+        missed += any(value < figures["target"] for name, value in figures.items() if name.startswith("speedup"))
+    if missed:
+        raise SystemExit(f"Targets missed: {missed}.")
 
 
 if __name__ == "__main__":

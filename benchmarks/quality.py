@@ -164,7 +164,7 @@ def large_fine_tune(bench: Bench, name: str, *flags: str) -> Score:
 
 def sparse(bench: Bench) -> Iterator[Line]:
     dense = large_fine_tune(bench, "dense")
-    yield Line("dense, 49x128x128", dense, "shape at least 80%", dense.right("shape") >= 0.8)
+    yield at_least("dense, 49x128x128", dense, 0.8)
     yield at_least("sparsity 0.75", large_fine_tune(bench, "sparse", "--sparsity=0.75"), dense.follows - 0.05)
 
 

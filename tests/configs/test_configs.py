@@ -86,7 +86,7 @@ def test_a_config_fits_its_model_and_its_launch(config, workplace, monkeypatch, 
     assert "Dry run" in said.out
     assert "Data: 48 kept" not in said.out, "its command names no --data, so it would train on the demo clips"
     if start.processes == 1:
-        assert plans[-1].device_bytes <= CARD_GIB * card.GIB and "warning" not in said.err.lower()
+        assert plans[0].device_bytes <= CARD_GIB * card.GIB and "warning" not in said.err.lower()
 
 
 @pytest.mark.parametrize("name", architectures.TRANSFORMERS)

@@ -14,7 +14,7 @@ SMALL = {
     r"toy\.make (demo|hints)": ["--assets", "assets"],
     r"benchmarks\.data rows": ["--rows", "20", "40"],
     r"benchmarks\.data long": [],
-    r"benchmarks\.quality (lora|hunyuan|experts|dmd|precision)": ["--samples", "2", f"--flags={QUICK}"],
+    r"benchmarks\.quality (toy|lora|hunyuan|experts|sparse|dmd|precision)": ["--samples", "2", f"--flags={QUICK}"],
 }
 """The flags that cut each down. The others need a GPU, and go through their parsers in test_commands.py."""
 
