@@ -35,7 +35,7 @@ MAX_STEP, MAX_SPEED_CHANGE = 3.5, 0.3
 EVERY_STAGE = "--full --batch-size 128 --sample-every 0 --eval-every 0 --save-every 0"
 TEACHING = "--shift 5 --caption-dropout 0.1 --betas 0.9 0.98 --max-grad-norm 0.1 --warmup-steps 30"
 COURSE = {
-    # A few hundred steps keep the shape in its place. It takes thousands, at a high rate, to keep its speed.
+    # A thousand steps keep the shape in its place. It takes several thousand, at a high rate, to keep its speed.
     "start": (None, f"{TEACHING} --steps 3097 --lr 5e-3 --lr-schedule constant"),
     "teacher": ("start", f"{TEACHING} --steps 2800 --lr 4e-3"),
     "without-recycling": ("teacher", f"{TEACHING} --steps 300 --lr 5e-4"),
