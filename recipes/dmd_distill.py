@@ -94,6 +94,8 @@ class Branch:
 
 @dataclass(frozen=True)
 class Distillation:
+    """The method. `step` is one training step; the two losses are in common/distill.py."""
+
     cfg: Config
     clips: data.Clips
     student: Network
@@ -101,9 +103,11 @@ class Distillation:
     teacher: Network
 
     def branch(self, step: int, role: str) -> Branch:
-        cfg, draws = self.cfg, torch.rand(2, generator=rng.generator(self.cfg.seed, step, role))
-        count = 1 + int(draws[0] * len(cfg.timesteps))
-        level = schedulers.draw_sigma(draws[1], "uniform", cfg.shift).item()
+        """Any of the student's steps is as likely to be trained; an expert, as its share of the shifted levels."""
+        cfg = self.cfg
+        for_student, for_scores = torch.rand(2, generator=rng.generator(cfg.seed, step, role))
+        count = 1 + int(for_student * len(cfg.timesteps))
+        level = schedulers.draw_sigma(for_scores, "uniform", cfg.shift).item()
         edges = sorted({0.0, 1.0, self.teacher.spec.boundary or 1.0, self.critic.spec.boundary or 1.0})
         span = next((low, high) for low, high in pairwise(edges) if level < high)
         least, most = cfg.sigma_clamp
@@ -117,7 +121,7 @@ class Distillation:
         return distill.few_steps(denoise, branch.sigmas, lambda index: batch.normal(f"{role} input {index}"))
 
     def score_sigma(self, batch: data.Batch, branch: Branch, role: str) -> Tensor:
-        """Shift first, then clamp."""
+        """Each sample's level for teacher and critic, within what their experts serve: shifted, then clamped."""
         sigma = schedulers.draw_sigma(batch.uniform(f"{role} sigma"), "uniform", self.cfg.shift, *branch.span)
         return sigma.clamp(*self.cfg.sigma_clamp)
 
@@ -150,9 +154,8 @@ class Distillation:
         losses = (self.critic_loss(batch, branch) for batch in self.clips.at(step))
         stats = self.critic.role_at(branch.score).update(step, losses)
         roles = (*self.student.roles.values(), *self.critic.roles.values())
-        return (
-            logged | stats | {"critic_loss": stats["loss"]} | {f"{role.name}_updates": role.updates for role in roles}
-        )
+        logged |= stats | {"critic_loss": stats["loss"]}
+        return logged | {f"{role.name}_updates": role.updates for role in roles}
 
     def steps_of_every_role(self) -> list[int]:
         """The first steps that, between them, update each expert of the student and of the critic."""
@@ -177,11 +180,8 @@ def check(cfg: Config, spec: wan.WanSpec) -> None:
     if not 0 < least < most <= 1:
         raise UserError("--sigma-clamp takes a lowest and a highest level between 0 and 1, such as 0.02 0.98.")
     critic_lr = cfg.lr if cfg.critic_lr is None else cfg.critic_lr
-    for flag, value in {
-        "--shift": cfg.shift,
-        "--generator-every": cfg.generator_every,
-        "--critic-lr": critic_lr,
-    }.items():
+    positive = {"--shift": cfg.shift, "--generator-every": cfg.generator_every, "--critic-lr": critic_lr}
+    for flag, value in positive.items():
         if not 0 < value < float("inf"):
             raise UserError(f"{flag} is {value}; it must be above 0.")
     if not 1 <= cfg.guidance < float("inf"):
