@@ -90,6 +90,14 @@ def test_resume_is_exact(distil, prompts, flags):
     compare.assert_identical(*(distil(name, f"{flags} --steps 6", data=prompts) for name in ("parts", "whole")))
 
 
+def test_a_toy_run_started_with_the_first_suggestions_resumes_with_todays(tmp_path):
+    first = "--timesteps 1000 940 300 --batch-size 4 --rank 32 --lr 2e-4 --shift 14"
+    for flags in (f"{first} --steps 1", "--steps 2"):
+        flags += f" --frames 5 --sample-every 0 --eval-every 0 --output {tmp_path}/run"
+        dmd_distill.main(cli.parse(dmd_distill.Config, flags.split()))
+    assert [line["critic_updates"] for line in compare.metrics(tmp_path / "run")] == [1, 2]
+
+
 def test_style_and_student_leave_in_one_file(distil, tiny_wan):
     style = distil("style", "--steps 3", recipe=wan_lora)
     flags = "--steps 4 --generator-every 2 --export-every 1"
