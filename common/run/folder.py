@@ -40,11 +40,13 @@ class RunFolder:
         """The step of the newest checkpoint."""
         self.id = (self.resumed and about.get("id")) or uuid.uuid4().hex[:12]
 
-    def note_weights(self, model: Transformer) -> None:
+    def note_weights(self, role: str, model: Transformer) -> None:
         """Refuse a Hub model whose weights, now downloaded, are not the checkpoint's."""
-        self._hub |= identity.hub_weights(model.spec, model.component)
-        if self.resumed:
-            identity.check_hub_weights(self.resumed.path, self.resumed.manifest.get("hub", {}), self._hub)
+        if model.spec.is_on_hub(model.component):
+            self._hub[role] = identity.hub_weights(model.spec, model.component)
+            if self.resumed:
+                theirs = self.resumed.manifest.get("hub", {}).get(role, {})
+                identity.check_hub_weights(self.resumed.path, role, theirs, self._hub[role])
 
     def begin(self, state: checkpoints.State, facts: Mapping[str, Any]) -> None:
         """Restore the checkpoint, clear away what a killed run left, and write config.yaml and run.json."""

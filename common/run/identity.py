@@ -36,22 +36,18 @@ def check(where: Path, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> No
             raise UserError(f"{where} belongs to another run: its {name} is {saved}, not {now}. {way_out}")
 
 
-def hub_weights(spec: Spec, component: str) -> dict[str, dict[str, str]]:
+def hub_weights(spec: Spec, component: str) -> dict[str, str]:
     """Of a downloaded transformer. Its Hub id stays when its weights change, and its commit changes with the README."""
-    if not spec.is_on_hub(component):
-        return {}
     paths = sorted(path for path in spec.transformers[component].glob("[!.]*") if path.suffix != ".json")
-    return {f"{spec.hub_id}/{component}": {"commit": spec.folder.name, "weights": sources.fingerprint(*paths)}}
+    return {"id": str(spec.hub_id), "commit": spec.folder.name, "weights": sources.fingerprint(*paths)}
 
 
-def check_hub_weights(where: Path, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    for name in theirs.keys() & ours.keys():
-        if theirs[name]["weights"] != ours[name]["weights"]:
-            hub_id = name.rpartition("/")[0]
-            raise UserError(
-                f"The weights of {hub_id} have changed on the Hub since {where} was written. To continue on the old "
-                f"ones, name the model as {hub_id}@{theirs[name]['commit']}. Or pick another --output."
-            )
+def check_hub_weights(where: Path, role: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
+    if theirs.get("id") == ours["id"] and theirs["weights"] != ours["weights"]:
+        raise UserError(
+            f"The weights of {ours['id']} have changed on the Hub since {where} was written. To continue on the old "
+            f"ones, name the {role}'s model as {ours['id']}@{theirs['commit']}. Or pick another --output."
+        )
 
 
 def changed_flags(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -215,7 +215,7 @@ class Run:
 
     def _place(self, name: str, model: Transformer, trained: list[str]) -> Backend:
         backend = self._placement.place(name, model, trained)
-        self._files.note_weights(model)
+        self._files.note_weights(name, model)
         return backend
 
     def _begin(self) -> None:

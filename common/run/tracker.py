@@ -14,10 +14,8 @@ class Tracker:
     """The same `run_id` continues the same curves."""
 
     def __init__(self, cfg: TrainConfig, run_id: str) -> None:
-        try:
-            import wandb
-        except ImportError:
-            raise UserError("--wandb needs the wandb package: pip install wandb") from None
+        import wandb  # takes a second or two, which only its users should pay
+
         self._video, folder = wandb.Video, Path(cfg.output)
         try:
             self._run = wandb.init(project=cfg.wandb, id=run_id, resume="allow", name=folder.resolve().name, dir=folder)

@@ -17,7 +17,7 @@ from reeltune.common.models import sources, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.wan.names import NAMING
 from reeltune.common.models.weight_files import open_weights
-from reeltune.common.run import cli
+from reeltune.common.run import Run, TrainConfig, cli
 from tests.models.foreign_files import original_checkpoint
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -95,6 +95,20 @@ def test_a_resume_follows_a_hub_models_weights_and_not_its_commits(tiny_wan, cli
     edit_json(tmp_path / "run/checkpoints/step-000003/checkpoint.json", drop=["hub"])  # as the first release wrote it
     train(4)
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 4
+
+
+def test_a_run_with_two_revisions_of_one_model_resumes(tiny_wan, publish, tmp_path):
+    publish(model := shutil.copytree(tiny_wan, tmp_path / "model"), "t2v")
+    edit_weights(model / WEIGHTS, extra={"proj_out.bias": load_file(model / WEIGHTS)["proj_out.bias"] + 1})
+    publish(model, "t2v", "b" * 40)
+    older, newer = wan.read_spec(f"someone/t2v@{'a' * 40}"), wan.read_spec("someone/t2v")
+    for steps in (1, 2):
+        cfg = TrainConfig(output=tmp_path / "run", steps=steps, rank=2).for_model(older)
+        with Run(cfg, older, recipe="test") as run:
+            run.train("student", wan.build(older, cfg))
+            run.frozen("teacher", wan.build(newer, cfg))
+            done = list(run.steps())
+    assert done == [2]
 
 
 def test_umt5s_tokenizer_is_not_rebuilt_as_t5s(tiny_wan, tmp_path):
