@@ -1,5 +1,5 @@
 # DeepSpeed ZeRO-3: weights, gradients and optimizer state are sharded.
-# Needs `pip install deepspeed`. Set --num_processes to your number of GPUs.
+# Set --num_processes to your number of GPUs.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 mixed_precision: bf16

@@ -1,6 +1,6 @@
 # DeepSpeed ZeRO-3 with the shards in host memory: the least GPU memory, and the slowest.
 # The optimizer runs on the CPU: give it cores with --num_cpu_threads_per_process.
-# Needs `pip install deepspeed`. Set --num_processes to your number of GPUs.
+# Set --num_processes to your number of GPUs.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 mixed_precision: bf16

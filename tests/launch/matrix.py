@@ -109,10 +109,13 @@ RECIPES = {
         quick=(("fsdp1", 2),),
         data=CONTROL_CLIPS,
     ),
-    "dmd_lora": Recipe(DMD, WAN, f"{TURNS} --sample-every 4", quick=(("fsdp2", 1),), data=prompts_alone),
+    "dmd_lora": Recipe(DMD, WAN, f"{TURNS} --sample-every 4", quick=(("fsdp2", 1), ("zero3", 1)), data=prompts_alone),
     "dmd_full": Recipe(DMD, WAN, f"{TURNS} --full"),
     "dmd_experts": Recipe(
-        DMD, experts_and_teacher, "--teacher {model}/teacher --generator-every 1 --steps 6 --eval-every 0"
+        DMD,
+        experts_and_teacher,
+        "--teacher {model}/teacher --generator-every 1 --steps 6 --eval-every 0",
+        quick=(("fsdp1", 1),),
     ),
     "causal_teacher": Recipe(CAUSAL, WAN, f"{BLOCKS} {STREAMED}", quick=(("fsdp2", 2),), data=scenes.unequal),
     "causal_full_on_the_fly": Recipe(

@@ -24,6 +24,8 @@ def test_trains_the_same_model_as_one_process(bench, tmp_path, recipe, layout, s
     compare.assert_layout(launch.held, layout, sp, full="--full" in recipe.flags)
     compare.assert_same_training(tmp_path, reference)
     assert "Overriding" not in launch.output
+    if recipe is RECIPES["dmd_lora"]:
+        assert ("critic has its own copy" in launch.output) == (layout.wrapper == "DeepSpeedEngine")
 
 
 def test_every_shipped_config_is_in_the_matrix_and_the_default_suite():
