@@ -1,7 +1,7 @@
 # LongLive 2.0's NVFP4 settings: all weights of TI2V-5B, on 64-second multi-shot clips. The FP4 matmuls are emulated,
-# so this has NVFP4's numerics but not its speed; see docs/precision.md. Raise --sp-size if a clip does not fit.
+# so this has NVFP4's numerics but not its speed; see docs/precision.md. At sp_size 4 a card needs about 78 GiB.
 #   accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 8 recipes/causal_forcing.py \
-#       --config recipes/configs/causal_longlive_5b_nvfp4.yaml --data scenes/
+#       --config recipes/configs/causal_longlive_5b_nvfp4.yaml --sp-size 8 --data scenes/
 model: Wan-AI/Wan2.2-TI2V-5B-Diffusers
 full: true
 base_precision: nvfp4
@@ -23,7 +23,7 @@ max_grad_norm: 10.0
 ema_decay: 0.99
 ema_start: 100
 error_recycling: true
-error_memory_gb: 33.0  # a process; with four times the positions, a bucket holds about 125 errors
+error_memory_gb: 33.0  # 500 errors in each bucket take 32.7 GiB a process at sp_size 4
 solver_steps: 50
 guidance: 3.0
 window: 24
