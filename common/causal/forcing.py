@@ -14,6 +14,7 @@ from reeltune.common.causal.attention import Run, block_causal
 from reeltune.common.causal.cache import Cache
 from reeltune.common.data.script import Script
 from reeltune.common.distill import Velocity
+from reeltune.common.models.guidance import steered
 from reeltune.common.models.wan.arrangement import Arrangement
 
 Network = Callable[..., Tensor]
@@ -60,12 +61,8 @@ def bidirectional(dit: Network, noisy: Tensor, sigma: Tensor, script: Script) ->
 
 def guided(velocity: Callable[..., Tensor], script: Script, negative: Tensor, scale: float) -> Velocity:
     """Classifier-free guidance for a function of (noisy, sigma, script). A `scale` of 1 is none."""
-
-    def steered(noisy: Tensor, sigma: Tensor) -> Tensor:
-        wanted = velocity(noisy, sigma, script)
-        return wanted if scale == 1 else torch.lerp(velocity(noisy, sigma, script.saying(negative)), wanted, scale)
-
-    return steered
+    unwanted = script.saying(negative)
+    return steered(lambda *at: velocity(*at, script), lambda *at: velocity(*at, unwanted), scale)
 
 
 def _given(noisy: Tensor, sigma: Tensor, script: Script) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from reeltune.common.causal.fixed import FixedRollout
 from reeltune.common.data.script import Script
 from reeltune.common.data.shots import Blocks
 from reeltune.common.models import wan
+from reeltune.common.models.guidance import steered
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.vae import Vae
 from reeltune.common.models.wan.vae_stream import StreamDecoder
@@ -35,6 +36,10 @@ class Streaming:
     def scale(self, spec: wan.WanSpec) -> float:
         """Of guidance, where 1 is none."""
         return 1.0 if self.sigmas else spec.guidance if self.guidance is None else self.guidance
+
+    def frames_cached(self, spec: wan.WanSpec) -> int:
+        """At most how many frames' keys and values a sample holds. Moved sinks have a second copy of their keys."""
+        return (self.window.frames + self.window.sink) * (2 if self.scale(spec) > 1 else 1)
 
     def metadata(self) -> dict[str, Any]:
         return {"causal": asdict(self)}
@@ -78,6 +83,7 @@ class Sampler(wan.Sampler):
         script = script.to(device)
         scripts = [script, script.saying(negative["text"])] if guidance > 1 else [script]
         rollouts = [FixedRollout(self.dit, script, how.window, self.graphs) for script in scripts]
+        velocity = steered(rollouts[0].velocity, rollouts[-1].velocity, guidance)
         for size in script.sizes:
             shape = len(script.text), latent_shape[-4], size, *latent_shape[-2:]
             noises = _noises(shape, generator, device)
@@ -86,9 +92,7 @@ class Sampler(wan.Sampler):
             else:
                 latents, solver = next(noises), self._solver(steps or how.steps or self.spec.sample_steps, shape)
                 for timestep in solver.timesteps:
-                    velocity, *unwanted = (rollout.velocity(latents, timestep.item() / 1000) for rollout in rollouts)
-                    velocity = torch.lerp(unwanted[0], velocity, guidance) if unwanted else velocity
-                    latents = solver.step(velocity, timestep, latents).prev_sample
+                    latents = solver.step(velocity(latents, timestep.item() / 1000), timestep, latents).prev_sample
                 latents = rollouts[0].impose(latents)
             yield latents
             for rollout in rollouts:
