@@ -11,7 +11,6 @@ on its own rollouts, by distribution matching against a bidirectional Wan.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -80,7 +79,7 @@ class Config(TrainConfig, ShotConfig, RecyclingConfig):
 
     fixed: ClassVar = (
         *TrainConfig.fixed,
-        *("stage", "init", "block_frames", "independent_first_frame", "start_image", "timesteps", "teacher", "critic"),
+        *("stage", "init", "block_frames", "independent_first_frame", "start_image", "timesteps"),
     )
 
     @property
@@ -105,11 +104,13 @@ class Config(TrainConfig, ShotConfig, RecyclingConfig):
 class Teacher:
     """Flow matching for each block at its own noise level, given the blocks before it."""
 
-    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, model: wan.WanTransformer) -> None:
+    build = staticmethod(start.alone)
+
+    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
         self.cfg, self.how, self.reels, self.recycler = cfg, how, reels, None
-        self.student = run.train("transformer", model)
+        self.student = run.train("transformer", models[0])
         if cfg.error_recycling:
-            self.recycler = Recycler(cfg, run.world, cfg.blocks, reels.shape, model.compute_dtype)
+            self.recycler = Recycler(cfg, run.world, cfg.blocks, reels.shape, models[0].compute_dtype)
             run.keep("errors", self.recycler)
 
     def velocity(self, batch: ReelBatch, sigma: Tensor, inputs: Inputs) -> Tensor:
@@ -155,6 +156,8 @@ def guided(teacher: Network, batch: ReelBatch, negative: Tensor, scale: float) -
 class Ode:
     """From any of its levels on a path of the teacher, the student jumps to where that path ends."""
 
+    build = staticmethod(start.with_frozen_start)
+
     def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
         self.cfg, self.how, self.reels = cfg, how, reels
         self.student = run.train("student", models[0])
@@ -178,6 +181,8 @@ class Ode:
 
 class Consistency:
     """The student predicts the clip that its moving average predicts one step of the teacher later."""
+
+    build = staticmethod(start.with_frozen_start)
 
     def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
         self.cfg, self.how, self.reels = cfg, how, reels
@@ -206,6 +211,8 @@ class Consistency:
 
 class Dmd:
     """Distribution matching, as in dmd_distill.py, on clips that the student rolls out from its own cache."""
+
+    build = staticmethod(start.with_scorers)
 
     def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
         self.cfg, self.how, self.reels = cfg, how, reels
@@ -244,7 +251,7 @@ class Dmd:
 
 
 Stage = Teacher | Ode | Consistency | Dmd
-STAGES: dict[str, Callable[..., Stage]] = {"teacher": Teacher, "ode": Ode, "consistency": Consistency, "dmd": Dmd}
+STAGES: dict[str, type[Stage]] = {"teacher": Teacher, "ode": Ode, "consistency": Consistency, "dmd": Dmd}
 
 
 def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
@@ -254,6 +261,8 @@ def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
     elif cfg.init:
         earlier = read_run(cfg.init, "--init")
         cfg = start.from_run(cfg, earlier.settings, earlier.weights)
+        if cfg.stage != "teacher" and "block_frames" not in earlier.settings:
+            console.warn(f"--init {cfg.init} is not causal, as --stage {cfg.stage} expects. Run --stage teacher first.")
     elif cfg.stage != "teacher":
         console.warn(f"--stage {cfg.stage} has no --init, so --model itself must be causal already.")
     spec = wan.read_spec(cfg.model, cfg.base_model)
@@ -278,31 +287,27 @@ def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
 
 def main(cfg: Config) -> None:
     cfg, spec, how = settle(cfg)
-    models = start.networks(cfg, spec)  # checks the flags against the architecture; loads no weights
+    rolls_out = cfg.stage == "dmd"
+    models = STAGES[cfg.stage].build(cfg, spec)  # checks the flags against the architecture; loads no weights
 
-    with Run(cfg, spec, recipe="causal_forcing", inputs=start.identities(cfg, models)) as run:
+    with Run(cfg, spec, recipe="causal_forcing", inputs=start.identities(models, cfg.init_lora)) as run:
         reels = prepare_reels(
             cfg,
             wan.Encoder(spec),
             run.world,
             halo=halo(spec),
-            prompts_only=cfg.stage == "dmd" and not cfg.start_image,
+            prompts_only=rolls_out and not cfg.start_image,
             trains=cfg.steps > 0,
             window=how.window.frames,
+            teacher_forced=cfg.forcing == "teacher" and not rolls_out,
         )
         stage = STAGES[cfg.stage](cfg, how, run, reels, *models)
         sample = partial(run.sample, sampler=Sampler(spec, stage.student.model, how), latents=cfg.sample_latents)
         run.metadata = how.metadata()
-
-        # Memory is planned for a step's pass and its cache, and for a sample's cache, of which guidance needs two.
-        if cfg.stage == "dmd" or cfg.forcing == "diffusion":  # their passes hold no clean copy
-            reels.largest_shape = cfg.batch_size, *reels.shape
-        in_step = frames_cached(reels.sizes, how.window) if cfg.stage == "dmd" else 0
-        in_sample = (how.window.frames + how.window.sink) * (2 if how.scale(spec) > 1 else 1)
-        every_role = cfg.generator_every if cfg.stage == "dmd" else 1
+        cached = frames_cached(reels.sizes, how.window) if rolls_out else 0, how.frames_cached(spec)
 
         # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(reels, rehearse=(every_role,), cached_frames=(in_step, in_sample)):
+        for step in run.steps(reels, rehearse=(cfg.generator_every if rolls_out else 1,), cached_frames=cached):
             if step > 0:
                 run.log(step, stage.step(step))
             if isinstance(stage, Teacher) and run.due(step, cfg.eval_every):

@@ -10,6 +10,7 @@ from reeltune import ASSETS
 from reeltune.common import console
 from reeltune.common.errors import UserError
 from reeltune.common.models import lora, lora_files, sources, tensor_files, wan
+from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.wan import trio
 
@@ -30,10 +31,6 @@ def from_run(cfg: Flags, settings: Mapping[str, Any], weights: Path) -> Flags:
     if Path(cfg.output).resolve() in weights.parents:
         raise UserError(f"--init {cfg.init} is this run's own folder. Give each stage its own --output.")
     causal = "block_frames" in settings
-    if cfg.stage != "teacher" and not causal:
-        console.warn(
-            f"--init {cfg.init} is not causal, as --stage {cfg.stage} expects. Run --stage teacher on it first."
-        )
     names = (*_INHERITED, *["frames"] * causal, *(() if cfg.data else _DATA))
     open_flags = {f.name for f in fields(cfg) if f.name not in cfg.given and getattr(cfg, f.name) == f.default}
     changes = {n: tuple(v) if isinstance(v := settings[n], list) else v for n in names if n in open_flags & {*settings}}
@@ -68,33 +65,22 @@ def check_model(spec: Spec) -> None:
         )
 
 
-def networks(cfg: Any, spec: wan.WanSpec) -> Sequence[wan.WanTransformer]:
-    """The model that --stage trains, then any others that it runs. They are checked, but still without weights."""
-    models: Sequence[wan.WanTransformer]
-    if cfg.stage == "teacher":
-        models = (wan.build(spec, cfg),)
-    else:
-        models = with_scorers(cfg, spec) if cfg.stage == "dmd" else with_frozen_start(cfg, spec)
-    if any(model.gated for model in models):
-        raise UserError(
-            "Some of these weights were trained with sparse attention, and causal passes would ignore its gates. Give "
-            "--model, --init, --init-lora, --critic and --teacher weights that were trained without --sparsity."
-        )
-    return models
+def identities(models: Sequence[wan.WanTransformer], init_lora: Path | None) -> dict[str, str]:
+    """What a resume compares by content, of the networks that follow the student: any critic, then the teacher."""
+    found = dict(zip(("teacher", "critic's start"), (model.spec.identity for model in models[:0:-1]), strict=False))
+    if init_lora and "start" in getattr(models[-1], "peft_config", ()):
+        found["teacher's LoRA"] = sources.fingerprint(lora_files.find(init_lora))
+    return found
 
 
-def identities(cfg: Any, models: Sequence[wan.WanTransformer]) -> dict[str, str]:
-    """What a resume compares by content: the frozen weights that are read again, and are not --model's."""
-    if cfg.stage == "dmd":
-        return {"critic's start": models[1].spec.identity, "teacher": models[2].spec.identity}
-    if cfg.stage != "teacher" and cfg.init_lora:
-        return {"teacher": sources.fingerprint(lora_files.find(cfg.init_lora))}
-    return {}
+def alone(cfg: ModelConfig, spec: wan.WanSpec) -> tuple[wan.WanTransformer]:
+    """The one model that trains."""
+    return (_dense(wan.build(spec, cfg)),)
 
 
-def with_frozen_start(cfg: Any, spec: wan.WanSpec) -> tuple[wan.WanTransformer, wan.WanTransformer]:
+def with_frozen_start(cfg: ModelConfig, spec: wan.WanSpec) -> tuple[wan.WanTransformer, wan.WanTransformer]:
     """A student, and the model that with the adapter `start` is the student before training. LoRA needs only one."""
-    student = wan.build(spec, cfg)
+    student = _dense(wan.build(spec, cfg))
     frozen = wan.build(spec, replace(cfg, init_lora=None)).requires_grad_(False) if cfg.full else student
     own = student.adapters
     if cfg.init_lora:
@@ -112,9 +98,18 @@ def with_scorers(cfg: Any, spec: wan.WanSpec) -> tuple[wan.WanTransformer, wan.W
     parts = trio.build(cfg, spec, teacher=other(cfg.teacher or cfg.critic), critic=other(cfg.critic), style=None)
     for part in parts:
         check_model(part.spec)
-    student, critic, teacher = (next(iter(part.models.values())) for part in parts)
+    student, critic, teacher = (_dense(next(iter(part.models.values()))) for part in parts)
     student.adapters = tuple(name for name in student.adapters if name != "critic")
     return student, critic, teacher
+
+
+def _dense(model: wan.WanTransformer) -> wan.WanTransformer:
+    if model.gated:
+        raise UserError(
+            "Some of these weights were trained with sparse attention, and causal passes would ignore its gates. Give "
+            "--model, --init, --init-lora, --critic and --teacher weights that were trained without --sparsity."
+        )
+    return model
 
 
 def _refuse_clash(cfg: Any, init_lora: Path | None) -> None:

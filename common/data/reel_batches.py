@@ -73,13 +73,14 @@ class Reels(Loader[Reel, ReelBatch]):
         told: Sequence[stories.Story],
         halo: int,
         window: int | None,
+        teacher_forced: bool,
     ) -> None:
         super().__init__(cfg, store, reels)
         self._stories, self.sizes = told, cfg.sizes(self._spec)
         self._ends = list(itertools.accumulate(self.sizes, initial=0))
         self.shape = channels, frames, height, width = self._spec.latent_shape(*cfg.clip_size(self._spec))
         # A teacher-forced pass has two copies of a clip, and a rollout holds one window, however long it is.
-        self.largest_shape = cfg.batch_size, channels, 2 * frames - self.sizes[-1], height, width
+        self.largest_shape = cfg.batch_size, channels, frames + sum(self.sizes[:-1]) * teacher_forced, height, width
         shapes = [self._spec.latent_shape(*story.size) for story in told]
         held = [(channels, min(length, window or frames), *area) for _, length, *area in shapes]
         self.sample_shape = max(held, key=math.prod, default=None)

@@ -24,11 +24,13 @@ def prepare_reels(
     prompts_only: bool = False,
     trains: bool = True,
     window: int | None = None,
+    teacher_forced: bool = True,
 ) -> Reels:
     """Every rank calls this. `halo` is how many latent frames back the VAE's encoder looks.
 
     With `prompts_only` the clips are ignored, and without `trains` only what evaluation needs is encoded.
-    `window` is the latent frames that a sample's rollout sees, by default a training clip's.
+    `window` is the latent frames that a sample's rollout sees, by default a training clip's. Memory is planned for
+    two copies of a clip if the passes are `teacher_forced`.
     """
     cfg.check(encoder.spec)
     store = Store(encoder, Cache(cfg.cache_folder()), world)
@@ -44,7 +46,7 @@ def prepare_reels(
         # Where only the evaluated clips were encoded, others cannot take their place.
         if store.cache.missing([reel.entry for reel in evaluated(cut) if reel.entry], store.alive):
             raise failed[lost.entry or ""].about(lost.name)
-    return Reels(cfg, store, cut, told, halo, window)
+    return Reels(cfg, store, cut, told, halo, window, teacher_forced)
 
 
 def _plan(

@@ -1,6 +1,7 @@
 """The recipe and generate.py, called as users call them."""
 
 import json
+import shutil
 
 import av
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from recipes import causal_forcing, generate, wan_lora
 from reeltune.common.causal import sampler
@@ -16,7 +17,7 @@ from reeltune.common.errors import UserError
 from reeltune.common.models.names import split_name
 from reeltune.common.models.wan import names
 from reeltune.common.run import cli
-from tests.causal import scenes
+from tests.causal import helpers, scenes
 from tests.launch import compare
 from tests.launch.harness import ROOT
 
@@ -134,6 +135,18 @@ def test_a_cold_start_from_another_trainers_file(first, three_heads, tmp_path):
     assert len(stream(tmp_path / "out.mp4", f"{flags} --block-frames 2 --timesteps 1000 500")) == 13
 
 
+def test_a_cold_start_from_another_trainers_lora_takes_its_generator(first, three_heads, tmp_path):
+    width = len(load_file(three_heads / "transformer/diffusion_pytorch_model.safetensors")["blocks.0.attn1.to_q.bias"])
+    down, up = helpers.noise(4, width), helpers.noise(width, 4)
+    a, b = (f"base_model.model.blocks.0.self_attn.q.lora_{half}.weight" for half in "AB")
+    stored = {"generator_lora": {a: down, b: up}, "critic_lora": {a: -down, b: up}, "step": 3}
+    torch.save(stored, tmp_path / "model.pt")
+    run = train(tmp_path / "run", f"{first} --init {tmp_path}/model.pt --lr 1e-9")
+    trained = load_file(run / "lora/pytorch_lora_weights.safetensors")
+    a, b = (trained[f"transformer.blocks.0.attn1.to_q.lora_{half}.weight"] for half in "AB")
+    torch.testing.assert_close(b @ a, up @ down, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("flags", ["--forcing diffusion", "--independent-first-frame --frames 17"])
 def test_ti2v_trains_and_streams_from_a_start_image(wan_folders, data, tmp_path, flags):
     run = train(tmp_path / "run", f"--model {wan_folders('ti2v')} --data {data} {FIRST} --start-image {flags}")
@@ -204,6 +217,16 @@ def test_a_resume_refuses_a_teacher_that_has_trained_on(first, tmp_path):
     train(teacher, f"{first} --steps 3")
     with pytest.raises(UserError, match="another run: its teacher"):
         train(tmp_path / "few", f"--init {teacher} --stage consistency")
+
+
+def test_a_resume_knows_the_dmd_teacher_by_its_weights(first, three_heads, tmp_path):
+    copy, flags = shutil.copytree(three_heads, tmp_path / "copy"), f"{first} --stage dmd --generator-every 1"
+    train(tmp_path / "run", f"{flags} --steps 1 --teacher {three_heads}")
+    assert len(compare.metrics(train(tmp_path / "run", f"{flags} --teacher {copy}"))) == 2
+    file = copy / "transformer/diffusion_pytorch_model.safetensors"
+    save_file({name: 2 * value for name, value in load_file(file).items()}, file)
+    with pytest.raises(UserError, match="another run: its teacher"):
+        train(tmp_path / "run", f"{flags} --steps 3 --teacher {copy}")
 
 
 def test_sparse_weights_are_refused_and_bidirectional_ones_are_no_teacher(three_heads, data, tmp_path, capsys):
