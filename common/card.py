@@ -43,8 +43,9 @@ def limit(device: torch.device) -> int:
     return min(capped, free + torch.cuda.memory_reserved(device))
 
 
-def share_in_use(device: torch.device) -> float:
-    return torch.cuda.memory_allocated(device) / limit(device)
+def crowded(device: torch.device, coming: int) -> bool:
+    """Whether `coming` more bytes would take more than half of what this process can have of a GPU."""
+    return device.type == "cuda" and torch.cuda.memory_allocated(device) + coming > limit(device) / 2
 
 
 def host_limit() -> int:

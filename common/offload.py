@@ -79,6 +79,8 @@ class Shuttle:
         self.device = device
         self._parcels: dict[nn.Module, Parcel] = {}
         """By block, or by model for its weights outside the blocks."""
+        self._unplanned: list[tuple[nn.Module, Any]] = []
+        """The parts, each with its model, that were loaded onto the device and that `stream` has not placed yet."""
         self._takes_turns: dict[Any, bool] = {}
         self._streamed: set[nn.Module] = set()
         self._visiting: set[nn.Module] = set()
@@ -90,8 +92,13 @@ class Shuttle:
         for part in (*model.units(), model):
             alive()
             model.load_weights(self.device, part)
-            if self.device.type == "cuda" and part is not model and card.share_in_use(self.device) > 0.5:
-                self._park(part, model)
+            self._unplanned.append((part, model))
+            self.make_room()
+
+    def make_room(self, coming: int = 0) -> None:
+        """Send loaded weights to the host, the latest first, until `coming` more bytes leave half the device free."""
+        while self._unplanned and card.crowded(self.device, coming):
+            self._park(*self._unplanned.pop())
 
     def stream(self, model: Any, count: int, *, takes_turns: bool = False) -> None:
         """From now on stream `count` evenly spaced blocks. Call it once for each loaded model, before any runs.
@@ -99,6 +106,7 @@ class Shuttle:
         The model takes turns if this call or `load` says so.
         """
         self._takes_turns[model] |= takes_turns
+        self._unplanned = [(part, owner) for part, owner in self._unplanned if owner is not model]
         units = model.units()
         streamed = {units[index] for index in evenly(count, len(units))}
         self._streamed |= streamed

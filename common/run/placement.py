@@ -62,6 +62,12 @@ class Placement:
 
     def place(self, name: str, model: Transformer, trained: list[str]) -> Backend:
         """The backend through which `name` runs `model` and trains its parameters `trained`."""
+        backend = self._backend_for(name, model, trained)
+        # The role is about to make a flat copy of its weights, two moments and perhaps a moving average, all in fp32.
+        self._shuttle.make_room(16 * sum(math.prod(backend.shapes[parameter]) for parameter in trained))
+        return backend
+
+    def _backend_for(self, name: str, model: Transformer, trained: list[str]) -> Backend:
         if model in self._placed:
             if self._backend.shares_roles or not trained:
                 return self._placed[model].backend

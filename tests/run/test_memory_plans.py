@@ -1,12 +1,13 @@
 """Memory plans and the rehearsal, through whole recipes."""
 
+import math
 import re
 
 import pytest
 
 from benchmarks import full_size
 from recipes import dmd_distill, wan22_moe_low_high_noise, wan_lora
-from reeltune.common import card
+from reeltune.common import card, offload
 from reeltune.common.models import wan
 from reeltune.common.run import Role, cli, run
 from tests import tiny
@@ -91,3 +92,30 @@ def test_the_estimate_for_all_weights_is_near_the_measured_peak(dry_run):
 def test_experts_share_a_card_that_holds_both(dry_run, gib, turns):
     rung, words, _ = dry_run("wan-14b", gib, recipe=wan22_moe_low_high_noise)
     assert (rung, "take turns" in words) == ("keep", turns)
+
+
+def test_frozen_weights_make_way_for_every_experts_optimizer(go, monkeypatch):
+    """A card that is half full with the first expert's frozen weights alone, and must hold both roles' state."""
+    models, crowded_roles, load, init = [], [], offload.Shuttle.load, Role.__init__
+
+    def frozen(model):
+        return [p for p in model.parameters() if not p.requires_grad and not p.is_meta]
+
+    def present():
+        return sum(p.nbytes for model in models for p in frozen(model) if p.untyped_storage().nbytes())
+
+    def crowded(device, coming):
+        return present() + coming > sum(p.nbytes for p in frozen(models[0]))
+
+    def watched(role, *args):
+        init(role, *args)
+        crowded_roles.append(crowded(None, 3 * 4 * sum(map(math.prod, role.shapes.values()))))
+
+    flags = "--switch-every 1 --steps 4 --sample-every 0"
+    plain = go(wan22_moe_low_high_noise, "plain", flags)
+    monkeypatch.setattr(offload.Shuttle, "load", lambda s, model, **k: (models.append(model), load(s, model, **k)))
+    monkeypatch.setattr(card, "crowded", crowded)
+    monkeypatch.setattr(Role, "__init__", watched)
+    compare.assert_same_training(go(wan22_moe_low_high_noise, "crowded", flags), plain)
+    assert crowded_roles == [False, False]
+    assert present() == sum(p.nbytes for model in models for p in frozen(model))  # the plan found room for both
