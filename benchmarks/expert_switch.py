@@ -19,7 +19,7 @@ import tyro
 
 from benchmarks import full_size, lora_step, timing
 from recipes import wan22_moe_low_high_noise as recipe
-from reeltune.common import card, memory, offload
+from reeltune.common import activations, card, offload
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 
@@ -77,7 +77,7 @@ def measure(cfg: Config, turns: offload.Shuttle, steps: dict[wan.WanTransformer,
     trained = sum(parameter.nbytes for parameter in models[0].parameters() if parameter.requires_grad)
     coming = turns.absent_bytes() + 5 * trained  # one expert's gradients, and both experts' two moments
     for model in models:
-        model.activation_budget = memory.activation_budget(turns.device, cfg.memory_gb, coming)
+        model.activation_budget = activations.available(turns.device, cfg.memory_gb, coming)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
     print(f"warm-up step: {seconds(steps[models[0]]):.2f} s", flush=True)
     switching, steady = [], []

@@ -11,7 +11,7 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import card, ladder, memory, offload
+from reeltune.common import activations, card, ladder, offload
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.tensor_files import Stored
 from reeltune.common.models.transformer import Transformer
@@ -66,7 +66,7 @@ def load(
     shuttle.load(model)
     shuttle.stream(model, *plan.streamed)
     model.rung = plan.rung
-    model.activation_budget = memory.activation_budget(device, cap_gib, state + shuttle.absent_bytes())
+    model.activation_budget = activations.available(device, cap_gib, state + shuttle.absent_bytes())
     if plan.rung == "keep" and model.use_replays((1, *shape), model.activation_budget):
         print("The blocks are replayed as CUDA graphs.", flush=True)
 

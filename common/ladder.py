@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from reeltune.common import memory, offload
+from reeltune.common import activations, memory, offload
+from reeltune.common.activations import Rung
 from reeltune.common.card import GIB
-from reeltune.common.memory import Footprint, Rung
+from reeltune.common.memory import Footprint
 
 _PROCESS = 4 * GIB  # of the host: Python, the libraries, batches and a checkpoint on its way to disk
 _TILED_DECODE = 3 * GIB
@@ -122,7 +123,7 @@ def _plan(demands: Sequence[Demand], rung: Rung, share: float, room: int, frugal
     budget = max(0, room - weights - max(demand.gradients for demand in demands))
     uses = [_use(demand, 0 if frugal else budget, rung) for demand in demands]  # one model runs at a time
     most, turns = max(uses, key=lambda use: use.device), any(demand.takes_turns for demand in demands)
-    summary = memory.describe(most.keeps)
+    summary = activations.describe(most.keeps)
     if any(streamed):
         summary += f"; {max(streamed)} of {max(len(d.movable) for d in demands)} blocks streamed from the host"
     elif share:
@@ -136,8 +137,8 @@ def _use(demand: Demand, budget: int, rung: Rung) -> _Use:
     if not demand.trains:
         return _Use(demand.cached + demand.forward_bytes, 0, [])
     blocks, size = demand.footprints, demand.token_bytes
-    keeps = memory.plan(blocks, size, max(0, budget - demand.cached), rung)
-    here, there = memory.held(blocks, keeps)
+    keeps = activations.plan(blocks, size, max(0, budget - demand.cached), rung)
+    here, there = activations.held(blocks, keeps)
     # The backward pass ends with all the gradients, and with the activations of its last two blocks alone.
-    ending = here if demand.accumulates else memory.held(blocks[-2:], keeps[-2:])[0]
+    ending = here if demand.accumulates else activations.held(blocks[-2:], keeps[-2:])[0]
     return _Use(demand.cached + max(here * size, ending * size + demand.gradients), there * size, keeps)

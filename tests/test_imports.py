@@ -14,7 +14,7 @@ ORDER = [
     "data",
     "models",
     "attention sparse parallel sequence schedulers watchdog",
-    "memory ladder offload replay card quant",
+    "memory activations ladder offload replay card quant",
     "errors console files rng",
     "kernels",
 ]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import attention, ladder, memory, quant, replay
+from reeltune.common import activations, attention, ladder, memory, quant, replay
 from reeltune.common.errors import UserError
 from reeltune.common.models import sources, weight_files
 from reeltune.common.models.layers import Adapters
@@ -45,7 +45,7 @@ class Transformer(_Module):
     sequence: SequenceGroup
     activation_budget: int | None
     """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
-    rung: memory.Rung = "keep"
+    rung: activations.Rung = "keep"
     """What else a pass may do when even the least exceeds that budget."""
     replays: replay.Replays | None = None
     sparsity: float | None = None
@@ -105,9 +105,9 @@ class Transformer(_Module):
             return False
         demand = self.demand(latent_shape)
         tokens = demand.token_bytes // self.compute_dtype.itemsize
-        activations = demand.token_bytes * sum(block.whole for block in demand.footprints)
+        kept = demand.token_bytes * sum(block.whole for block in demand.footprints)
         gradients = sum(p.nbytes for p in self.parameters() if p.requires_grad)
-        if replay.worthwhile(tokens, sum(p.numel() for p in weights), activations, gradients, budget):
+        if replay.worthwhile(tokens, sum(p.numel() for p in weights), kept, gradients, budget):
             self.replays = replay.Replays(self.units(), tokens)
         return self.replays is not None
 
@@ -132,7 +132,9 @@ class Transformer(_Module):
 
     def keeps(self, tokens: int) -> list[memory.Keep]:
         """What each block keeps for its backward pass, with this many tokens in this rank's batch."""
-        return memory.plan(self.footprints(), tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung)
+        return activations.plan(
+            self.footprints(), tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung
+        )
 
     def demand(self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False) -> ladder.Demand:
         """What the model asks of one device's memory, for a batch of this shape and with `state` bytes of optimizer."""

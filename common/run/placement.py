@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from reeltune.common import console, memory, offload, quant
+from reeltune.common import activations, console, offload, quant
 from reeltune.common.card import GIB
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
@@ -117,7 +117,7 @@ class Placement:
                 self._shuttle.stream(model, plan.streamed[index] if plan else 0, takes_turns=turns)
         coming = max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
         if world.device.type == "cuda":
-            room = memory.activation_budget(world.device, cfg.memory_gb, coming + self._shuttle.absent_bytes())
+            room = activations.available(world.device, cfg.memory_gb, coming + self._shuttle.absent_bytes())
             room = min(room, plan.budget) if plan else room
         else:
             room = max(0, int(cfg.memory_gb * GIB if cfg.memory_gb else self._planner.host_room / 2) - coming)
