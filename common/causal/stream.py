@@ -21,7 +21,6 @@ from reeltune.common.data.config import check_size
 from reeltune.common.data.shots import SCENE_CUT_PREFIX, Blocks, share_out
 from reeltune.common.errors import UserError
 from reeltune.common.models import inference, wan
-from reeltune.common.models.wan.vae_stream import DECODER_BYTES
 
 _FOREIGN = Streaming(Blocks(3), Window(21), 5.0, SCENE_CUT_PREFIX)
 """How Causal Forcing and LongLive sample, for weights that do not say."""
@@ -111,13 +110,12 @@ def tell(cfg: Any, spec: wan.WanSpec, how: Streaming, frames_given: bool) -> sto
 
 def check_room(dit: wan.WanTransformer, how: Streaming, size: tuple[int, int, int], device: torch.device) -> int:
     """The bytes that the caches and the decoder take for a video of this size, if the device has them."""
-    spec, config, window = dit.spec, dit.config, how.window
+    spec, window = dit.spec, how.window
     pixels, written = size[1] * size[2], sum(how.blocks.covering(size[0], spec))
-    width = config.num_layers * config.num_attention_heads * config.attention_head_dim
-    keys = pixels // spec.size_multiple**2 * width * dit.compute_dtype.itemsize  # one frame's
+    keys = dit.demand(spec.latent_shape(1, *size[1:])).cache_bytes // 2  # one frame's, without its values
     moved = (written > window.frames) * window.sink * (1 + window.shot_sink)
     caches = 2 if how.scale(spec) > 1 else 1
-    needed = caches * keys * (2 * min(window.frames, written) + moved) + DECODER_BYTES * pixels
+    needed = caches * keys * (2 * min(window.frames, written) + moved) + spec.stream_decoder_bytes * pixels
     if device.type == "cuda" and needed > card.limit(device):
         raise UserError(
             f"A window of {window.frames} latent frames and the decoder take {needed / card.GIB:.1f} GiB, and the GPU "

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -43,6 +43,9 @@ class Spec:
     guidance: float
     defaults: Mapping[str, Any]
     """Flag defaults that the model folder suggests, from its optional `reeltune.json`."""
+
+    stream_decoder_bytes: ClassVar[int] = 0
+    """What decoding a causal stream takes on a GPU, for each pixel of a frame. It cannot work in tiles."""
 
     def is_on_hub(self, component: str) -> bool:
         """Whether opening that transformer's weights may start a download."""

@@ -16,7 +16,6 @@ Shape = tuple[int, ...]
 
 ONE_DTYPE = ("fsdp1", "deepspeed")
 """The backends that cannot hold a quantised base."""
-_STREAM_DECODE = 14 * 2**10  # bytes for each pixel of the picture: a causal sample's decoder cannot work in tiles
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Planner:
             demand = model.demand(shape)
             if cached_frames:
                 needs.append(demand.forward_bytes + _cache_bytes(model, shape, cached_frames))
-                needs.append(math.prod(shape[-2:]) * model.spec.spatial_scale**2 * _STREAM_DECODE)
+                needs.append(math.prod(shape[-2:]) * model.spec.spatial_scale**2 * model.spec.stream_decoder_bytes)
             else:
                 needs.append(demand.sample_bytes)
         return max(needs)

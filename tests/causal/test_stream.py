@@ -18,7 +18,6 @@ from reeltune.common.data.shots import Blocks
 from reeltune.common.errors import UserError
 from reeltune.common.models import export, wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.wan.vae_stream import DECODER_BYTES
 from reeltune.common.run import cli
 from tests.causal import helpers
 
@@ -77,7 +76,7 @@ def test_the_room_that_a_stream_asks_for_is_what_its_caches_hold(dit, window, bl
     height, width = 4 * dit.spec.spatial_scale, 6 * dit.spec.spatial_scale
     how = replace(STUDENT, window=window, sigmas=(), guidance=caches)
     asked = stream.check_room(dit, how, (8 * blocks - 3, height, width), CPU)
-    assert asked - DECODER_BYTES * height * width == caches * most
+    assert asked - wan.WanSpec.stream_decoder_bytes * height * width == caches * most
 
 
 def test_a_window_that_cannot_fit_is_refused(dit, monkeypatch):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from reeltune import ASSETS
 from reeltune.common import console
@@ -24,6 +24,8 @@ class WanSpec(Spec):
     low_noise_guidance: float
     large_shift: float
     """The shift at 720p."""
+
+    stream_decoder_bytes: ClassVar[int] = 10 * 1024  # measured on the released VAEs' sizes, in bf16
 
     def component_at(self, sigma: float) -> str:
         """The transformer that serves a shifted noise level."""

@@ -12,9 +12,6 @@ from reeltune.common.models.spec import Spec
 from reeltune.common.models.wan.vae import Vae
 from reeltune.kernels.norm_silu import norm_silu
 
-DECODER_BYTES = 10 * 1024
-"""What a `StreamDecoder` of a released VAE takes in bf16, for each pixel of a frame."""
-
 
 def halo(spec: Spec) -> int:
     """How many latent frames before it a latent frame's pixels reach: 28 in the released VAEs."""
