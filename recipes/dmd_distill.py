@@ -62,7 +62,7 @@ class Network:
         self.spec = part.spec
         self.roles: dict[str, Role] = {}
         self.calls: dict[str, Callable[..., Tensor]] = {}
-        turns = len(part.models) > 1  # the idle expert's frozen weights wait on the host
+        turns = len(part.models) > 1  # if the card is too small for both, the idle expert waits on the host
         labels = {expert.component: f"{name}_{expert.name}" if turns else name for expert in wan.EXPERTS.values()}
         for component, model in part.models.items():
             if trains:

@@ -67,7 +67,7 @@ class Run:
         """Load and shard `model`, and give its trainable weights an optimizer. `None` means the flag's value.
 
         Roles that pass the same model, each with its own `adapter`, share the frozen weights where the backend can.
-        Of the models that take turns, only the one last called has its frozen weights on the GPU.
+        Models that may take turns do if they do not fit together: then only the one last called is on the GPU.
         """
         blank = self._placement.blank(model)
         names = trained_names(blank, adapter, first=blank is model)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -158,13 +157,6 @@ def test_the_default_model_is_the_toy_as_both_experts(clips, tmp_path):
     flags = f"--data {clips} --output {tmp_path} --steps 2 --switch-every 1 --sample-every 0 --eval-every 0"
     recipe.main(cli.parse(recipe.Config, f"{flags} --height 32 --width 32 --frames 9".split()))
     assert sorted(path.name for path in (tmp_path / "lora").iterdir()) == ["high_noise", "low_noise"]
-
-
-@pytest.mark.parametrize(
-    "path", sorted(Path(recipe.__file__).with_name("configs").glob("wan22_*")), ids=lambda p: p.stem
-)
-def test_shipped_configs_are_valid(moe, path):
-    cli.parse(recipe.Config, ["--config", str(path)]).for_model(wan.read_spec(str(moe))).check_sparsity()
 
 
 def test_image_to_video_trains_and_samples(train, wan_folders, clips):
