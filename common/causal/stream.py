@@ -1,23 +1,21 @@
 """Streaming one video of any length from a causal model to a file."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Semaphore
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from reeltune.common import card, console, data, rng
+from reeltune.common import card, console, rng
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.sampler import Sampler, Streaming
 from reeltune.common.data import stories
 from reeltune.common.data.config import check_size
+from reeltune.common.data.media.writer import write_stream
 from reeltune.common.data.shots import SCENE_CUT_PREFIX, Blocks, share_out
 from reeltune.common.errors import UserError
 from reeltune.common.models import inference, wan
@@ -151,35 +149,3 @@ def write(path: Path, prompt: Any, frames: int, seed: int, sampler: Sampler) -> 
                 bar.update(len(wanted))
 
     write_stream(path, chunks(), spec.fps)
-
-
-def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
-    """Write uint8 [frames, height, width, 3] chunks as they come. A thread encodes them, so the GPU never waits."""
-    waiting: SimpleQueue[tuple[Tensor, torch.cuda.Event | None] | Exception | None] = SimpleQueue()
-    room = Semaphore(2)
-
-    def arrivals() -> Iterator[Tensor]:
-        while (item := waiting.get()) is not None:
-            room.release()
-            if isinstance(item, Exception):
-                raise item
-            if item[1] is not None:
-                item[1].synchronize()
-            yield item[0]
-
-    with ThreadPoolExecutor(1) as pool:
-        writer = pool.submit(data.write_video, path, arrivals(), fps, quick=True)
-        try:
-            writer.add_done_callback(lambda _: room.release())
-            for chunk in chunks:
-                room.acquire()
-                if writer.done():
-                    break
-                on_host = chunk.to("cpu", non_blocking=True)
-                waiting.put((on_host, torch.cuda.current_stream().record_event() if chunk.is_cuda else None))
-        except Exception as error:
-            waiting.put(error)  # the path stays as it was, whereas Ctrl-C keeps the frames so far
-            raise
-        finally:
-            waiting.put(None)
-        writer.result()

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from recipes import causal_forcing, generate, wan_lora
 from reeltune.common.causal import sampler
+from reeltune.common.data.media import writer
 from reeltune.common.errors import UserError
 from reeltune.common.models.names import split_name
 from reeltune.common.models.wan import names
@@ -71,8 +72,8 @@ def test_samples_are_longer_than_the_clips_and_come_from_live_and_averaged_weigh
 def test_generate_streams_what_the_run_sampled(teacher, tmp_path, monkeypatch):
     prompt, *then = (teacher / "samples/step-000002/00.txt").read_text().splitlines()
     words = ["--prompt", prompt, *(["--then", *then] if then else [])]
-    write = generate.data.write_video
-    monkeypatch.setattr(generate.data, "write_video", lambda *args, quick: write(*args))  # compressed as samples are
+    write = writer.write_video
+    monkeypatch.setattr(writer, "write_video", lambda *args, quick: write(*args))  # compressed as samples are
     ours = stream(tmp_path / "out.mp4", f"--run {teacher} --frames 37", *words)
     assert np.abs(ours.astype(int) - frames(teacher / "samples/step-000002/00.mp4")).mean() < 0.1
 

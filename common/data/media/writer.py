@@ -1,14 +1,19 @@
 """Frames to an mp4 file."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Semaphore
 from typing import Any
 
 import av
 import numpy as np
+import torch
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from torch import Tensor
 
 from reeltune.common import files
 from reeltune.common.data.media.frames import SCALING
@@ -49,3 +54,35 @@ def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> Non
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+
+
+def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
+    """Write uint8 [frames, height, width, 3] chunks as they come. A thread encodes them, so the GPU never waits."""
+    waiting: SimpleQueue[tuple[Tensor, torch.cuda.Event | None] | Exception | None] = SimpleQueue()
+    room = Semaphore(2)
+
+    def arrivals() -> Iterator[Tensor]:
+        while (item := waiting.get()) is not None:
+            room.release()
+            if isinstance(item, Exception):
+                raise item
+            if item[1] is not None:
+                item[1].synchronize()
+            yield item[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(write_video, path, arrivals(), fps, quick=True)
+        try:
+            writer.add_done_callback(lambda _: room.release())
+            for chunk in chunks:
+                room.acquire()
+                if writer.done():
+                    break
+                on_host = chunk.to("cpu", non_blocking=True)
+                waiting.put((on_host, torch.cuda.current_stream().record_event() if chunk.is_cuda else None))
+        except Exception as error:
+            waiting.put(error)  # the path stays as it was, whereas Ctrl-C keeps the frames so far
+            raise
+        finally:
+            waiting.put(None)
+        writer.result()
