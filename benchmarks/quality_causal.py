@@ -46,8 +46,7 @@ COURSE = {
 """Each run's --init and flags."""
 
 TWO_BLOCKS = Window(2 * BLOCK)
-"""The default window has three, and the toy takes the oldest for the start of an unbroken clip. Beyond the training
-length it no longer is, and the speed wanders. So long streams are judged under both."""
+"""Under the default window of three, the toy's speed wanders beyond the training length. Drift is judged under both."""
 
 Row = tuple[str, object, str, bool]
 """What is measured, the figure, any target, and whether it is met."""
