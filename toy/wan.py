@@ -38,11 +38,11 @@ DEFAULTS: dict[str, Any] = {
     "save_every": 100,
     "demo": {"holdout": 8},
     # At sigma 1 the toy ignores its noise. The student must learn to use it, and at a lower rate it stays less varied.
-    "dmd_distill": {"steps": 1600, "batch_size": 4, "lr": 7e-4, "critic_lr": 1e-3, "min_lr_ratio": 0.1}
+    "dmd_distill": {"steps": 1200, "batch_size": 4, "lr": 7e-4, "critic_lr": 1e-3, "min_lr_ratio": 0.1}
     | {"betas": [0.0, 0.99], "ema_decay": 0.95, "generator_every": 4, "guidance": 1.25}
     # The toy settles where a shape starts above sigma 0.8, and its edges below 0.4.
-    | {"timesteps": [1000, 940, 300], "shift": 10.0, "sigma_clamp": [0.02, 0.99]}
-    | {"eval_every": 800, "sample_every": 800, "save_every": 400},
+    | {"timesteps": [1000, 940, 300], "shift": 8.0, "sigma_clamp": [0.02, 0.99]}
+    | {"eval_every": 1200, "sample_every": 1200, "save_every": 400},
     "causal_teacher": {"solver_steps": 12},
     "causal_ode": _FEW_STEPS | {"ode_clips": 256},
     "causal_consistency": _FEW_STEPS | {"ema_decay": 0.9},
