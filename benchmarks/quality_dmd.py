@@ -23,4 +23,5 @@ def lines(bench: Any) -> Iterator[tuple[str, object, str, bool]]:
         yield what, f"{found:.2f} of {wanted:.2f}", "at least 80%", bool(found >= 0.8 * wanted)
 
     measured = f"{student.sharpness:.4f}; the teacher's {hurried.sharpness:.4f} and {teacher.sharpness:.4f}"
-    yield "sharpness", measured, "half of the gap", student.sharpness >= (hurried.sharpness + teacher.sharpness) / 2
+    gap = teacher.sharpness - hurried.sharpness
+    yield "sharpness", measured, "half of a positive gap", 0 < gap / 2 <= student.sharpness - hurried.sharpness

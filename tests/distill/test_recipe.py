@@ -7,7 +7,8 @@ import av
 import numpy as np
 import pytest
 import torch
-from diffusers import WanPipeline
+from diffusers import WanPipeline, WanTransformer3DModel
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from recipes import dmd_distill, generate, wan_lora
@@ -16,7 +17,7 @@ from reeltune.common.models import lora_files
 from reeltune.common.run import cli
 from tests import tiny
 from tests.launch import compare
-from tests.oracles import error
+from tests.oracles import error, stir, stock_wan_velocity
 
 LORA = "lora/pytorch_lora_weights.safetensors"
 SIZE = "--height 32 --width 32 --frames 9 --rank 4 --alpha 8 --lr 5e-3 --sample-every 0 --eval-every 0"
@@ -43,6 +44,54 @@ def changes(path):
     """Each layer's weight change in a LoRA file."""
     tensors = load_file(path)
     return {key: tensors[key.replace("lora_A", "lora_B")] @ down for key, down in tensors.items() if "lora_A" in key}
+
+
+def stock_network(folder, ours, adapter):
+    """diffusers' dense transformer in float64, with one of our adapters or with none."""
+    stock = WanTransformer3DModel.from_pretrained(folder, subfolder="transformer")
+    if adapter:
+        stock.add_adapter(LoraConfig(r=4, lora_alpha=8, target_modules=list(ours.lora_targets)), adapter)
+        stock.load_state_dict({n: p for n, p in ours.named_parameters() if f".{adapter}." in n}, strict=False)
+    stock.double()
+    return lambda x, sigma, text: stock_wan_velocity(stock, x, sigma, text).double()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_losses_equal_those_of_stock_models(distil, tiny_wan, clips, prompts, monkeypatch, sparse):
+    made = []
+    monkeypatch.setattr(dmd_distill.Distillation, "step", lambda self, step: made.append(self) or {})
+    flags = "--steps 1 --batch-size 2 --guidance 3 --shift 4 --sigma-clamp 0.3 0.6"
+    distil("run", flags + sparse * " --sparsity 0.75 --height 80 --width 80", data=prompts if sparse else clips)
+    dmd, branch = made[0], dmd_distill.Branch((1.0, 0.757), 0.5, (0.0, 1.0))
+    ours = stir(dmd.student.role_at(1).model)
+    student, critic, teacher = (stock_network(tiny_wan, ours, adapter) for adapter in ("default", "critic", None))
+    batch = next(iter(dmd.clips.at(1)))
+    text, negative = batch.conditioning, {"text": dmd.clips.negative["text"].expand(2, -1, -1)}
+
+    def scored(role):
+        sample = dmd.sample(batch, branch, role).double()
+        if not sparse:  # stock diffusers has no sparse student, but teacher and critic are dense either way
+            given = 0.243 * batch.latents + 0.757 * batch.normal(f"{role} input")
+            assert error(sample, given - 0.757 * student(given, torch.full((2,), 0.757), text)) < 1e-5
+        uniform, noise = batch.uniform(f"{role} sigma"), batch.normal(f"{role} noise")
+        unclamped = 4 * uniform / (1 + 3 * uniform)
+        sigma = unclamped.clamp(0.3, 0.6)
+        clamped.append(not torch.equal(sigma, unclamped))
+        level = sigma.double().view(2, 1, 1, 1, 1)
+        return sample, noise, sigma, level, (1 - level) * sample + level * noise
+
+    with torch.no_grad():
+        clamped = []
+        sample, noise, sigma, level, noisy = scored("critic")
+        expected = (critic(noisy, sigma, text) - (noise - sample)).square().mean()
+        assert error(dmd.critic_loss(batch, branch).value, expected) < 1e-4
+
+        sample, noise, sigma, level, noisy = scored("generator")
+        real = noisy - level * (3 * teacher(noisy, sigma, text) - 2 * teacher(noisy, sigma, negative))
+        fake = noisy - level * critic(noisy, sigma, text)
+        gradient = (fake - real) / (sample - real).abs().mean((1, 2, 3, 4), keepdim=True)
+        assert error(dmd.generator_loss(batch, branch).value, gradient.square().mean() / 2) < 1e-4
+    assert any(clamped)
 
 
 def test_each_role_updates_in_its_turn_and_the_base_never(distil, tiny_wan, monkeypatch):

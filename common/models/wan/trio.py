@@ -85,7 +85,8 @@ def _other(model: str | None, flag: str, student: wan.WanSpec) -> wan.WanSpec:
         return student
     try:
         single_file = Path(model).expanduser().is_file()  # it shares the student's encoders
-        spec = wan.read_spec(model, (student.hub_id or str(student.folder)) if single_file else None)
+        base = f"{student.hub_id}@{student.folder.name}" if student.hub_id else str(student.folder)
+        spec = wan.read_spec(model, base if single_file else None)
     except UserError as error:
         raise UserError(str(error).replace("--model", flag)) from None
     for name, theirs, ours in zip(("latents", "inputs"), _interface(spec), _interface(student), strict=True):
