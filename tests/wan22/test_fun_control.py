@@ -131,7 +131,7 @@ def test_low_noise_expert_trains_on_the_triton_kernels(train, control_clips, tmp
 def test_a_released_checkpoint_needs_no_base_model_and_is_checked_before_any_download(tmp_path, monkeypatch):
     base = full_size.write_configs("wan-1.3b", tmp_path / "base")
     asked = []
-    monkeypatch.setattr(sources, "locate", lambda name, flag: asked.append(name) or (base, name))
+    monkeypatch.setattr(sources, "from_hub", lambda name, *_, **__: asked.append(name) or base)
     with monkeypatch.context() as patch:
         patch.setattr(tiny, "wan_folder", lambda path, **_: path.parent.mkdir())
         patch.setattr(tiny, "CHANNELS", 16)
