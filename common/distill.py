@@ -7,6 +7,7 @@ the reverse KL divergence between the two, which the student descends.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reeltune.common import schedulers
+from reeltune.common.errors import UserError
 from reeltune.common.models.guidance import Velocity, guided
 from reeltune.common.models.spec import Tensors
 
@@ -38,6 +40,13 @@ def generator_loss(sample: Tensor, noise: Tensor, sigma: Tensor, teacher: Veloci
 def critic_loss(sample: Tensor, noise: Tensor, sigma: Tensor, critic: Velocity) -> Tensor:
     """Plain flow matching, with the student's samples as the data."""
     return F.mse_loss(critic(schedulers.add_noise(sample, noise, sigma), sigma), noise - sample)
+
+
+def check_timesteps(timesteps: Sequence[float]) -> tuple[float, ...]:
+    """A student's timesteps as noise levels."""
+    if not timesteps or timesteps[0] != 1000 or not all(high > low > 0 for high, low in pairwise(timesteps)):
+        raise UserError("--timesteps must start at 1000 and fall, staying above 0, such as 1000 757 522.")
+    return tuple(timestep / 1000 for timestep in timesteps)
 
 
 def denoiser(network_at: Callable[[float], Callable[..., Tensor]], conditioning: Tensors) -> Denoise:

@@ -26,7 +26,6 @@ from reeltune.common.causal.forcing import Network
 from reeltune.common.causal.recycling import Inputs, Recycler, RecyclingConfig
 from reeltune.common.causal.rollout import frames_cached, self_rollout
 from reeltune.common.causal.sampler import Sampler, Streaming
-from reeltune.common.causal.stream import check_timesteps
 from reeltune.common.data.reel_batches import ReelBatch, Reels
 from reeltune.common.data.reel_preparation import prepare_reels
 from reeltune.common.data.shots import ShotConfig, video_frames
@@ -276,7 +275,8 @@ def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
     cfg.check_stage()
 
     shift = cfg.shift or spec.shift_at(*cfg.clip_size(spec)[1:])
-    sigmas = check_timesteps(cfg.timesteps or (1000, *(1000 * schedulers.shift(n / 4, shift) for n in (3, 2, 1))))
+    usual = 1000, *(1000 * schedulers.shift(n / 4, shift) for n in (3, 2, 1))
+    sigmas = distill.check_timesteps(cfg.timesteps or usual)
     seen = sum(cfg.sizes(spec)) if cfg.window is None else cfg.window
     window = Window.checked(seen, cfg.sink, cfg.shot_sink, cfg.block_frames)
     how = Streaming(cfg.blocks, window, shift, cfg.scene_cut_prefix, cfg.start_image)

@@ -172,10 +172,8 @@ class Distillation:
 
 
 def check(cfg: Config, spec: wan.WanSpec) -> None:
-    steps, (least, most) = cfg.timesteps, cfg.sigma_clamp
-    if not steps or steps[0] != 1000 or not all(a > b > 0 for a, b in pairwise(steps)):
-        raise UserError("--timesteps must start at 1000 and fall, staying above 0, such as 1000 757 522.")
-    if len({spec.component_at(t / 1000) for t in steps}) < len(spec.transformers):
+    levels, (least, most) = distill.check_timesteps(cfg.timesteps), cfg.sigma_clamp
+    if len({spec.component_at(level) for level in levels}) < len(spec.transformers):
         raise UserError(f"--timesteps leaves the low-noise expert out. Add one below {1000 * (spec.boundary or 1):g}.")
     if not 0 < least < most <= 1:
         raise UserError("--sigma-clamp takes a lowest and a highest level between 0 and 1, such as 0.02 0.98.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from reeltune.common.data import stories
 from reeltune.common.data.config import check_size
 from reeltune.common.data.media.writer import write_stream
 from reeltune.common.data.shots import SCENE_CUT_PREFIX, Blocks, share_out
+from reeltune.common.distill import check_timesteps
 from reeltune.common.errors import UserError
 from reeltune.common.models import inference, wan
 
@@ -40,13 +40,6 @@ class StreamConfig:
     """Stream causal weights from another trainer, in blocks of this many latent frames."""
     timesteps: tuple[float, ...] = ()
     """With --block-frames: that student's steps, from 1000 down, such as 1000 937.5 833.3 625."""
-
-
-def check_timesteps(timesteps: tuple[float, ...]) -> tuple[float, ...]:
-    """As noise levels."""
-    if timesteps[0] != 1000 or not all(high > low > 0 for high, low in pairwise(timesteps)):
-        raise UserError("--timesteps must start at 1000 and fall, staying above 0, such as 1000 937.5 833.3 625.")
-    return tuple(timestep / 1000 for timestep in timesteps)
 
 
 def settle(cfg: Any, metadata: Mapping[str, Any]) -> Streaming | None:
