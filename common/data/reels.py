@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,10 @@ from reeltune.common.data.rows import Row, Seen, Unusable, rejecting
 from reeltune.common.data.samples import Bucket, Sample
 from reeltune.common.data.shots import Cutter, ShotConfig, Take, share_out, video_frames
 from reeltune.common.models.spec import Encoder, Spec
+
+# A sample's key hashes how these two print, and the keys order the data. Stored runs depend on these spellings.
+_HashedSegment = namedtuple("Take", "shot start frames blocks")  # type: ignore[name-match]
+_HashedBucket = namedtuple("Bucket", "frames height width media")  # type: ignore[name-match]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +78,8 @@ def _scene(cfg: ShotConfig, encoder: Encoder, shots: tuple[Row, ...], prompts_on
     cutter = _cutter(cfg, spec, column, seen)
 
     def window(takes: tuple[Take, ...]) -> Reel:
-        key = cache.key([shot.digest for shot in seen], [row.captions for row in shots], takes, bucket)
+        layout = tuple(_HashedSegment(*take) for take in takes), _HashedBucket(*bucket)
+        key = cache.key([shot.digest for shot in seen], [row.captions for row in shots], *layout)
         media, start = {column: seen[0]} if column else {}, sum(cutter.lengths[: takes[0].shot]) + takes[0].start
         reel = Reel(shots[0], bucket, media, key, start, shots=shots, seen=seen, takes=takes, cutter=cutter)
         return replace(reel, entry=reel.job.key(encoder)) if column == "video" else reel

@@ -1,11 +1,12 @@
-"""Record a release: PYTHONPATH=CHECKOUT/src python -m tests.released.record
+"""Record a release: PYTHONPATH=CHECKOUT/src python -m tests.released.record COMMIT
 
-It writes surface.json and stored.tar.xz from the checkout of the release, whose library and recipes do the work.
+It fills the folder COMMIT from the checkout of that release, whose library and recipes do the work.
 Run it only to add to what is recorded, never to make a failing test pass.
 """
 
 import json
 import shutil
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -35,25 +36,29 @@ def anonymous(entry):
     return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
-def main():
+def main(target):
+    target.mkdir(exist_ok=True)
     described = surface.describe(sorted(RECIPES.glob("*.py")))
-    Path(__file__).with_name("surface.json").write_text(one_entry_a_line(described))
+    (target / "surface.json").write_text(one_entry_a_line(described))
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder).resolve()
         write_inputs(root)
         shutil.copytree(RECIPES, root / "recipes")
         for name in stored.RUNS:
             stored.train(root, RECIPES, name, stored.STOPPED)
-        expected = {}
+        expected, keys = {}, {}
         for name in stored.RUNS:
             run = root / "runs" / name
             shutil.copytree(run, root / "kept")
-            expected[name] = stored.outcome(stored.train(root, RECIPES, name, stored.CONTINUED))
+            with stored.random_keys() as found:
+                expected[name] = stored.outcome(stored.train(root, RECIPES, name, stored.CONTINUED))
+            keys[name] = sorted(found)
             shutil.rmtree(run)
             (root / "kept").rename(run)
         (root / "expected.json").write_text(json.dumps(expected))
+        (target / "random_keys.json").write_text(one_entry_a_line(keys))
         stored.relocate(root, root, stored.PLACE)
-        with tarfile.open(stored.ARCHIVE, "w:xz") as archive:
+        with tarfile.open(target / "stored.tar.xz", "w:xz") as archive:
             for path in sorted(root.iterdir()):
                 archive.add(path, path.name, filter=anonymous)
 
@@ -66,4 +71,4 @@ def one_entry_a_line(value, depth=0):
 
 
 if __name__ == "__main__":
-    main()
+    main(stored.HERE / sys.argv[1])

@@ -3,11 +3,16 @@
 import json
 import runpy
 import tarfile
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+from reeltune.common import rng
 from reeltune.common.run import cli
 
-ARCHIVE = Path(__file__).with_name("stored.tar.xz")
+HERE = Path(__file__).parent
+RELEASES = ("198f81f", "a2df84b")
+"""Oldest first. Each has a folder here."""
 PLACE = "@ROOT@"
 """Stands for the folder's own path in its text files."""
 STOPPED, CONTINUED = 2, 5
@@ -23,7 +28,10 @@ RUNS = {
     "dmd": ("dmd_distill.py", f"{_WAN} --generator-every 2"),
     "causal": ("causal_forcing.py", f"{_CAUSAL} {_ERRORS} --solver-steps 2"),
     "ode": ("causal_forcing.py", f"{_CAUSAL} --stage ode --init {{0}}/runs/causal --ode-clips 2 --solver-steps 4"),
+    "consistency": ("causal_forcing.py", f"{_CAUSAL} --stage consistency --init {{0}}/runs/causal --solver-steps 4"),
+    "forcing": ("causal_forcing.py", f"{_CAUSAL} --stage dmd --init {{0}}/runs/ode --generator-every 2"),
 }
+NOT_RECORDED = {"198f81f": ("consistency", "forcing")}
 
 
 def call(script, flags):
@@ -49,13 +57,26 @@ def outcome(run):
     return numbers
 
 
+@contextmanager
+def random_keys():
+    """Collects the text in every key that seeds random numbers, such as "critic noise"."""
+    found, generator = set(), rng.generator
+
+    def spy(*key):
+        found.update(part for part in key if isinstance(part, str))
+        return generator(*key)
+
+    with mock.patch.object(rng, "generator", spy):
+        yield found
+
+
 def relocate(root, old, new):
     for path in (*root.glob("runs/**/*.json"), *root.glob("runs/*/*.yaml"), *root.glob("cache/**/*.json")):
         path.write_text(path.read_text().replace(str(old), str(new)))
 
 
-def unpack(root):
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(root, release):
+    with tarfile.open(HERE / release / "stored.tar.xz") as archive:
         archive.extractall(root, filter="data")
     relocate(root, PLACE, root)
     return root

@@ -1,4 +1,4 @@
-"""What the release wrote still opens, under today's recipes and under a user's copies of the released ones."""
+"""What each release wrote still opens, under today's recipes and under a user's copies of the released ones."""
 
 import json
 from pathlib import Path
@@ -14,9 +14,16 @@ from tests.released import stored
 TODAY = Path(__file__).parents[2] / "recipes"
 
 
+@pytest.fixture(params=stored.RELEASES)
+def release(request):
+    if request.node.callspec.params.get("name") in stored.NOT_RECORDED.get(request.param, ()):
+        pytest.skip("this run was not recorded from this release")
+    return request.param
+
+
 @pytest.fixture
-def root(tmp_path):
-    return stored.unpack(tmp_path)
+def root(tmp_path, release):
+    return stored.unpack(tmp_path, release)
 
 
 @pytest.fixture(params=["today", "copied"])
@@ -30,9 +37,12 @@ def written(root):
 
 
 @pytest.mark.parametrize("name", stored.RUNS)
-def test_a_run_resumes_as_the_release_resumed_it_and_encodes_nothing(root, recipes, name, capsys):
+def test_a_run_resumes_as_the_release_resumed_it_and_encodes_nothing(root, release, recipes, name, capsys):
     before = written(root)
-    run = stored.train(root, recipes, name, stored.CONTINUED)
+    with stored.random_keys() as keys:
+        run = stored.train(root, recipes, name, stored.CONTINUED)
+    if release != "198f81f":
+        assert sorted(keys) == json.loads((stored.HERE / release / "random_keys.json").read_text())[name]
     said = capsys.readouterr().out
     assert "Resuming from" in said and "Changed since then" not in said
     assert before and written(root) == before
@@ -51,7 +61,7 @@ def test_a_stored_config_yaml_feeds_config(root, name):
 
 @pytest.mark.parametrize("name", stored.RUNS)
 def test_generate_samples_a_stored_run(root, recipes, name):
-    steps = "" if name in ("dmd", "ode") else "--steps 2"
+    steps = "" if name in ("dmd", "ode", "consistency", "forcing") else "--steps 2"
     output = root / "out.mp4"
     stored.call(recipes / "generate.py", f"--run {root}/runs/{name} --prompt red --frames 13 {steps} --output {output}")
     with av.open(output) as file:

@@ -1,24 +1,28 @@
-"""Today's code offers everything in surface.json, which record.py took from the release."""
+"""Today's code offers everything in each release's surface.json, which record.py took from that release."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.released import surface
+from tests.released import stored, surface
 
 ROOT = Path(__file__).parents[2]
-RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 
 
-@pytest.mark.parametrize("recipe", RELEASED["flags"])
-def test_flags_keep_their_names_defaults_and_choices(recipe):
-    today, released = surface.flags(ROOT / "recipes" / recipe), RELEASED["flags"][recipe]
-    assert released.keys() <= today.keys()
-    for name, flag in released.items():
-        assert "default" not in flag or today[name]["default"] == flag["default"], name
-        assert set(flag.get("choices", ())) <= set(today[name].get("choices", ())), name
-    assert not [name for name in today.keys() - released.keys() if "default" not in today[name]]
+@pytest.fixture(params=stored.RELEASES)
+def release(request):
+    return json.loads((stored.HERE / request.param / "surface.json").read_text())
+
+
+def test_flags_keep_their_names_defaults_and_choices(release):
+    for recipe, released in release["flags"].items():
+        today = surface.flags(ROOT / "recipes" / recipe)
+        assert released.keys() <= today.keys(), recipe
+        for name, flag in released.items():
+            assert "default" not in flag or today[name]["default"] == flag["default"], (recipe, name)
+            assert set(flag.get("choices", ())) <= set(today[name].get("choices", ())), (recipe, name)
+        assert not [name for name in today.keys() - released.keys() if "default" not in today[name]], recipe
 
 
 def member_faults(cls, released):
@@ -31,9 +35,9 @@ def member_faults(cls, released):
     return faults
 
 
-def test_names_keep_their_paths_members_and_parameters():
+def test_names_keep_their_paths_members_and_parameters(release):
     faults = []
-    for name, entry in RELEASED["names"].items():
+    for name, entry in release["names"].items():
         try:
             value = surface.resolve(name)
         except (ImportError, AttributeError):
@@ -45,11 +49,11 @@ def test_names_keep_their_paths_members_and_parameters():
     assert not faults, "\n".join(faults)
 
 
-def test_what_the_library_hands_out_keeps_its_members():
-    for recipe in RELEASED["flags"]:
+def test_what_the_library_hands_out_keeps_its_members(release):
+    for recipe in release["flags"]:
         surface.flags(ROOT / "recipes" / recipe)  # loads the modules
     classes = surface.library_classes()
-    for name, released in RELEASED["returned"].items():
+    for name, released in release["returned"].items():
         assert min((member_faults(cls, released) for cls in classes[name]), key=len) == [], name
 
 
