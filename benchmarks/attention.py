@@ -23,7 +23,7 @@ from torch import Tensor
 
 from benchmarks import causal_attention
 from reeltune.common import attention
-from reeltune.common.sparse import Sparse
+from reeltune.common.attention.sparse import Sparse
 from reeltune.kernels import block_sparse
 from reeltune.kernels.block_sparse_tiles import SLOTS, Tiles, cut
 

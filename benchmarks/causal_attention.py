@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from reeltune.common import attention
-from reeltune.common.causal.attention import Run, block_causal
+from reeltune.common.attention.block_causal import Run, block_causal
 
 TARGET = 1.35
 TILE = 128

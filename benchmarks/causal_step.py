@@ -13,10 +13,10 @@ import torch
 import tyro
 
 from benchmarks import full_size, lora_step, timing
-from reeltune.common import card
 from reeltune.common.causal import forcing
-from reeltune.common.data.script import Script
-from reeltune.common.data.shots import Blocks
+from reeltune.common.causal.conditioning import BlockConditioning
+from reeltune.common.causal.shots import Blocks
+from reeltune.common.memory import devices
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 
@@ -41,10 +41,10 @@ def build(cfg: Config) -> timing.Step:
     with tempfile.TemporaryDirectory() as folder:
         spec = wan.read_spec(str(full_size.write_configs(cfg.model, Path(folder))))
     sizes, shape = Blocks(block).covering(size[0], spec), spec.latent_shape(*size)
-    model = lora.make_trainable(full_size.skeleton(wan.WanTransformer, spec, device), ModelConfig(full=cfg.full))
+    model = lora.make_trainable(full_size.meta_model(wan.WanTransformer, spec, device), ModelConfig(full=cfg.full))
     full_size.load(model, (shape[0], 2 * shape[1] - block, *shape[2:]), device, cfg.memory_gb)
     text = torch.randn(1, len(sizes), 60, spec.config["text_dim"], device=device).bfloat16()
-    script, clean = Script(sizes, text, tuple(range(len(sizes)))), torch.randn(1, *shape, device=device)
+    script, clean = BlockConditioning(sizes, text, tuple(range(len(sizes)))), torch.randn(1, *shape, device=device)
     return lora_step.training_step(
         model, partial(forcing.teacher_forced, model, script=script, clean=clean), shape, device
     )
@@ -53,7 +53,7 @@ def build(cfg: Config) -> timing.Step:
 def main(cfg: Config) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    card.avoid_fragmentation()
+    devices.avoid_fragmentation()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}, clip and block {CLIPS[cfg.model]}")
     timing.report(cfg.model, timing.measure(partial(build, cfg), cfg.repeats, cfg.profile), None)
 

@@ -30,8 +30,8 @@ import torch
 from PIL import Image
 
 from reeltune.common import data
+from reeltune.common.distributed.world import World
 from reeltune.common.models.spec import Spec, Tensors
-from reeltune.common.parallel import World
 
 LATENT_BYTES = 2**14
 

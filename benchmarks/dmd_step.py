@@ -22,7 +22,8 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from benchmarks import full_size, lora_step, timing
-from reeltune.common import card, distill
+from reeltune.common import distill
+from reeltune.common.memory import devices
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec, Tensors
@@ -83,7 +84,7 @@ def cycle(
 
 
 def ours(cfg: Config, spec: Spec, device: torch.device) -> timing.Step:
-    model = full_size.skeleton(wan.WanTransformer, spec, device)
+    model = full_size.meta_model(wan.WanTransformer, spec, device)
     for role in ("student", "critic"):
         lora.make_trainable(model, ModelConfig(), role)
     full_size.load(model, spec.latent_shape(cfg.frames, cfg.height, cfg.width), device, cfg.memory_gb)
@@ -110,7 +111,7 @@ def stock(cfg: Config, spec: Spec, device: torch.device) -> timing.Step:
 
 
 def main(cfg: Config) -> bool:
-    card.avoid_fragmentation()
+    devices.avoid_fragmentation()
     device, spec = torch.device("cuda"), lora_step.read_spec(lora_step.Config(cfg.model))
     print(f"{cfg}: {torch.cuda.get_device_name()}, torch {torch.__version__}")
     peer = timing.measure(partial(stock, cfg, spec, device), cfg.repeats) if cfg.stock else None

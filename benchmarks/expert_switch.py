@@ -19,7 +19,7 @@ import tyro
 
 from benchmarks import full_size, lora_step, timing
 from recipes import wan22_moe_low_high_noise as recipe
-from reeltune.common import activations, card, offload
+from reeltune.common.memory import activations, devices, offload
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 
@@ -47,20 +47,20 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def build(cfg: Config, spec: wan.WanSpec, device: torch.device) -> wan.WanTransformer:
-    model = full_size.skeleton(wan.WanTransformer, spec, device)
+    model = full_size.meta_model(wan.WanTransformer, spec, device)
     model.use_sparsity(cfg.sparsity)
     return lora.make_trainable(model, ModelConfig())
 
 
-def prepare(cfg: Config) -> tuple[offload.Shuttle, dict[wan.WanTransformer, timing.Step]]:
+def prepare(cfg: Config) -> tuple[offload.BlockOffloader, dict[wan.WanTransformer, timing.Step]]:
     """Both experts, parked on the host, and a training step for each."""
-    card.avoid_fragmentation()
+    devices.avoid_fragmentation()
     device = torch.device("cuda")
     with tempfile.TemporaryDirectory() as folder:
         spec = wan.read_spec(str(full_size.write_configs("wan-14b", Path(folder))))
     shape = spec.latent_shape(cfg.frames, cfg.height, cfg.width)
     conditioning = {"text": torch.randn(1, lora_step.TEXT_TOKENS, 4096, device=device)}
-    turns = offload.Shuttle(device)
+    turns = offload.BlockOffloader(device)
 
     def step_of(model: wan.WanTransformer) -> timing.Step:
         turns.load(model, takes_turns=True)
@@ -72,7 +72,7 @@ def prepare(cfg: Config) -> tuple[offload.Shuttle, dict[wan.WanTransformer, timi
     return turns, {model: step_of(model) for model in models}
 
 
-def measure(cfg: Config, turns: offload.Shuttle, steps: dict[wan.WanTransformer, timing.Step]) -> bool:
+def measure(cfg: Config, turns: offload.BlockOffloader, steps: dict[wan.WanTransformer, timing.Step]) -> bool:
     models = list(steps)
     trained = sum(parameter.nbytes for parameter in models[0].parameters() if parameter.requires_grad)
     coming = turns.absent_bytes() + 5 * trained  # one expert's gradients, and both experts' two moments
@@ -85,7 +85,7 @@ def measure(cfg: Config, turns: offload.Shuttle, steps: dict[wan.WanTransformer,
         switching.append(seconds(steps[models[number % 2]]))
         steady.append(seconds(steps[models[number % 2]]))
         print(f"with a switch: {switching[-1]:.3f} s; without: {steady[-1]:.3f} s", flush=True)
-    peak = torch.cuda.max_memory_reserved() / card.GIB
+    peak = torch.cuda.max_memory_reserved() / devices.GIB
     cost = (statistics.mean(switching) / statistics.mean(steady) - 1) / cfg.switch_every
     print(f"Peak {peak:.1f} GiB. Every {cfg.switch_every} steps: {cost:.2%}.")
     met = cost < TARGET and peak <= cfg.memory_gb

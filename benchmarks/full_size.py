@@ -11,11 +11,11 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import activations, card, ladder, offload
+from reeltune.common.memory import activations, devices, offload, planner
 from reeltune.common.models.spec import Spec
-from reeltune.common.models.tensor_files import Stored
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.models.weight_files import Weights
+from reeltune.common.weights.tensor_files import Stored
+from reeltune.common.weights.weight_files import Weights
 
 _WAN_14B = {"num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824}
 _WAN_5B = {"num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}
@@ -45,9 +45,9 @@ def random_weights(model: nn.Module, device: torch.device) -> Weights:
     return Weights({n: Stored(s, "BF16", partial(random_weight, n, s, device)) for n, s in shapes.items()}, {})
 
 
-def skeleton(cls: Any, spec: Spec, device: torch.device) -> Any:
+def meta_model(cls: Any, spec: Spec, device: torch.device) -> Any:
     """One of our transformers in bf16, whose files are `random_weights`."""
-    model = cls.skeleton(spec)
+    model = cls.meta_model(spec)
     weights = random_weights(model, device)
     model.files, model.compute_dtype = lambda: weights, torch.bfloat16
     return model
@@ -57,17 +57,17 @@ def load(
     model: Transformer, shape: tuple[int, ...], device: torch.device, cap_gib: float, host_gib: float | None = None
 ) -> None:
     """Load under a hard cap, on the memory plan that a run would choose for latents of this shape."""
-    card.cap(device, cap_gib)
+    devices.cap(device, cap_gib)
     state = 3 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    host = int(host_gib * card.GIB) if host_gib else card.host_limit()
-    plan = ladder.choose([model.demand(shape, state)], int(card.USABLE * card.limit(device)), host)
+    host = int(host_gib * devices.GIB) if host_gib else devices.host_limit()
+    plan = planner.choose([model.estimate_memory(shape, state)], int(devices.USABLE * devices.limit(device)), host)
     print(plan, flush=True)
-    shuttle = offload.Shuttle(device)
-    shuttle.load(model)
-    shuttle.stream(model, *plan.streamed)
+    offloader = offload.BlockOffloader(device)
+    offloader.load(model)
+    offloader.stream(model, *plan.streamed)
     model.rung = plan.rung
-    model.activation_budget = activations.available(device, cap_gib, state + shuttle.absent_bytes())
-    if plan.rung == "keep" and model.use_replays((1, *shape), model.activation_budget):
+    model.activation_budget = activations.available(device, cap_gib, state + offloader.absent_bytes())
+    if plan.rung == "keep" and model.use_cuda_graphs((1, *shape), model.activation_budget):
         print("The blocks are replayed as CUDA graphs.", flush=True)
 
 

@@ -19,7 +19,7 @@ import tyro
 from diffusers import WanPipeline
 
 from benchmarks import full_pipelines, lora_step, timing
-from reeltune.common import card
+from reeltune.common.memory import devices
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,7 +72,7 @@ def check(cfg: Config, run: Path) -> bool:
 
 
 def main(cfg: Config) -> bool:
-    card.avoid_fragmentation()
+    devices.avoid_fragmentation()
     if (run := cfg.work / "run").exists():
         sys.exit(f"{run} is left from an earlier run. Delete it, or pick another --work.")
     subprocess.run(recipe_command(cfg, run, cfg.steps), check=True)

@@ -27,7 +27,8 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from benchmarks import full_size, timing
-from reeltune.common import card, quant, schedulers
+from reeltune.common import quant, schedulers
+from reeltune.common.memory import devices
 from reeltune.common.models import hunyuan, lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
@@ -97,7 +98,7 @@ def training_step(model: nn.Module, velocity: Velocity, shape: tuple[int, ...], 
 
 
 def ours(cfg: Config, spec: Spec, text: Tensor, cap_gib: float) -> timing.Step:
-    model = full_size.skeleton(OURS[spec.family], spec, text.device)
+    model = full_size.meta_model(OURS[spec.family], spec, text.device)
     if cfg.sparsity is not None:
         model.use_sparsity(cfg.sparsity)
     lora.make_trainable(model, ModelConfig(rank=cfg.rank)).use_precision(cfg.base_precision, text.device)
@@ -141,7 +142,7 @@ def read_spec(cfg: Config) -> Spec:
 def main(cfg: Config) -> bool:
     if cfg.model == "hunyuan" and cfg.sparsity is not None:
         sys.exit("--sparsity is for Wan only.")
-    card.avoid_fragmentation()
+    devices.avoid_fragmentation()
     device, spec = torch.device("cuda"), read_spec(cfg)
     frames = cfg.frames or spec.frames
     text = torch.randn(1, TEXT_TOKENS, 4096, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)

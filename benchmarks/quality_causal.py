@@ -17,9 +17,9 @@ from torch import Tensor
 from recipes import generate
 from reeltune import ASSETS
 from reeltune.common import files, rng
+from reeltune.common.causal import multishot_prompts, shots
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.sampler import Sampler, Streaming
-from reeltune.common.data import shots, stories
 from reeltune.common.models import wan
 from toy import clips, score, vae
 from toy import wan as toy_wan
@@ -112,7 +112,9 @@ class Streamer:
         said = [
             shots.block_captions([(p.caption, blocks) for p in story], total, how.scene_cut_prefix) for story in told
         ]
-        script = stories.make_script((BLOCK,) * total, [captions for captions, _ in said], self.text.__getitem__)
+        script = multishot_prompts.make_conditioning(
+            (BLOCK,) * total, [captions for captions, _ in said], self.text.__getitem__
+        )
         sampler = Sampler(self.spec, self.dit, replace(how, window=window or how.window), graphs=True)
         shape, negative = self.spec.latent_shape(1, clips.SIZE, clips.SIZE), {"text": self.text[""][None]}
         latents = sampler.blocks(replace(script, cuts=said[0][1]), negative, shape, rng.generator("quality"))

@@ -25,7 +25,7 @@ import torch
 import tyro
 
 from benchmarks import full_pipelines, lora_step, timing
-from reeltune.common.card import GIB
+from reeltune.common.memory.devices import GIB
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 

@@ -22,12 +22,13 @@ import tyro
 from torch import Tensor
 
 from benchmarks import full_size
-from reeltune.common import card, rng, schedulers
+from reeltune.common import rng, schedulers
 from reeltune.common.causal import stream
 from reeltune.common.causal.cache import Window
+from reeltune.common.causal.conditioning import BlockConditioning
 from reeltune.common.causal.sampler import Sampler, Streaming
-from reeltune.common.data.script import Script
-from reeltune.common.data.shots import Blocks, video_frames
+from reeltune.common.causal.shots import Blocks, video_frames
+from reeltune.common.memory import devices
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.quant import Precision
@@ -57,7 +58,7 @@ def build(cfg: Config, folder: Path, device: torch.device) -> Sampler:
     torch.manual_seed(0)
     with device:
         full_size.wan_vae(cfg.model).save_pretrained(folder / "vae")
-    model = full_size.skeleton(wan.WanTransformer, spec, device)
+    model = full_size.meta_model(wan.WanTransformer, spec, device)
     if cfg.rank:
         lora.make_trainable(model, ModelConfig(rank=cfg.rank)).requires_grad_(False)
     model.use_precision(cfg.base_precision, device)
@@ -74,7 +75,7 @@ def lengths(cfg: Config, spec: wan.WanSpec) -> tuple[int, int]:
 def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
     spec, (filling, timed) = sampler.spec, lengths(cfg, sampler.spec)
     text = torch.randn(1, 1, 60, spec.config["text_dim"], generator=rng.generator("text")).bfloat16()
-    script = Script((BLOCK,) * (filling + timed), text, (0,) * (filling + timed))
+    script = BlockConditioning((BLOCK,) * (filling + timed), text, (0,) * (filling + timed))
     prompt = SimpleNamespace(conditioning=script, negative={}, latent_shape=spec.latent_shape(1, cfg.height, cfg.width))
     start, frames, held, decode = 0.0, 0, [], sampler.frames
 
@@ -82,7 +83,7 @@ def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
         nonlocal start, frames
         for number, chunk in enumerate(decode(blocks), 1):
             frames += chunk.shape[1] * (number > filling)
-            held.append(torch.cuda.memory_allocated() / card.GIB)
+            held.append(torch.cuda.memory_allocated() / devices.GIB)
             yield chunk
             if number == filling:
                 torch.cuda.synchronize()
@@ -93,7 +94,7 @@ def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
     rate = frames / (time.perf_counter() - start)
     print(
         f"{rate:.1f} frames/s over {frames} frames; {held[filling]:.2f} GiB held at their start and {held[-1]:.2f} at "
-        f"their end, {torch.cuda.max_memory_reserved() / card.GIB:.1f} GiB reserved at most",
+        f"their end, {torch.cuda.max_memory_reserved() / devices.GIB:.1f} GiB reserved at most",
         flush=True,
     )
     return rate
@@ -102,9 +103,9 @@ def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
 def main(cfg: Config) -> bool:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    card.avoid_fragmentation()
+    devices.avoid_fragmentation()
     device = torch.device("cuda")
-    card.cap(device, cfg.memory_gb)
+    devices.cap(device, cfg.memory_gb)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
     with tempfile.TemporaryDirectory() as folder:
         rate = measure(cfg, build(cfg, Path(folder), device), Path(folder) / "stream.mp4")

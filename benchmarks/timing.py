@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from reeltune.common import card, offload
+from reeltune.common.memory import devices, offload
 
 Step = Callable[[], Tensor]
 """Does one step's work, and returns its loss and gradient norm."""
@@ -35,8 +35,8 @@ class Result:
 def measure(build: Callable[[], Step], repeats: int, show_profile: bool = False) -> Result:
     """Build a contender in an empty GPU, take one step to warm up, then time `repeats` more."""
     gc.collect()
-    offload.trail.cache_clear()
-    card.cap(torch.device("cuda"), None)
+    offload.activation_offloader.cache_clear()
+    devices.cap(torch.device("cuda"), None)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     step, times, losses = build(), [], []
@@ -47,7 +47,7 @@ def measure(build: Callable[[], Step], repeats: int, show_profile: bool = False)
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     host = psutil.Process().memory_info()
-    peaks = torch.cuda.max_memory_reserved() / card.GIB, (host.rss - host.shared) / card.GIB
+    peaks = torch.cuda.max_memory_reserved() / devices.GIB, (host.rss - host.shared) / devices.GIB
     assert all(map(math.isfinite, chain(*losses))), f"a step was not finite: {losses}"
     result = Result(statistics.median(times[1:]), times[0], *peaks, losses[0])
     if show_profile:

@@ -1,1 +1,5 @@
-"""Plumbing that the recipes share."""
+"""The library that the recipes share."""
+
+from reeltune.common import compat
+
+compat.install()

@@ -50,7 +50,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tiles: Tiles) -> 
     return _Attention.apply(q, k, v, chosen, tiles)
 
 
-def attention_twin(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tiles: Tiles) -> Tensor:
+def attention_reference(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tiles: Tiles) -> Tensor:
     """Gather each query tile's keys, and attend densely to them."""
     batch, _, heads, d = q.shape
     q, k, v = (x.transpose(1, 2).index_select(2, tiles.tokens.flatten()).view(-1, SLOTS, d) for x in (q, k, v))

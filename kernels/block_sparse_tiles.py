@@ -71,7 +71,7 @@ def pool(x: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
     return _Pool.apply(x, tiles)
 
 
-def pool_twin(x: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+def pool_reference(x: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     sums = wide.new_zeros(len(x), len(tiles), *x.shape[2:]).index_add(1, tiles.tile_of, wide)
     return x, sums.transpose(1, 2) / tiles.sizes[:, None]
@@ -82,7 +82,7 @@ def add_gated(x: Tensor, gate: Tensor, per_tile: Tensor, tiles: Tiles) -> Tensor
     return _AddGated.apply(x, gate, per_tile, tiles)
 
 
-def add_gated_twin(x: Tensor, gate: Tensor, per_tile: Tensor, tiles: Tiles) -> Tensor:
+def add_gated_reference(x: Tensor, gate: Tensor, per_tile: Tensor, tiles: Tiles) -> Tensor:
     return (x + gate * per_tile.transpose(1, 2).index_select(1, tiles.tile_of)).to(x.dtype)
 
 

@@ -16,7 +16,7 @@ _TILE = 128
 def quantise_rows(parts: Sequence[Tensor], columns: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`cat(parts, 1) * columns` as fp8 codes, and an fp32 scale for each row that puts its maximum at 448."""
     if not uses_triton(parts[0]):
-        return quantise_rows_twin(parts, columns)
+        return quantise_rows_reference(parts, columns)
     if any(part.shape != parts[0].shape for part in parts):
         parts = [torch.cat(list(parts), 1)]
     rows, width = parts[0].shape
@@ -27,7 +27,7 @@ def quantise_rows(parts: Sequence[Tensor], columns: Tensor | None = None) -> tup
     return codes, scales
 
 
-def quantise_rows_twin(parts: Sequence[Tensor], columns: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def quantise_rows_reference(parts: Sequence[Tensor], columns: Tensor | None = None) -> tuple[Tensor, Tensor]:
     x = torch.cat(list(parts), 1).float() * (1 if columns is None else columns)
     scales = x.abs().amax(1).clamp(min=_TINY) / LARGEST
     return (x / scales[:, None]).to(E4M3), scales
@@ -36,7 +36,7 @@ def quantise_rows_twin(parts: Sequence[Tensor], columns: Tensor | None = None) -
 def transposed(weights: Sequence[Tensor]) -> Tensor:
     """`cat(weights).T`, contiguous: fp8 tensor cores read both operands along the summed axis only."""
     if not uses_triton(weights[0]):
-        return transposed_twin(weights)
+        return transposed_reference(weights)
     width = weights[0].shape[1]
     out = weights[0].new_empty(width, sum(map(len, weights)), dtype=torch.uint8)
     for weight, place in zip(weights, out.split([len(weight) for weight in weights], 1), strict=True):
@@ -45,7 +45,7 @@ def transposed(weights: Sequence[Tensor]) -> Tensor:
     return out.view(E4M3)
 
 
-def transposed_twin(weights: Sequence[Tensor]) -> Tensor:
+def transposed_reference(weights: Sequence[Tensor]) -> Tensor:
     return torch.cat([weight.view(torch.uint8).T for weight in weights], 1).contiguous().view(E4M3)
 
 

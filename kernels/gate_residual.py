@@ -11,11 +11,11 @@ from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, ro
 def gate_residual(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
     """`x + branch * gate`. See `by_group` for the shapes that `gate` may have."""
     if not uses_triton(x):
-        return gate_residual_twin(x, branch, gate)
+        return gate_residual_reference(x, branch, gate)
     return _GateResidual.apply(x.contiguous(), branch.contiguous(), by_group(gate))
 
 
-def gate_residual_twin(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
+def gate_residual_reference(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
     return torch.addcmul(x, branch, per_token(gate, x)).to(x.dtype)
 
 

@@ -14,7 +14,7 @@ def join_attention_(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) ->
     Each sample of those two is contiguous, but they may lie apart.
     """
     if not uses_triton(out):
-        join_attention_twin_(out, lse, part, part_lse)
+        join_attention_reference_(out, lse, part, part_lse)
         return
     _, tokens, heads, size = out.shape
     block = triton.next_power_of_2(size)
@@ -25,7 +25,7 @@ def join_attention_(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) ->
     )  # fmt: skip
 
 
-def join_attention_twin_(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+def join_attention_reference_(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
     out.copy_(torch.lerp(out.to(lse.dtype), part.to(lse.dtype), torch.sigmoid(part_lse - lse)[..., None]))
     lse.copy_(torch.logaddexp(lse, part_lse))
 

@@ -12,11 +12,11 @@ from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, ro
 def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     """`layer_norm(x) * scale + shift`. See `by_group` for the shapes that `scale` and `shift` may have."""
     if not uses_triton(x):
-        return norm_modulate_twin(x, scale, shift, eps)
+        return norm_modulate_reference(x, scale, shift, eps)
     return _NormModulate.apply(x.contiguous(), by_group(scale), by_group(shift), eps)
 
 
-def norm_modulate_twin(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+def norm_modulate_reference(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     scale, shift = per_token(scale, x), per_token(shift, x)
     return torch.addcmul(shift, F.layer_norm(x.to(scale.dtype), x.shape[-1:], eps=eps), scale).to(x.dtype)
 

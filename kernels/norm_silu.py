@@ -12,7 +12,7 @@ _TILE = 4096  # elements a program; rows are as short as 96
 def norm_silu(x: Tensor, bias: Tensor | None, weight: Tensor, out: Tensor) -> None:
     """x and out are [batch, ..., channels]. Each sample of `out` is contiguous, but they may lie apart."""
     if not uses_triton(x):
-        out.copy_(norm_silu_twin(x, bias, weight))
+        out.copy_(norm_silu_reference(x, bias, weight))
         return
     width = x.shape[-1]
     rows, block = x[0].numel() // width, triton.next_power_of_2(width)
@@ -22,7 +22,7 @@ def norm_silu(x: Tensor, bias: Tensor | None, weight: Tensor, out: Tensor) -> No
     )
 
 
-def norm_silu_twin(x: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
+def norm_silu_reference(x: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
     y = x.to(torch.promote_types(x.dtype, torch.float32))
     y = F.normalize(y if bias is None else y + bias, dim=-1) * x.shape[-1] ** 0.5
     return F.silu(y * weight).to(x.dtype)

@@ -19,7 +19,7 @@ _SPAN = 128  # columns for each program
 def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """One scale for each 16x16 tile, which maps its maximum to 6. So the transpose rounds to the same values."""
     scale = _tensor_scale(weight, LARGEST)
-    return (_launch(weight, scale, True, None) if uses_triton(weight) else round_weight_twin(weight, scale)), scale
+    return (_launch(weight, scale, True, None) if uses_triton(weight) else round_weight_reference(weight, scale)), scale
 
 
 def round_rows(x: Tensor, seed: int | None = None) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def round_rows(x: Tensor, seed: int | None = None) -> tuple[Tensor, Tensor]:
     With a `seed`, codes round stochastically. The scale is chosen before the draw, or the choice would bias it.
     """
     scale = _tensor_scale(x, 256.0)  # leaves room for the block scales that map to 4
-    return (_launch(x, scale, False, seed) if uses_triton(x) else round_rows_twin(x, scale, seed)), scale
+    return (_launch(x, scale, False, seed) if uses_triton(x) else round_rows_reference(x, scale, seed)), scale
 
 
 def pack(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,19 +43,19 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def unpack(packed: Tensor, tiles: Tensor, dtype: torch.dtype) -> Tensor:
     """The codes times their tiles' scales."""
     if not uses_triton(packed):
-        return unpack_twin(packed, tiles, dtype)
+        return unpack_reference(packed, tiles, dtype)
     height, width = len(packed), 2 * packed.shape[1]
     out = packed.new_empty(height, width, dtype=dtype)
     _unpack[height // BLOCK, triton.cdiv(width, _SPAN)](packed, tiles.float(), out, width, _SPAN)
     return out
 
 
-def round_weight_twin(weight: Tensor, scale: Tensor) -> Tensor:
+def round_weight_reference(weight: Tensor, scale: Tensor) -> Tensor:
     codes, tiles = _weight_codes(weight, scale)
     return (codes * tiles).view(weight.shape).to(weight.dtype)
 
 
-def round_rows_twin(x: Tensor, scale: Tensor, seed: int | None = None) -> Tensor:
+def round_rows_reference(x: Tensor, scale: Tensor, seed: int | None = None) -> Tensor:
     """Its random numbers are not the kernel's."""
     blocks = x.float().reshape(-1, BLOCK) / scale
     largest = blocks.abs().amax(1, keepdim=True)
@@ -68,7 +68,7 @@ def round_rows_twin(x: Tensor, scale: Tensor, seed: int | None = None) -> Tensor
     return (_codes(blocks, chosen, noise) * chosen).view(x.shape).to(x.dtype)
 
 
-def unpack_twin(packed: Tensor, tiles: Tensor, dtype: torch.dtype) -> Tensor:
+def unpack_reference(packed: Tensor, tiles: Tensor, dtype: torch.dtype) -> Tensor:
     values = torch.tensor([*_CODES, *(-code for code in _CODES)], dtype=dtype, device=packed.device)
     pairs = torch.cartesian_prod(values, values).flip(1)
     codes = F.embedding(packed.int(), pairs).view(len(tiles), BLOCK, -1, BLOCK)

@@ -15,11 +15,11 @@ def qk_norm_rope(x: Tensor, weight: Tensor, rope: Tensor | None, eps: float) -> 
     `rope` is fp32 [tokens, size]: the cosine and the sine of each pair's angle, side by side. None rotates nothing.
     """
     if not uses_triton(x):
-        return qk_norm_rope_twin(x, weight, rope, eps)
+        return qk_norm_rope_reference(x, weight, rope, eps)
     return _QKNormRope.apply(x.contiguous(), weight, None if rope is None else rope.contiguous(), eps)
 
 
-def qk_norm_rope_twin(x: Tensor, weight: Tensor, rope: Tensor | None, eps: float) -> Tensor:
+def qk_norm_rope_reference(x: Tensor, weight: Tensor, rope: Tensor | None, eps: float) -> Tensor:
     exact = torch.promote_types(x.dtype, torch.float32)
     y = x.to(exact).reshape(-1, len(weight))
     y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * weight.to(exact)).view(x.shape)

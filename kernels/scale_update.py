@@ -13,7 +13,7 @@ def scale_update_(
 ) -> Tensor:
     """`y * rows[:, None] * columns + low @ up.T + bias`, written over `y`. A scale may be a single number."""
     if not uses_triton(y):
-        return y.copy_(scale_update_twin(y, rows, columns, low, up, bias))
+        return y.copy_(scale_update_reference(y, rows, columns, low, up, bias))
     height, width = y.shape
     steps = [int(scale is not None and scale.numel() > 1) for scale in (rows, columns)]
     rank, low_stride, up_strides = 0, 0, (0, 0)
@@ -24,7 +24,7 @@ def scale_update_(
     return y
 
 
-def scale_update_twin(
+def scale_update_reference(
     y: Tensor, rows: Tensor | None, columns: Tensor | None, low: Tensor | None, up: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     wide = torch.promote_types(y.dtype, torch.float32)

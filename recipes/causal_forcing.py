@@ -21,14 +21,14 @@ from torch import Tensor
 
 from reeltune.common import console, distill, rng, schedulers
 from reeltune.common.causal import forcing, start, trajectories
+from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.forcing import Network
+from reeltune.common.causal.preparation import prepare_multishot
 from reeltune.common.causal.recycling import Inputs, Recycler, RecyclingConfig
 from reeltune.common.causal.rollout import frames_cached, self_rollout
 from reeltune.common.causal.sampler import Sampler, Streaming
-from reeltune.common.data.reel_batches import ReelBatch, Reels
-from reeltune.common.data.reel_preparation import prepare_reels
-from reeltune.common.data.shots import ShotConfig, video_frames
+from reeltune.common.causal.shots import ShotConfig, video_frames
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.wan.vae_stream import halo
@@ -105,33 +105,35 @@ class Teacher:
 
     build = staticmethod(start.alone)
 
-    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
+    def __init__(
+        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+    ) -> None:
         self.cfg, self.how, self.reels, self.recycler = cfg, how, reels, None
         self.student = run.train("transformer", models[0])
         if cfg.error_recycling:
             self.recycler = Recycler(cfg, run.world, cfg.blocks, reels.shape, models[0].compute_dtype)
             run.keep("errors", self.recycler)
 
-    def velocity(self, batch: ReelBatch, sigma: Tensor, inputs: Inputs) -> Tensor:
+    def velocity(self, batch: MultiShotBatch, sigma: Tensor, inputs: Inputs) -> Tensor:
         noisy = schedulers.add_noise(inputs.latents, inputs.noise, batch.script.per_frame(sigma))
         if self.cfg.forcing == "diffusion":
             return forcing.diffusion_forced(self.student.model, noisy, sigma, batch.script)
         return forcing.teacher_forced(self.student.model, noisy, sigma, batch.script, inputs.context)
 
-    def loss(self, step: int, batch: ReelBatch) -> Loss:
+    def loss(self, step: int, batch: MultiShotBatch) -> Loss:
         levels, noise = batch.per_block("sigma"), batch.normal("noise")
         sigma = schedulers.shift(levels, self.how.shift).to(noise.device, non_blocking=True)
         inputs = Inputs(batch.latents, noise, context=batch.latents)
         if self.recycler:
             inputs = self.recycler.spoil(step, batch, levels, noise)
         velocity, per_frame = self.velocity(batch, sigma, inputs), batch.script.per_frame(sigma)
-        if self.recycler and not self.reels.rehearsing:
+        if self.recycler and not self.reels.probing:
             self.recycler.collect(step, batch, levels, per_frame, inputs, velocity)
         target = inputs.noise - batch.latents  # from the noise as it was used, to the clip as it really is
         weight = schedulers.bell_weight(per_frame, self.how.shift)[:, None, :, None, None]
         return Loss(batch.mean(weight * (velocity - target).square()), batch.names, sigma)
 
-    def fixed_loss(self, batch: ReelBatch, sigma: Tensor) -> Loss:
+    def fixed_loss(self, batch: MultiShotBatch, sigma: Tensor) -> Loss:
         """For evaluation: at a given level, with no weights and no errors."""
         noise = batch.normal("noise")
         velocity = self.velocity(batch, sigma, Inputs(batch.latents, noise, context=batch.latents))
@@ -141,13 +143,13 @@ class Teacher:
         return self.student.update(step, (self.loss(step, batch) for batch in self.reels.at(step)))
 
 
-def predict(student: Network, batch: ReelBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
+def predict(student: Network, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
     """Each block's clean latents, from its noisy ones and the real clip before it."""
     velocity = forcing.teacher_forced(student, noisy, sigma, batch.script, batch.latents)
     return schedulers.predict_clean(noisy, velocity, sigma)
 
 
-def guided(teacher: Network, batch: ReelBatch, negative: Tensor, scale: float) -> distill.Velocity:
+def guided(teacher: Network, batch: MultiShotBatch, negative: Tensor, scale: float) -> distill.Velocity:
     """The causal teacher's velocity for each block, given the real clip before it."""
     return forcing.guided(partial(forcing.teacher_forced, teacher, clean=batch.latents), batch.script, negative, scale)
 
@@ -157,17 +159,19 @@ class Ode:
 
     build = staticmethod(start.with_frozen_start)
 
-    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
+    def __init__(
+        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+    ) -> None:
         self.cfg, self.how, self.reels = cfg, how, reels
         self.student = run.train("student", models[0])
         self.teacher = partial(run.frozen("teacher", models[1]), adapters=("start",))
         self.paths = trajectories.kept_in(run.folder, cfg, how, reels, run.world, models[0].compute_dtype, self.solve)
 
-    def solve(self, batch: ReelBatch, noise: Tensor) -> Tensor:
+    def solve(self, batch: MultiShotBatch, noise: Tensor) -> Tensor:
         teacher = guided(self.teacher, batch, self.reels.negative, self.cfg.scale)
         return trajectories.solve(teacher, noise, self.how.sigmas, self.how.shift, self.cfg.solver_steps)
 
-    def loss(self, batch: ReelBatch, states: Tensor) -> Loss:
+    def loss(self, batch: MultiShotBatch, states: Tensor) -> Loss:
         """`states` [batch, levels + 1, ...] runs from the noise to the path's end."""
         index = (batch.uniform("state") * len(self.how.sigmas)).long()
         noisy, sigma = states[torch.arange(len(index)), index], states.new_tensor(self.how.sigmas)[index]
@@ -183,12 +187,14 @@ class Consistency:
 
     build = staticmethod(start.with_frozen_start)
 
-    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
+    def __init__(
+        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+    ) -> None:
         self.cfg, self.how, self.reels = cfg, how, reels
         self.student = run.train("student", models[0])
         self.teacher = partial(run.frozen("teacher", models[1]), adapters=("start",))
 
-    def pair(self, batch: ReelBatch) -> tuple[ReelBatch, Tensor, Tensor, Tensor]:
+    def pair(self, batch: MultiShotBatch) -> tuple[MultiShotBatch, Tensor, Tensor, Tensor]:
         """The arguments of `loss`."""
         steps = self.cfg.solver_steps
         index = (batch.uniform("sigma") * (steps - 1)).floor()
@@ -198,7 +204,7 @@ class Consistency:
         stepped = schedulers.predict_clean(noisy, velocity, sigma - lower)  # Euler's step, down to `lower`
         return batch, noisy, sigma, predict(self.student.model, batch, stepped, lower)
 
-    def loss(self, batch: ReelBatch, noisy: Tensor, sigma: Tensor, target: Tensor) -> Loss:
+    def loss(self, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor, target: Tensor) -> Loss:
         gap = predict(self.student.model, batch, noisy, sigma) - target
         return Loss(batch.mean(gap.square()), batch.names, sigma)
 
@@ -213,14 +219,16 @@ class Dmd:
 
     build = staticmethod(start.with_scorers)
 
-    def __init__(self, cfg: Config, how: Streaming, run: Run, reels: Reels, *models: wan.WanTransformer) -> None:
+    def __init__(
+        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+    ) -> None:
         self.cfg, self.how, self.reels = cfg, how, reels
         self.student = run.train("student", models[0], adapter="default")
         self.critic = run.train("critic", models[1], adapter="critic", lr=cfg.critic_lr, ema_decay=0, export=False)
         self.fake = partial(forcing.bidirectional, partial(self.critic.model, adapters=("critic",)))
         self.real = partial(forcing.bidirectional, partial(run.frozen("teacher", models[2]), adapters=()))
 
-    def scored(self, step: int, batch: ReelBatch, role: str) -> tuple[Tensor, Tensor, Tensor]:
+    def scored(self, step: int, batch: MultiShotBatch, role: str) -> tuple[Tensor, Tensor, Tensor]:
         """A rollout's predicted frames, and the noise and level at which they are scored. All ranks stop alike."""
         steps = 1 + int(torch.randint(len(self.how.sigmas), (), generator=rng.generator(self.cfg.seed, step, role)))
         noises = [batch.normal(f"{role} input {index}") for index in range(steps)]
@@ -228,13 +236,13 @@ class Dmd:
         sigma = schedulers.shift(batch.uniform(f"{role} sigma"), self.how.shift).clamp(*SCORED_LEVELS)
         return sample[:, :, batch.script.given :], batch.normal(f"{role} noise")[:, :, batch.script.given :], sigma
 
-    def generator_loss(self, step: int, batch: ReelBatch) -> Loss:
+    def generator_loss(self, step: int, batch: MultiShotBatch) -> Loss:
         sample, noise, sigma = self.scored(step, batch, "generator")
         teacher = forcing.guided(self.real, batch.script, self.reels.negative, self.cfg.scale)
         critic = partial(self.fake, script=batch.script)
         return Loss(distill.generator_loss(sample, noise, sigma, teacher, critic), batch.names, sigma)
 
-    def critic_loss(self, step: int, batch: ReelBatch) -> Loss:
+    def critic_loss(self, step: int, batch: MultiShotBatch) -> Loss:
         with torch.no_grad():
             sample, noise, sigma = self.scored(step, batch, "critic")
         critic = partial(self.fake, script=batch.script)
@@ -253,7 +261,7 @@ Stage = Teacher | Ode | Consistency | Dmd
 STAGES: dict[str, type[Stage]] = {"teacher": Teacher, "ode": Ode, "consistency": Consistency, "dmd": Dmd}
 
 
-def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
+def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
     """The flags completed from --init and the model, and how the result will be sampled. Mistakes end here."""
     if cfg.init and cfg.init.expanduser().is_file():
         cfg = start.from_file(cfg)
@@ -286,12 +294,12 @@ def settle(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
 
 
 def main(cfg: Config) -> None:
-    cfg, spec, how = settle(cfg)
+    cfg, spec, how = resolve_config(cfg)
     rolls_out = cfg.stage == "dmd"
     models = STAGES[cfg.stage].build(cfg, spec)  # checks the flags against the architecture; loads no weights
 
     with Run(cfg, spec, recipe="causal_forcing", inputs=start.identities(models, cfg.init_lora)) as run:
-        reels = prepare_reels(
+        reels = prepare_multishot(
             cfg,
             wan.Encoder(spec),
             run.world,

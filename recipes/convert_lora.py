@@ -13,12 +13,13 @@ from torch import Tensor
 
 from reeltune.common import console, files
 from reeltune.common.errors import UserError
-from reeltune.common.models import export, families, lora, lora_files
+from reeltune.common.models import families, lora
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.lora_files import Lora
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import launch
+from reeltune.common.weights import export, lora_files
+from reeltune.common.weights.lora_files import Lora
 
 EXPERTS = {"high": "transformer", "low": "transformer_2"}
 

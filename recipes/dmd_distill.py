@@ -20,10 +20,11 @@ import torch
 from torch import Tensor
 
 from reeltune import ASSETS
-from reeltune.common import console, data, distill, rng, schedulers, sparse
+from reeltune.common import console, data, distill, rng, schedulers
+from reeltune.common.attention import sparse
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
-from reeltune.common.models.wan import trio
+from reeltune.common.models.wan import dmd_models
 from reeltune.common.run import Loss, Role, Run, TrainConfig, launch
 
 
@@ -58,7 +59,9 @@ class Config(TrainConfig, sparse.SparseConfig):
 class Network:
     """Student, critic or teacher, loaded. With Wan 2.2's two experts, the noise level picks the transformer."""
 
-    def __init__(self, run: Run, name: str, part: trio.Part, *, trains: bool, dense: bool, **training: Any) -> None:
+    def __init__(
+        self, run: Run, name: str, part: dmd_models.Part, *, trains: bool, dense: bool, **training: Any
+    ) -> None:
         self.spec = part.spec
         self.roles: dict[str, Role] = {}
         self.calls: dict[str, Callable[..., Tensor]] = {}
@@ -192,9 +195,9 @@ def main(cfg: Config) -> None:
     spec = wan.read_spec(cfg.model, cfg.base_model)
     cfg = replace(cfg, data=cfg.data or (str(ASSETS / "demo-prompts.txt"),)).for_model(spec, "dmd_distill")
     check(cfg, spec)
-    parts = trio.build(cfg, spec, teacher=cfg.teacher, critic=cfg.critic, style=cfg.style_lora)
+    parts = dmd_models.build(cfg, spec, teacher=cfg.teacher, critic=cfg.critic, style=cfg.style_lora)
 
-    with Run(cfg, spec, recipe="dmd_distill", inputs=trio.identities(*parts[1:], cfg.style_lora)) as run:
+    with Run(cfg, spec, recipe="dmd_distill", inputs=dmd_models.identities(*parts[1:], cfg.style_lora)) as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world, prompts_only_ok=True)
         student = Network(run, "student", parts[0], trains=True, dense=False)
         critic = Network(run, "critic", parts[1], trains=True, dense=True, lr=cfg.critic_lr, ema_decay=0, export=False)

@@ -14,19 +14,20 @@ from typing import Any
 
 import torch
 
-from reeltune.common import card, console, data, distill, rng
+from reeltune.common import console, data, distill, rng
 from reeltune.common.attention import Backend
+from reeltune.common.causal import multishot_prompts, start, stream
 from reeltune.common.causal import sampler as causal
-from reeltune.common.causal import start, stream
-from reeltune.common.data import stories
 from reeltune.common.errors import UserError
-from reeltune.common.models import families, inference, lora, lora_files, wan
+from reeltune.common.memory import devices
+from reeltune.common.models import families, inference, lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.quant import Precision, describe
 from reeltune.common.run import launch
 from reeltune.common.run.finished import read_run
+from reeltune.common.weights import lora_files
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ def write_stream(
     story = stream.tell(cfg, spec, how, frames_given)
     stream.check_room(dit, how, story.size, device)
     prefix, negative = how.scene_cut_prefix, cfg.negative_prompt or ""
-    prompt = stories.encode_story(story, how.blocks, prefix, negative, wan.Encoder(spec), device)
+    prompt = multishot_prompts.encode_multishot_prompt(story, how.blocks, prefix, negative, wan.Encoder(spec), device)
     sampler = stream.load(dit, how, story.size, device)
     stream.write(cfg.output, prompt, story.size[0], cfg.seed, sampler)
     console.say(f"Wrote {cfg.output}")
@@ -204,7 +205,7 @@ def is_causal(cfg: Config) -> bool:
     if cfg.model and Path(cfg.model).expanduser().exists():
         spec = read_spec(replace(cfg, image=None), experts=False)
         if spec.family == "wan" and len(spec.transformers) == 1:
-            stamps.append(wan.WanTransformer.skeleton(spec, *spec.transformers).files().metadata)
+            stamps.append(wan.WanTransformer.meta_model(spec, *spec.transformers).files().metadata)
     return any(map(causal.Streaming.read, stamps))
 
 
@@ -213,18 +214,20 @@ def main(flags: Config) -> None:
     # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
     cfg, spec, dits, timesteps = build_all(replace(flags, image=None) if flags.image and is_causal(flags) else flags)
     cfg = replace(cfg, image=flags.image)
-    streaming = stream.settle(cfg, metadata_of(cfg, dits["transformer"]) if dits.keys() == {"transformer"} else {})
+    streaming = stream.resolve_config(
+        cfg, metadata_of(cfg, dits["transformer"]) if dits.keys() == {"transformer"} else {}
+    )
     family = families.named(spec.family)
 
     device = best_device()
     if device.type == "cuda" and cfg.memory_gb:
-        card.cap(device, cfg.memory_gb)
+        devices.cap(device, cfg.memory_gb)
     for component, dit in dits.items():
         dit.compute_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         attention = f"{dit.dense(device)} attention" if dit.sparsity is None else f"sparsity {dit.sparsity:g}"
         console.say(f"{component}: on {device} in {dit.compute_dtype}, with {attention}.")
         if dit.base_precision != "bf16":
-            console.say(f"{component}: {describe(dit.units())}")
+            console.say(f"{component}: {describe(dit.block_list())}")
     if streaming:
         start.check_model(spec)
         if flags.negative_prompt and streaming.scale(spec) <= 1:

@@ -15,7 +15,8 @@ from typing import ClassVar, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reeltune.common import console, data, schedulers, sparse
+from reeltune.common import console, data, schedulers
+from reeltune.common.attention import sparse
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig

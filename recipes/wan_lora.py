@@ -10,7 +10,8 @@ from typing import ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reeltune.common import data, schedulers, sparse
+from reeltune.common import data, schedulers
+from reeltune.common.attention import sparse
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.run import Loss, Run, TrainConfig, launch

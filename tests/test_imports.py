@@ -10,12 +10,14 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     "recipes",
     "run",
-    "distill causal",
+    "causal",
     "data",
     "models",
-    "attention sparse parallel sequence schedulers watchdog",
-    "memory activations ladder offload replay card quant",
-    "errors console files rng",
+    "weights",
+    "distributed",
+    "memory",
+    "attention quant schedulers distill",
+    "errors console files flags rng compat",
     "kernels",
 ]
 LEVELS = {room: level for level, rooms in enumerate(ORDER) for room in rooms.split()}

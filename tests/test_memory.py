@@ -10,9 +10,9 @@ from diffusers import AutoencoderKLWan
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltune.common import ladder, offload
-from reeltune.common.card import GIB
-from reeltune.common.memory import Footprint
+from reeltune.common.memory import offload, planner
+from reeltune.common.memory.checkpointing import ActivationSizes
+from reeltune.common.memory.devices import GIB
 from reeltune.common.models import hunyuan, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.wan import vae
@@ -48,14 +48,14 @@ def batch(model, device):
 
 def absent(model):
     """The blocks whose frozen weights are not on the device."""
-    frozen = (next(p for p in unit.parameters() if not p.requires_grad) for unit in model.units())
+    frozen = (next(p for p in unit.parameters() if not p.requires_grad) for unit in model.block_list())
     return [index for index, parameter in enumerate(frozen) if not parameter.untyped_storage().nbytes()]
 
 
-def shuttled(model, device, streamed=0, shuttle=None, takes_turns=False):
-    shuttle = shuttle or offload.Shuttle(torch.device(device))
-    shuttle.load(model, takes_turns)
-    shuttle.stream(model, streamed)
+def shuttled(model, device, streamed=0, offloader=None, takes_turns=False):
+    offloader = offloader or offload.BlockOffloader(torch.device(device))
+    offloader.load(model, takes_turns)
+    offloader.stream(model, streamed)
     return stir(model)
 
 
@@ -94,7 +94,7 @@ def test_streaming_holds_two_blocks_and_offloading_two_inputs(folders, device):
     model = shuttled(build(wan, folders[wan]), device, streamed=5)
     model.rung = "stream"
     away, block_inputs = [], []
-    for unit in model.units():
+    for unit in model.block_list():
         unit.register_forward_pre_hook(lambda *_: away.append(absent(model)))
         unit.register_forward_pre_hook(lambda _, args: block_inputs.append(args[0]))
     args, target = batch(model, device)
@@ -113,10 +113,10 @@ def test_streaming_holds_two_blocks_and_offloading_two_inputs(folders, device):
 @pytest.mark.parametrize("budget, streamed", [(0, 0), (None, 0), (0, 3)])
 def test_turns_change_no_result(folders, device, budget, streamed):
     results = []
-    for shuttle in (None, offload.Shuttle(torch.device(device))):
+    for offloader in (None, offload.BlockOffloader(torch.device(device))):
         models = [build(wan, folders[wan], component) for component in ("transformer", "transformer_2")]
         for model in models:
-            shuttled(model, device, streamed if shuttle else 0, shuttle, takes_turns=bool(shuttle))
+            shuttled(model, device, streamed if offloader else 0, offloader, takes_turns=bool(offloader))
             model.activation_budget = budget
         (first, second), (args, target) = models, batch(models[0], device)
         F.mse_loss(second(*args), target).backward()
@@ -131,15 +131,15 @@ def test_turns_change_no_result(folders, device, budget, streamed):
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
 def test_only_the_called_model_is_present_and_nothing_is_copied_back(folders, device):
-    shuttle = offload.Shuttle(torch.device(device))
+    offloader = offload.BlockOffloader(torch.device(device))
     first, second = (
-        shuttled(build(wan, folders[wan], component), device, 0, shuttle, takes_turns=True)
+        shuttled(build(wan, folders[wan], component), device, 0, offloader, takes_turns=True)
         for component in ("transformer", "transformer_2")
     )
     frozen, args = [p for p in first.parameters() if not p.requires_grad], batch(first, device)[0]
-    assert shuttle.absent_bytes() >= sum(parameter.nbytes for parameter in frozen)
+    assert offloader.absent_bytes() >= sum(parameter.nbytes for parameter in frozen)
     expected = first(*args)
-    assert (absent(first), absent(second), shuttle.absent_bytes()) == ([], [0, 1, 2, 3, 4], 0)
+    assert (absent(first), absent(second), offloader.absent_bytes()) == ([], [0, 1, 2, 3, 4], 0)
     for parameter in frozen:
         parameter.fill_(torch.nan)  # on the visiting copy, which must be thrown away
     second(*args)
@@ -147,13 +147,15 @@ def test_only_the_called_model_is_present_and_nothing_is_copied_back(folders, de
     assert torch.equal(first(*args), expected)
 
 
-BLOCK = Footprint(100, {"attention": 100, "ffn_out": 100}, {"qkv": 300}, whole=2000, scratch=600, feed_forward=800)
-DEMAND = ladder.Demand(3 * GIB, [GIB * 2 // 3] * 40, [BLOCK] * 40, token_bytes=GIB // 320)
+BLOCK = ActivationSizes(
+    100, {"attention": 100, "ffn_out": 100}, {"qkv": 300}, whole=2000, scratch=600, feed_forward=800
+)
+DEMAND = planner.Estimate(3 * GIB, [GIB * 2 // 3] * 40, [BLOCK] * 40, token_bytes=GIB // 320)
 
 
 @given(room=st.integers(11, 120), host=st.integers(45, 120))
 def test_the_chosen_plan_fits_and_less_room_never_streams_less(room, host):
-    plan, roomier = (ladder.choose([DEMAND], gib * GIB, host * GIB) for gib in (room, room + 3))
+    plan, roomier = (planner.choose([DEMAND], gib * GIB, host * GIB) for gib in (room, room + 3))
     assert plan.device_bytes <= room * GIB and plan.host_bytes <= host * GIB
     order = ["keep", "offload", "stream", "lean"]
     assert (order.index(roomier.rung), roomier.streamed) <= (order.index(plan.rung), plan.streamed)
@@ -161,8 +163,8 @@ def test_the_chosen_plan_fits_and_less_room_never_streams_less(room, host):
 
 def test_a_run_on_stills_leaves_room_for_a_sample():
     stills = replace(DEMAND, token_bytes=DEMAND.token_bytes // 21)
-    assert ladder.choose([stills], 14 * GIB, 64 * GIB).budget < DEMAND.sample_bytes
-    assert ladder.choose([stills], 14 * GIB, 64 * GIB, spare=DEMAND.sample_bytes).budget >= 3.1 * GIB
+    assert planner.choose([stills], 14 * GIB, 64 * GIB).budget < DEMAND.sample_bytes
+    assert planner.choose([stills], 14 * GIB, 64 * GIB, spare=DEMAND.sample_bytes).budget >= 3.1 * GIB
 
 
 @pytest.mark.parametrize("variant", ["t2v", "ti2v"])
@@ -199,7 +201,7 @@ def test_a_vae_that_runs_out_of_memory_turns_to_tiles_and_says_so_once(wan_folde
 )
 def test_rungs_by_hand(room, host, rung, streamed):
     """Weights are 3 + 26.7 GiB, a block's backward 8.1, kept activations 25 and those of the last two blocks 1.25."""
-    plan = ladder.choose([DEMAND], room * GIB + GIB // 10, host * GIB)
+    plan = planner.choose([DEMAND], room * GIB + GIB // 10, host * GIB)
     assert (plan.rung, plan.streamed) == (rung, (streamed,))
 
 
@@ -209,7 +211,7 @@ def test_rungs_by_hand(room, host, rung, streamed):
 )
 def test_experts_take_turns_only_when_they_must(room, host, rung, turns, host_gib):
     """Each has 3 + 26.7 GiB of weights. A step takes 33.1 GiB, so 70 GiB hold both if 22.5 of those are offloaded."""
-    plan = ladder.choose([replace(DEMAND, takes_turns=True)] * 2, room * GIB, host * GIB)
+    plan = planner.choose([replace(DEMAND, takes_turns=True)] * 2, room * GIB, host * GIB)
     assert (plan.rung, plan.takes_turns, plan.streamed) == (rung, turns, (0, 0))
     assert plan.host_bytes // GIB == host_gib
 
@@ -218,11 +220,11 @@ def test_experts_take_turns_only_when_they_must(room, host, rung, turns, host_gi
 def test_gradients_take_the_place_of_the_activations_that_made_them(gradients, accumulates, more):
     """The backward pass frees 23.75 GiB on its way to the last two blocks."""
     demand = replace(DEMAND, gradients=gradients * GIB, accumulates=accumulates)
-    found, without = (ladder.choose([d], 200 * GIB, 64 * GIB, "recompute").device_bytes for d in (demand, DEMAND))
+    found, without = (planner.choose([d], 200 * GIB, 64 * GIB, "recompute").device_bytes for d in (demand, DEMAND))
     assert (found - without) / GIB == pytest.approx(more, abs=1e-3)
 
 
 def test_cached_keys_and_values_displace_activations():
-    plain, cached = (ladder.choose([replace(DEMAND, cached=gib * GIB)], 64 * GIB, 64 * GIB) for gib in (0, 10))
+    plain, cached = (planner.choose([replace(DEMAND, cached=gib * GIB)], 64 * GIB, 64 * GIB) for gib in (0, 10))
     assert (plain.rung, cached.rung) == ("keep", "offload") and cached.device_bytes <= 64 * GIB
     assert (cached.host_bytes - plain.host_bytes) / GIB == pytest.approx(9, abs=0.7)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from reeltune.common import card, replay
+from reeltune.common.memory import cuda_graphs, devices
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 from tests import tiny
@@ -38,18 +38,18 @@ def pair(folder, monkeypatch):
     def make(device, adapters=("default",), sparsity=None, **flags):
         models = []
         for _ in range(2):
-            model = wan.WanTransformer.skeleton(wan.read_spec(str(folder)))
+            model = wan.WanTransformer.meta_model(wan.read_spec(str(folder)))
             model.use_sparsity(sparsity)
             for adapter in adapters:
                 lora.make_trainable(model, ModelConfig(rank=8, **flags), adapter)
             model.compute_dtype = torch.bfloat16 if device == "cuda" else torch.float32
-            model.activation_budget = 8 * card.GIB
+            model.activation_budget = 8 * devices.GIB
             models.append(stir(model.load_weights(device)))
         if device == "cpu":
-            monkeypatch.setattr(replay, "Pool", RerunPool)
-            models[0].replays = replay.Replays(models[0].units(), 1000)
+            monkeypatch.setattr(cuda_graphs, "Pool", RerunPool)
+            models[0].replays = cuda_graphs.CudaGraphs(models[0].block_list(), 1000)
         else:
-            assert models[0].use_replays((2, tiny.CHANNELS, 5, 20, 20), 8 * card.GIB)
+            assert models[0].use_cuda_graphs((2, tiny.CHANNELS, 5, 20, 20), 8 * devices.GIB)
         return models
 
     return make
@@ -145,6 +145,6 @@ def test_a_ramp_is_recorded_only_at_its_end(pair):
 
 def test_only_small_batches_with_room_to_spare_are_recorded():
     still, clip, block = 1560, 32760, 46_000_000
-    assert replay.worthwhile(still, block, 4 * card.GIB, 0, 16 * card.GIB)
-    assert not replay.worthwhile(still, block, 4 * card.GIB, 0, 8 * card.GIB)
-    assert not replay.worthwhile(clip, block, 4 * card.GIB, 0, 16 * card.GIB)
+    assert cuda_graphs.worthwhile(still, block, 4 * devices.GIB, 0, 16 * devices.GIB)
+    assert not cuda_graphs.worthwhile(still, block, 4 * devices.GIB, 0, 8 * devices.GIB)
+    assert not cuda_graphs.worthwhile(clip, block, 4 * devices.GIB, 0, 16 * devices.GIB)

@@ -47,10 +47,11 @@ def control_folder(path, heads=2, head_size=32):
 
 def control_pipeline(path):
     """The same model as one diffusers folder, which is how --full exports it."""
-    from reeltune.common.models import export, wan
+    from reeltune.common.models import wan
+    from reeltune.common.weights import export
 
     published = control_folder(path / "published", heads=3)
-    model = wan.WanTransformer.skeleton(wan.read_spec(str(published), str(published / "base")))
+    model = wan.WanTransformer.meta_model(wan.read_spec(str(published), str(published / "base")))
     export.write(model, model.files(), path)
     return path / "model"
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reeltune.common.causal.attention import History
+from reeltune.common.attention.block_causal import History
 from reeltune.common.errors import UserError
 
 

@@ -13,12 +13,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from reeltune.common import card, console, schedulers
-from reeltune.common.card import GIB
-from reeltune.common.data.reel_batches import ReelBatch
-from reeltune.common.data.shots import Blocks
+from reeltune.common import console, schedulers
+from reeltune.common.causal.batches import MultiShotBatch
+from reeltune.common.causal.shots import Blocks
+from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.parallel import World
+from reeltune.common.memory import devices
+from reeltune.common.memory.devices import GIB
 
 _KINDS = ("latent", "noise")
 
@@ -91,10 +92,10 @@ class Recycler:
             f"Error recycling: {self._counts.numel()} buckets of {self._capacity} errors; once they are full, "
             f"{one_each * self._capacity / GIB:.2f} GiB of host memory a process, and as much in each checkpoint."
         )
-        if one_each * self._capacity > (room := card.host_limit()):  # the memory is only taken as the buckets fill
+        if one_each * self._capacity > (room := devices.host_limit()):  # the memory is only taken as the buckets fill
             console.warn(f"That is more than the {room / GIB:.1f} GiB that are free for each. Lower --error-memory-gb.")
 
-    def spoil(self, step: int, batch: ReelBatch, levels: Tensor, noise: Tensor) -> Inputs:
+    def spoil(self, step: int, batch: MultiShotBatch, levels: Tensor, noise: Tensor) -> Inputs:
         """`levels` [batch, blocks] on the CPU says where each block's noise level lies, from 0 to 1."""
         cfg, own = self._cfg, self._buckets(levels)
         spoilt = ~self._is_clean(step, batch) & (step >= cfg.error_start)
@@ -115,7 +116,7 @@ class Recycler:
 
     @torch.no_grad()
     def collect(
-        self, step: int, batch: ReelBatch, levels: Tensor, sigma: Tensor, inputs: Inputs, velocity: Tensor
+        self, step: int, batch: MultiShotBatch, levels: Tensor, sigma: Tensor, inputs: Inputs, velocity: Tensor
     ) -> None:
         """Keep how far `velocity`, at `sigma` [batch, frames], puts the clip and the noise from the true ones."""
         noisy = schedulers.add_noise(inputs.latents, inputs.noise, sigma)
@@ -158,10 +159,10 @@ class Recycler:
         sequence = self._world.sequence
         return self._counts.view(-1)[sequence.rank :: sequence.size].tolist()
 
-    def _draws(self, batch: ReelBatch, name: str) -> Tensor:
+    def _draws(self, batch: MultiShotBatch, name: str) -> Tensor:
         return batch.per_block(f"error {name}")[:, self._lone :].double()
 
-    def _is_clean(self, step: int, batch: ReelBatch) -> Tensor:
+    def _is_clean(self, step: int, batch: MultiShotBatch) -> Tensor:
         return (self._draws(batch, "clean")[:, :1] < self._cfg.error_clean) & (step >= self._cfg.error_start)
 
     def _buckets(self, levels: Tensor) -> Tensor:
@@ -169,7 +170,7 @@ class Recycler:
         by_level = (levels[:, self._lone :].double() * count).long()
         return by_level + count * torch.arange(self._blocks) * self._cfg.error_positions
 
-    def _read(self, batch: ReelBatch, name: str, kind: str, buckets: Tensor, wanted: Tensor) -> Tensor:
+    def _read(self, batch: MultiShotBatch, name: str, kind: str, buckets: Tensor, wanted: Tensor) -> Tensor:
         """An error for each wanted block, from whichever rank holds it, laid out like the latents."""
         sequence, stored, device = self._world.sequence, self._errors[kind], batch.latents.device
         places = (self._draws(batch, f"{name} entry") * self._counts.view(-1)[buckets]).long()

@@ -11,14 +11,14 @@ from reeltune.common import schedulers
 from reeltune.common.attention import Attention, Dense, Grid
 from reeltune.common.causal import cache, forcing
 from reeltune.common.causal.cache import Cache, Frame, Window
-from reeltune.common.data.script import Script
-from reeltune.common.models.wan.arrangement import Arrangement
+from reeltune.common.causal.conditioning import BlockConditioning
+from reeltune.common.models.wan.layout import AttentionLayout
 
 
 class Rollout:
     """One model on its way through a script. Nothing here takes gradients."""
 
-    def __init__(self, dit: Any, script: Script, window: Window) -> None:
+    def __init__(self, dit: Any, script: BlockConditioning, window: Window) -> None:
         self.dit, self.script, self.cache = dit, script, Cache(window)
         self.block = self.time = 0
 
@@ -67,7 +67,9 @@ class Rollout:
         return self.dit(self.impose(latents), levels, {"text": script.text}, attention=attention)
 
 
-def self_rollout(dit: Any, script: Script, window: Window, sigmas: Sequence[float], noises: Sequence[Tensor]) -> Tensor:
+def self_rollout(
+    dit: Any, script: BlockConditioning, window: Window, sigmas: Sequence[float], noises: Sequence[Tensor]
+) -> Tensor:
     """A student's clip, with each block stopped at the last of `sigmas` (Huang et al., "Self Forcing").
 
     Only that last step takes gradients. It is run again for all blocks at once, each on the cache that it had, so
@@ -105,7 +107,7 @@ def frames_cached(sizes: Sequence[int], window: Window) -> int:
     return len(ever) + -(-moved // 2)
 
 
-class _Cached(Arrangement):
+class _Cached(AttentionLayout):
     def __init__(self, times: range, prompt: int, cache: Cache, written: list[tuple[Tensor, Tensor]] | None) -> None:
         super().__init__(times, [prompt] * len(times))
         self.cache, self.written = cache, written

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reeltune.common import card
 from reeltune.common.causal.cache import Window
-from reeltune.common.causal.fixed import FixedRollout
-from reeltune.common.data.script import Script
-from reeltune.common.data.shots import Blocks
+from reeltune.common.causal.conditioning import BlockConditioning
+from reeltune.common.causal.shots import Blocks
+from reeltune.common.causal.static_cache import StaticRollout
+from reeltune.common.memory import devices
 from reeltune.common.models import wan
 from reeltune.common.models.guidance import steered
 from reeltune.common.models.spec import Tensors
@@ -60,7 +60,7 @@ class Sampler(wan.Sampler):
 
     def __call__(  # type: ignore[override]
         self,
-        conditioning: Script,
+        conditioning: BlockConditioning,
         negative: Tensors,
         latent_shape: tuple[int, ...],
         generator: torch.Generator,
@@ -71,7 +71,7 @@ class Sampler(wan.Sampler):
     @torch.no_grad()
     def blocks(
         self,
-        script: Script,
+        script: BlockConditioning,
         negative: Tensors,
         latent_shape: tuple[int, ...],
         generator: torch.Generator,
@@ -82,7 +82,7 @@ class Sampler(wan.Sampler):
         guidance = how.scale(self.spec)
         script = script.to(device)
         scripts = [script, script.saying(negative["text"])] if guidance > 1 else [script]
-        rollouts = [FixedRollout(self.dit, script, how.window, self.graphs) for script in scripts]
+        rollouts = [StaticRollout(self.dit, script, how.window, self.graphs) for script in scripts]
         velocity = steered(rollouts[0].velocity, rollouts[-1].velocity, guidance)
         for size in script.sizes:
             shape = len(script.text), latent_shape[-4], size, *latent_shape[-2:]
@@ -101,7 +101,7 @@ class Sampler(wan.Sampler):
     def frames(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
         """uint8 [batch, frames, height, width, 3] on the device for each block. A GPU decodes in bf16."""
         vae = Vae(self.spec, self.device)
-        with card.freeing(vae.model):
+        with devices.freeing(vae.model):
             yield from map(StreamDecoder(vae, torch.bfloat16 if vae.device.type == "cuda" else torch.float32), blocks)
 
     def decode(self, latents: Tensor) -> Tensor:

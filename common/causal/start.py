@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from reeltune import ASSETS
 from reeltune.common import console
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora, lora_files, sources, tensor_files, wan
+from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
-from reeltune.common.models.wan import trio
+from reeltune.common.models.wan import dmd_models
+from reeltune.common.weights import hub, lora_files, tensor_files
 
 Flags = TypeVar("Flags", bound=Any)
 
@@ -69,7 +70,7 @@ def identities(models: Sequence[wan.WanTransformer], init_lora: Path | None) -> 
     """What a resume compares by content, of the networks that follow the student: any critic, then the teacher."""
     found = dict(zip(("teacher", "critic's start"), (model.spec.identity for model in models[:0:-1]), strict=False))
     if init_lora and "start" in getattr(models[-1], "peft_config", ()):
-        found["teacher's LoRA"] = sources.fingerprint(lora_files.find(init_lora))
+        found["teacher's LoRA"] = hub.fingerprint(lora_files.find(init_lora))
     return found
 
 
@@ -95,7 +96,7 @@ def with_scorers(cfg: Any, spec: wan.WanSpec) -> tuple[wan.WanTransformer, wan.W
     def other(model: str | None) -> str | None:
         return None if model is None or os.path.abspath(model) == os.path.abspath(cfg.model or _TOY) else model
 
-    parts = trio.build(cfg, spec, teacher=other(cfg.teacher or cfg.critic), critic=other(cfg.critic), style=None)
+    parts = dmd_models.build(cfg, spec, teacher=other(cfg.teacher or cfg.critic), critic=other(cfg.critic), style=None)
     for part in parts:
         check_model(part.spec)
     student, critic, teacher = (_dense(next(iter(part.models.values()))) for part in parts)

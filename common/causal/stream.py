@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from reeltune.common import card, console, rng
+from reeltune.common import console, rng
+from reeltune.common.causal import multishot_prompts
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.sampler import Sampler, Streaming
-from reeltune.common.data import stories
+from reeltune.common.causal.shots import SCENE_CUT_PREFIX, Blocks, share_out
 from reeltune.common.data.config import check_size
 from reeltune.common.data.media.writer import write_stream
-from reeltune.common.data.shots import SCENE_CUT_PREFIX, Blocks, share_out
 from reeltune.common.distill import check_timesteps
 from reeltune.common.errors import UserError
+from reeltune.common.memory import devices
+from reeltune.common.memory.devices import GIB
 from reeltune.common.models import inference, wan
 
 _FOREIGN = Streaming(Blocks(3), Window(21), 5.0, SCENE_CUT_PREFIX)
@@ -42,7 +44,7 @@ class StreamConfig:
     """With --block-frames: that student's steps, from 1000 down, such as 1000 937.5 833.3 625."""
 
 
-def settle(cfg: Any, metadata: Mapping[str, Any]) -> Streaming | None:
+def resolve_config(cfg: Any, metadata: Mapping[str, Any]) -> Streaming | None:
     """How to stream, from generate.py's flags and what the weights say of themselves. None if they are not causal."""
     how = Streaming.read(metadata)
     if how and (cfg.block_frames is not None or cfg.timesteps):
@@ -79,7 +81,7 @@ def settle(cfg: Any, metadata: Mapping[str, Any]) -> Streaming | None:
     )
 
 
-def tell(cfg: Any, spec: wan.WanSpec, how: Streaming, frames_given: bool) -> stories.Story:
+def tell(cfg: Any, spec: wan.WanSpec, how: Streaming, frames_given: bool) -> multishot_prompts.MultiShotPrompt:
     """The story that the flags ask for. Without --frames, --shot-blocks sets the length."""
     shots = tuple(" ".join(shot.split()) for shot in (cfg.prompt, *cfg.then))
     height, width = spec.height if cfg.height is None else cfg.height, spec.width if cfg.width is None else cfg.width
@@ -95,22 +97,22 @@ def tell(cfg: Any, spec: wan.WanSpec, how: Streaming, frames_given: bool) -> sto
     wishes = cfg.shot_blocks or (None,) * len(shots)
     if not all(counts := share_out(wishes, len(how.blocks.covering(frames, spec)))):
         raise UserError(f"{frames} frames end before shot {counts.index(0) + 1} begins. Raise --frames.")
-    image = None if cfg.image is None else stories.look_at(cfg.image, spec.fps)
-    return stories.Story(shots, wishes, (frames, height, width), image)
+    image = None if cfg.image is None else multishot_prompts.look_at(cfg.image, spec.fps)
+    return multishot_prompts.MultiShotPrompt(shots, wishes, (frames, height, width), image)
 
 
 def check_room(dit: wan.WanTransformer, how: Streaming, size: tuple[int, int, int], device: torch.device) -> int:
     """The bytes that the caches and the decoder take for a video of this size, if the device has them."""
     spec, window = dit.spec, how.window
     pixels, written = size[1] * size[2], sum(how.blocks.covering(size[0], spec))
-    keys = dit.demand(spec.latent_shape(1, *size[1:])).cache_bytes // 2  # one frame's, without its values
+    keys = dit.estimate_memory(spec.latent_shape(1, *size[1:])).cache_bytes // 2  # one frame's, without its values
     moved = (written > window.frames) * window.sink * (1 + window.shot_sink)
     caches = 2 if how.scale(spec) > 1 else 1
     needed = caches * keys * (2 * min(window.frames, written) + moved) + spec.stream_decoder_bytes * pixels
-    if device.type == "cuda" and needed > card.limit(device):
+    if device.type == "cuda" and needed > devices.limit(device):
         raise UserError(
-            f"A window of {window.frames} latent frames and the decoder take {needed / card.GIB:.1f} GiB, and the GPU "
-            f"has {card.limit(device) / card.GIB:.1f}. Lower --window, --height or --width"
+            f"A window of {window.frames} latent frames and the decoder take {needed / GIB:.1f} GiB, and the GPU "
+            f"has {devices.limit(device) / GIB:.1f}. Lower --window, --height or --width"
             f"{', or pass --guidance 1, which needs one cache instead of two' if caches > 1 else ''}."
         )
     return needed

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from reeltune.common import console, files, schedulers
-from reeltune.common.card import GIB
+from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips
 from reeltune.common.causal.sampler import Streaming
 from reeltune.common.data.cache import key
-from reeltune.common.data.reel_batches import ReelBatch, Reels
 from reeltune.common.distill import Velocity
-from reeltune.common.models import tensor_files
-from reeltune.common.parallel import World
+from reeltune.common.distributed.world import World
+from reeltune.common.memory.devices import GIB
+from reeltune.common.weights import tensor_files
 
-Solver = Callable[[ReelBatch, Tensor], Tensor]
+Solver = Callable[[MultiShotBatch, Tensor], Tensor]
 """`solve` for a batch and its noise."""
 
 
@@ -41,12 +41,14 @@ def solve(teacher: Velocity, noise: Tensor, sigmas: Sequence[float], shift: floa
 class Trajectories:
     """The batches of a run's first `pool` steps, over and over, each with its paths."""
 
-    def __init__(self, reels: Reels, world: World, folder: Path, pool: int, dtype: torch.dtype, solver: Solver) -> None:
+    def __init__(
+        self, reels: MultiShotClips, world: World, folder: Path, pool: int, dtype: torch.dtype, solver: Solver
+    ) -> None:
         """`folder` must be another whenever the solver's results would be."""
         self._reels, self._world, self._folder = reels, world, folder
         self._pool, self._dtype, self._solver = pool, dtype, solver
 
-    def at(self, step: int) -> Iterator[tuple[ReelBatch, Tensor]]:
+    def at(self, step: int) -> Iterator[tuple[MultiShotBatch, Tensor]]:
         """Each micro-batch, with this step's draws, and its states from the noise to the clip [batch, states, ...]."""
         first = (step - 1) % self._pool + 1
         for batch in self._reels.at(first):
@@ -65,7 +67,7 @@ class Trajectories:
 
 
 def kept_in(
-    run_folder: Path, cfg: Any, how: Streaming, reels: Reels, world: World, dtype: torch.dtype, solver: Solver
+    run_folder: Path, cfg: Any, how: Streaming, reels: MultiShotClips, world: World, dtype: torch.dtype, solver: Solver
 ) -> Trajectories:
     """--ode-clips paths, in a folder that is named by all that they depend on and that a resume may change."""
     solved = cfg.guidance, cfg.solver_steps, how.shift, cfg.negative_prompt

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from reeltune.common.data import cache
 from reeltune.common.data.jobs import Excerpt, Size, is_still
-from reeltune.common.data.rows import LATENT_COLUMNS, Row, Seen, Unusable, rejecting
+from reeltune.common.data.rows import LATENT_COLUMNS, MediaInfo, Row, Unusable, rejecting
 from reeltune.common.data.samples import Bucket, Sample
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Encoder
@@ -41,13 +41,15 @@ def windows(available: int, frames: int) -> list[int]:
     return [*starts, available - frames] if 2 * (available % frames) >= frames else starts
 
 
-def cut(rows: Sequence[Row], encoder: Encoder, size: Size, buckets: bool, alive: Callable[[], None]) -> list[Sample]:
+def cut(
+    rows: Sequence[Row], encoder: Encoder, size: Size, buckets: bool, heartbeat: Callable[[], None]
+) -> list[Sample]:
     """The samples of all rows, in the same order in every layout."""
     samples = []
     for row in rows:
         with rejecting(row):
             samples += [] if row.fault else _samples(row, encoder, size, buckets)
-        alive()
+        heartbeat()
     if len({bool(sample.media) for sample in samples}) > 1:
         raise UserError("Some sources have clips and some only prompts. Give one kind.")
     return sorted(samples, key=lambda s: (s.row.captions, s.content, s.start, s.key))
@@ -92,7 +94,7 @@ def _samples(row: Row, encoder: Encoder, size: Size, buckets: bool) -> list[Samp
     return [Sample(row, bucket, seen, key, start, entry=key) for start, key in keys.items()]
 
 
-def _precomputed(row: Row, column: str, seen: Seen, encoder: Encoder) -> Sample:
+def _precomputed(row: Row, column: str, seen: MediaInfo, encoder: Encoder) -> Sample:
     spec = encoder.spec
     channels, frames, height, width = seen.info
     patch = spec.size_multiple // spec.spatial_scale

@@ -45,7 +45,7 @@ class Cache:
     def path(self, key: str) -> str:
         return f"{self.folder}/{key[:2]}/{key}.safetensors"
 
-    def missing(self, keys: Iterable[str], alive: Callable[[], None], room: int = 0) -> set[str]:
+    def missing(self, keys: Iterable[str], heartbeat: Callable[[], None], room: int = 0) -> set[str]:
         """The keys whose entry is absent, torn, or was made in tiles with less than `room` bytes of memory.
 
         Writes are atomic, but a power cut or a partial copy can still leave an entry short. An entry is opened once to
@@ -69,7 +69,7 @@ class Cache:
                         absent.add(key)
                     elif not notes:
                         sizes[key], learnt = size, True
-                alive()
+                heartbeat()
             if learnt:
                 self.remember(f"sizes-{shard}", sizes)
         return absent

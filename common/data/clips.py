@@ -29,7 +29,7 @@ class Clips(Loader[Sample, Batch]):
         self.sample_shape = self._spec.latent_shape(*max(sizes, key=math.prod)) if sizes else None
 
     def at(self, step: int) -> Iterator[Batch]:
-        yield from [self.largest()] * self._cfg.grad_accum if self.rehearsing else super().at(step)
+        yield from [self.largest()] * self._cfg.grad_accum if self.probing else super().at(step)
 
     def largest(self) -> Batch:
         """A micro-batch that needs as much memory as any."""

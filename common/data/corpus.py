@@ -10,7 +10,7 @@ from reeltune.common.data import cache, report
 from reeltune.common.data.config import DataConfig
 from reeltune.common.data.layouts import sources, text
 from reeltune.common.data.layouts.columns import Wanted
-from reeltune.common.data.media import survey
+from reeltune.common.data.media import probe
 from reeltune.common.data.rows import Row, Uncaptioned, Unusable
 from reeltune.common.data.samples import S, Sample
 from reeltune.common.data.store import Store
@@ -29,7 +29,7 @@ def read(cfg: DataConfig, store: Store, prompts_only_ok: bool) -> list[Row]:
         name = f"{os.path.abspath(source)}|{split}|{held_out}"
         captions = text.CaptionFiles(store.cache.recall(cache.key(name, "captions")))
         wanted = Wanted(split, held_out, cfg.video_column, cfg.caption_column, others, captions)
-        with store.world.unhurried("reading the data"):  # a download may take any time
+        with store.world.no_timeout("reading the data"):  # a download may take any time
             rows = sources.read(source, wanted, store.cache.folder)
         if captions.current != captions.known:
             store.cache.remember(cache.key(name, "captions"), captions.current)
@@ -46,7 +46,7 @@ def read(cfg: DataConfig, store: Store, prompts_only_ok: bool) -> list[Row]:
         for row in rows:
             row.repeats, row.held_out = repeats, held_out
             _caption(row, (cfg.trigger or "").strip())
-        survey.survey(rows, name, store.cache, encoder.spec.fps, store.alive)
+        probe.survey(rows, name, store.cache, encoder.spec.fps, store.heartbeat)
         found += rows
     return found
 
@@ -80,11 +80,11 @@ def hold_out(samples: Sequence[Sample], holdout: float) -> None:
 def leave_out(samples: Sequence[S], failed: Mapping[str, Unusable]) -> list[S]:
     """The samples but those whose entry `failed`. A row that is left with none is rejected."""
     kept = [sample for sample in samples if sample.entry not in failed]
-    alive = {id(sample.row) for sample in kept}
+    heartbeat = {id(sample.row) for sample in kept}
     for sample in samples:
         if fault := failed.get(sample.entry or ""):
             for row in sample.rows:
-                if id(sample.row) in alive:
+                if id(sample.row) in heartbeat:
                     row.notes.append(f"the window from frame {sample.start} is left out: {fault.reason}")
                 else:
                     row.fault = fault

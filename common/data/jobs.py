@@ -7,7 +7,7 @@ import torch
 
 from reeltune.common.data import cache
 from reeltune.common.data.media import video
-from reeltune.common.data.rows import Seen
+from reeltune.common.data.rows import MediaInfo
 from reeltune.common.models.spec import Encoder, Tensors
 
 Size = tuple[int, int, int]
@@ -21,7 +21,7 @@ def is_still(column: str) -> bool:
 class Excerpt(NamedTuple):
     """The same instants of several media: a training window, or without `video` the conditioning of a sample."""
 
-    media: dict[str, Seen]
+    media: dict[str, MediaInfo]
     size: Size
     start: int = 0
 
@@ -42,7 +42,7 @@ class Excerpt(NamedTuple):
 class Footage(NamedTuple):
     """Stretches of several videos, joined end to end and encoded as one clip."""
 
-    pieces: tuple[tuple[Seen, int, int], ...]
+    pieces: tuple[tuple[MediaInfo, int, int], ...]
     """Each file, with the first frame and the number of frames."""
     height: int
     width: int

@@ -36,7 +36,7 @@ class Loader(ABC, Generic[S, B]):
     """The latents of a micro-batch that memory is planned for."""
     sample_shape: tuple[int, ...] | None
     """The latents that making a sample holds at once, if samples are made."""
-    rehearsing = False
+    probing = False
     """While set, every step has the largest batch."""
 
     def __init__(self, cfg: DataConfig, store: Store, samples: Sequence[S]) -> None:

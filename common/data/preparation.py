@@ -9,8 +9,8 @@ from reeltune.common.data.prompt_files import Request, read_requests
 from reeltune.common.data.rows import Row
 from reeltune.common.data.samples import Sample
 from reeltune.common.data.store import Store, Work
+from reeltune.common.distributed.world import World
 from reeltune.common.models.spec import Encoder
-from reeltune.common.parallel import World
 
 
 def prepare(cfg: DataConfig, encoder: Encoder, world: World, *, prompts_only_ok: bool = False) -> Clips:
@@ -32,7 +32,7 @@ def _plan(cfg: DataConfig, store: Store, prompts_only_ok: bool) -> tuple[list[Ro
     encoder, size = store.encoder, cfg.clip_size(store.encoder.spec)
     given = read_requests(cfg.prompts, store, size, prompts.taken(encoder)) if cfg.prompts and cfg.sample_every else []
     rows = corpus.read(cfg, store, prompts_only_ok)
-    samples = buckets.cut(rows, encoder, size, cfg.buckets, store.alive)
+    samples = buckets.cut(rows, encoder, size, cfg.buckets, store.heartbeat)
     corpus.hold_out(samples, cfg.holdout)
     corpus.account(cfg, rows, samples)
     requests = prompts.choose(given, samples, encoder, size) if cfg.sample_every else []

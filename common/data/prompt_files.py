@@ -12,7 +12,7 @@ from reeltune.common.data.jobs import Excerpt, Size
 from reeltune.common.data.layouts import arrow, index, tables
 from reeltune.common.data.layouts.columns import CAPTION_COLUMNS, spellings
 from reeltune.common.data.layouts.paths import Finder
-from reeltune.common.data.media import survey
+from reeltune.common.data.media import probe
 from reeltune.common.data.rows import Unusable, naming, suffix
 from reeltune.common.data.store import Store
 from reeltune.common.errors import UserError
@@ -57,7 +57,7 @@ def read_requests(path: Path, store: Store, size: Size, taken: Sequence[str]) ->
             if not (captions := tables.captions_in(record, caption_column)):
                 raise Unusable("it has no caption", "Write one, or remove the row.")
             media = {
-                column: survey.look(index.media(record[given], find), spec.fps)
+                column: probe.look(index.media(record[given], find), spec.fps)
                 for column, names in media_columns.items()
                 if (given := tables.first_filled(record, names))
             }

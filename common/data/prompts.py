@@ -11,7 +11,7 @@ from reeltune.common import console
 from reeltune.common.data.batch import stack
 from reeltune.common.data.config import check_size
 from reeltune.common.data.jobs import Excerpt, Size, is_still
-from reeltune.common.data.media import survey
+from reeltune.common.data.media import probe
 from reeltune.common.data.prompt_files import Request
 from reeltune.common.data.samples import Sample, spread
 from reeltune.common.data.store import Store, scratch
@@ -29,7 +29,7 @@ class Prompt(Generic[C]):
 
     caption: str
     conditioning: C
-    """Tensors by name, or for a causal model a `Script`."""
+    """Tensors by name, or for a causal model a `BlockConditioning`."""
     negative: Tensors
     latent_shape: tuple[int, int, int, int]
     steps: int | None = None
@@ -103,7 +103,7 @@ def encode_prompts(
             raise UserError(f"This model needs {flag}. Give it a file.")
         if column not in taken(encoder):
             raise UserError(f"This model does not take {flag}. Leave it out.")
-    seen = {column: survey.look_at(path, encoder.spec.fps) for column, path in given.items()}
+    seen = {column: probe.look_at(path, encoder.spec.fps) for column, path in given.items()}
     for column, path in given.items():
         if not is_still(column) and (count := seen[column].info.frames_at(encoder.spec.fps)) < frames:
             console.warn(f"{path} has {count} of the {frames} frames; its last frame is held.")

@@ -157,7 +157,7 @@ Media = File | Cell
 LATENT_COLUMNS = ("latents", "raw_latents")
 
 
-class Seen(NamedTuple):
+class MediaInfo(NamedTuple):
     """Media that have been hashed and probed."""
 
     media: Media
@@ -173,7 +173,7 @@ class Row:
     """Alternatives: each visit draws one."""
     media: dict[str, Media] = field(default_factory=dict)
     """By column: `video`, `latents` or `raw_latents`, and the model's other media. Empty for a bare prompt."""
-    seen: dict[str, Seen] = field(default_factory=dict)
+    seen: dict[str, MediaInfo] = field(default_factory=dict)
     """The same media after the survey."""
     notes: list[str] = field(default_factory=list)
     """How training will see something other than the file as it is."""

@@ -9,7 +9,7 @@ import numpy as np
 from reeltune.common.data import cache
 from reeltune.common.data.jobs import Excerpt, Job, Size
 from reeltune.common.data.media import latents
-from reeltune.common.data.rows import Row, Seen
+from reeltune.common.data.rows import MediaInfo, Row
 
 _TRAINING_SAMPLES_EVALUATED = 8
 
@@ -34,7 +34,7 @@ class Bucket(NamedTuple):
 class Sample:
     row: Row
     bucket: Bucket
-    media: dict[str, Seen]
+    media: dict[str, MediaInfo]
     key: str
     """A hash of all that decides its latents."""
     start: int = 0

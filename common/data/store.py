@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import torch
 
-from reeltune.common import card, console
+from reeltune.common import console
 from reeltune.common.data import cache, workers
 from reeltune.common.data.jobs import Job
 from reeltune.common.data.rows import Unusable, as_fault
+from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
+from reeltune.common.memory import devices
 from reeltune.common.models.spec import Encoder, Tensors
-from reeltune.common.parallel import World
 
 _TEXT_BATCH = 16
 
@@ -36,9 +37,9 @@ class Store:
     cache: cache.Cache
     world: World
 
-    def alive(self) -> None:
+    def heartbeat(self) -> None:
         """For loops over rows and entries, which may outlast --timeout."""
-        self.world.alive("reading the data")
+        self.world.heartbeat("reading the data")
 
     def text(self, caption: str) -> Tensors:
         return self.cache.load(self._text_key(caption))
@@ -49,7 +50,9 @@ class Store:
     def lacking(self, captions: Iterable[str], jobs: Mapping[str, Job]) -> Work:
         """In an order that puts like sizes together."""
         texts = {self._text_key(caption): caption for caption in dict.fromkeys(captions)}
-        missing = self.cache.missing([*texts, *jobs], self.alive, self._room - card.GIB)  # free memory varies a little
+        missing = self.cache.missing(
+            [*texts, *jobs], self.heartbeat, self._room - devices.GIB
+        )  # free memory varies a little
         work = Work(
             sorted((caption for key, caption in texts.items() if key in missing), key=len),
             dict(sorted(((key, job) for key, job in jobs.items() if key in missing), key=lambda item: item[1].size)),
@@ -71,14 +74,14 @@ class Store:
         failed = {key: fault for part in world.gather_objects(own, "encoding") for key, fault in part.items()}
 
         keys = [*(work.jobs.keys() - failed.keys()), *map(self._text_key, work.captions)]
-        unseen = self.cache.missing(keys, self.alive)
+        unseen = self.cache.missing(keys, self.heartbeat)
         if any(world.gather_objects(bool(unseen), "checking the cache")):
             raise UserError(f"Not every process sees the cache {self.cache.root}. Put --cache on a shared file system.")
         return failed
 
     @functools.cached_property
     def _room(self) -> int:
-        return card.limit(self.world.device) if self.world.device.type == "cuda" else 0
+        return devices.limit(self.world.device) if self.world.device.type == "cuda" else 0
 
     def _text_key(self, caption: str) -> str:
         return cache.key("text", self.encoder.text_identity, caption)
@@ -88,7 +91,7 @@ class Store:
         if not captions:
             return
         with ExitStack() as stack:
-            with self.world.unhurried("loading the text encoder"):
+            with self.world.no_timeout("loading the text encoder"):
                 encode = stack.enter_context(self.encoder.text(self.world.device))
             bar = stack.enter_context(workers.progress("Encoding captions", len(captions), "caption"))
             for at in range(0, len(captions), _TEXT_BATCH):
@@ -97,7 +100,7 @@ class Store:
                     if not self._save(self._text_key(caption), tensors):
                         raise UserError(f"The text encoder gave NaN for {caption[:80]!r}. Download the model again.")
                 bar.update(len(batch))
-                self.world.alive("encoding")
+                self.world.heartbeat("encoding")
 
     @torch.no_grad()
     def _encode_clips(self, jobs: dict[str, Job]) -> dict[str, Unusable]:
@@ -126,7 +129,7 @@ class Store:
             for key, pixels in workers.ahead(decode, jobs, workers.thread_count()):
                 if pixels is not None:
                     if encode is None:  # not sooner: files that are broken would load the VAE at every start
-                        with self.world.unhurried("loading the VAE"):
+                        with self.world.no_timeout("loading the VAE"):
                             encode = stack.enter_context(self.encoder.video(device))
                     tensors, copied = encode(pixels), None
                     if device.type == "cuda":  # queue the copy and go on: waiting for it would leave the GPU idle
@@ -136,7 +139,7 @@ class Store:
                         writing.result()
                     writing = writer.submit(write, key, tensors, copied)
                 bar.update()
-                self.world.alive("encoding")
+                self.world.heartbeat("encoding")
             if writing is not None:
                 writing.result()
         return failed

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from reeltune.common import console
+from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.parallel import World
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from reeltune.common.activations import Rung
 from reeltune.common.attention import Backend
+from reeltune.common.memory.activations import MemoryMode
 from reeltune.common.quant import Precision
 
 
@@ -33,5 +33,5 @@ class ModelConfig:
     """The dense attention kernel; auto takes the fastest present."""
     memory_gb: float | None = None
     """GiB of GPU memory to stay within; more memory means less recomputation. Default: what is free."""
-    memory_plan: Literal["auto", Rung] = "auto"
+    memory_plan: Literal["auto", MemoryMode] = "auto"
     """How to fit the GPU; auto takes the fastest plan that does. No plan changes the precision."""

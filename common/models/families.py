@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import sources
+from reeltune.common.weights import hub
 
 _BY_CLASS = {"WanTransformer3DModel": "wan", "HunyuanVideoTransformer3DModel": "hunyuan"}
 
@@ -21,7 +21,7 @@ def of(model: str | None, base_model: str | None = None) -> ModuleType:
         return named("wan")
     if model and (Path(model).expanduser() / "high_noise_model").is_dir():  # Wan 2.2 in its original layout
         return named("wan")
-    pipeline = sources.locate(name, base_model)
+    pipeline = hub.locate(name, base_model)
     for class_name, family in _BY_CLASS.items():
         if pipeline.transformers(class_name):
             return named(family)

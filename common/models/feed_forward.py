@@ -4,15 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reeltune.common import memory
+from reeltune.common.memory import checkpointing
 from reeltune.common.models.layers import Adapters, linear
 from reeltune.kernels.gate_residual import gate_residual
 
 
 def feed_forward(
-    once: memory.Once, up: nn.Module, down: nn.Module, adapters: Adapters, x: Tensor, normed: Tensor, gate: Tensor,
+    once: checkpointing.SelectiveCheckpoint,
+    up: nn.Module,
+    down: nn.Module,
+    adapters: Adapters,
+    x: Tensor,
+    normed: Tensor,
+    gate: Tensor,
     *beside: Tensor,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`x + gate * down([*beside, gelu(up(normed))])`, as the steps `ffn_in` and `ffn_out`."""
 
     def widen(normed: Tensor, *beside: Tensor) -> Tensor:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from reeltune.common import card, console, ladder, offload
+from reeltune.common import console
+from reeltune.common.memory import devices, offload, planner
 from reeltune.common.models.transformer import Transformer
 
-_WHOLE_CLIP_VAE = 16 * card.GIB
+_WHOLE_CLIP_VAE = 16 * devices.GIB
 
 
 def load(
@@ -19,14 +20,14 @@ def load(
     """
     turns, streamed = False, (0,) * len(dits)
     if device.type == "cuda":
-        limit = card.limit(device)
-        room = limit - min(_WHOLE_CLIP_VAE, limit // 2) if spare is None else int(card.USABLE * limit) - spare
-        demands = [dit.demand(latent_shape, takes_turns=len(dits) > 1) for dit in dits]
-        plan = ladder.choose(demands, room, card.host_limit())
+        limit = devices.limit(device)
+        room = limit - min(_WHOLE_CLIP_VAE, limit // 2) if spare is None else int(devices.USABLE * limit) - spare
+        demands = [dit.estimate_memory(latent_shape, takes_turns=len(dits) > 1) for dit in dits]
+        plan = planner.choose(demands, room, devices.host_limit())
         console.say(str(plan))
         turns, streamed = plan.takes_turns, plan.streamed
-    shuttle = offload.Shuttle(device)
+    offloader = offload.BlockOffloader(device)
     for dit, count in zip(dits, streamed, strict=True):
-        shuttle.load(dit, turns)
-        shuttle.stream(dit, count)
+        offloader.load(dit, turns)
+        offloader.stream(dit, count)
     return not (turns or any(streamed))

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from reeltune.common import console, rng
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora_files, tensor_files
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.lora_files import Factors, Lora
 from reeltune.common.models.transformer import Transformer
+from reeltune.common.weights import lora_files, tensor_files
+from reeltune.common.weights.lora_files import Factors, Lora
 
 Model = TypeVar("Model", bound=Transformer)
 

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import activations, attention, ladder, memory, quant, replay
+from reeltune.common import attention, quant
+from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.errors import UserError
-from reeltune.common.models import sources, weight_files
+from reeltune.common.memory import activations, checkpointing, cuda_graphs, planner
 from reeltune.common.models.layers import Adapters
-from reeltune.common.models.names import Naming
 from reeltune.common.models.spec import Spec, Tensors
-from reeltune.common.sequence import SequenceGroup
+from reeltune.common.weights import hub, weight_files
+from reeltune.common.weights.key_maps import Naming
 
 if TYPE_CHECKING:
     _Module = nn.Module
@@ -45,9 +46,9 @@ class Transformer(_Module):
     sequence: SequenceGroup
     activation_budget: int | None
     """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
-    rung: activations.Rung = "keep"
+    rung: activations.MemoryMode = "keep"
     """What else a pass may do when even the least exceeds that budget."""
-    replays: replay.Replays | None = None
+    replays: cuda_graphs.CudaGraphs | None = None
     sparsity: float | None = None
     """Of calls that name no attention; None is dense. After `use_sparsity` it may be set at any time."""
     base_precision: quant.Precision = "bf16"
@@ -62,7 +63,7 @@ class Transformer(_Module):
     """First values that do not come straight from the model's files, such as adapters', by name in a file."""
 
     @classmethod
-    def skeleton(cls, spec: Spec, component: str = "transformer", backend: attention.Backend = "auto") -> Self:
+    def meta_model(cls, spec: Spec, component: str = "transformer", backend: attention.Backend = "auto") -> Self:
         """The frozen architecture on the meta device."""
         with torch.device("meta"):
             model = cls.from_config(dict(spec.config))  # type: ignore[attr-defined]
@@ -92,27 +93,27 @@ class Transformer(_Module):
         """Quantise the blocks' linear layers for `device`: after all adapters are added, before any weights load."""
         if precision != self.base_precision:
             assert self.base_precision == "bf16", "a model is quantised once"
-            quant.convert(self.units(), precision, masters, device, self.draws)
+            quant.convert(self.block_list(), precision, masters, device, self.draws)
             self.base_precision, self._rounded_share = precision, quant.scratch_share(precision, masters)
 
-    def use_replays(self, latent_shape: tuple[int, ...], budget: int) -> bool:
+    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int) -> bool:
         """Replay the blocks as CUDA graphs, if batches up to this shape gain by it and `budget` bytes suffice.
 
         Only for loaded weights that stay whole on one GPU.
         """
-        weights = list(self.units()[0].parameters())
+        weights = list(self.block_list()[0].parameters())
         if not (self.replayable and weights[0].is_cuda and self.base_precision == "bf16" and self.sequence.size == 1):
             return False
-        demand = self.demand(latent_shape)
+        demand = self.estimate_memory(latent_shape)
         tokens = demand.token_bytes // self.compute_dtype.itemsize
-        kept = demand.token_bytes * sum(block.whole for block in demand.footprints)
+        kept = demand.token_bytes * sum(block.whole for block in demand.block_activations)
         gradients = sum(p.nbytes for p in self.parameters() if p.requires_grad)
-        if replay.worthwhile(tokens, sum(p.numel() for p in weights), kept, gradients, budget):
-            self.replays = replay.Replays(self.units(), tokens)
+        if cuda_graphs.worthwhile(tokens, sum(p.numel() for p in weights), kept, gradients, budget):
+            self.replays = cuda_graphs.CudaGraphs(self.block_list(), tokens)
         return self.replays is not None
 
-    def units(self) -> list[Any]:
-        """The blocks in running order. Each has a `footprint`, and reads its weights only inside its own forward."""
+    def block_list(self) -> list[Any]:
+        """The blocks in running order. Each has `activation_sizes`, and reads its weights only in its own forward."""
         raise NotImplementedError
 
     def forward(
@@ -125,26 +126,28 @@ class Transformer(_Module):
         """The dense attention kernel that runs on `device`."""
         return attention.choose(self.backend, self.config.attention_head_dim, self.compute_dtype, device)
 
-    def footprints(self) -> list[memory.Footprint]:
+    def block_activations(self) -> list[checkpointing.ActivationSizes]:
         """The blocks' own, with room for the rounded copies that quantised layers make."""
-        own = [block.footprint for block in self.units()]
+        own = [block.activation_sizes for block in self.block_list()]
         return [replace(f, scratch=round(f.scratch * (1 + self._rounded_share))) for f in own]
 
-    def keeps(self, tokens: int) -> list[memory.Keep]:
+    def keeps(self, tokens: int) -> list[checkpointing.CheckpointPolicy]:
         """What each block keeps for its backward pass, with this many tokens in this rank's batch."""
         return activations.plan(
-            self.footprints(), tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung
+            self.block_activations(), tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung
         )
 
-    def demand(self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False) -> ladder.Demand:
+    def estimate_memory(
+        self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False
+    ) -> planner.Estimate:
         """What the model asks of one device's memory, for a batch of this shape and with `state` bytes of optimizer."""
         sizes = {p: p.numel() * self.stored_dtype(name, p).itemsize for name, p in self.named_parameters()}
-        movable = [sum(sizes[p] for p in unit.parameters() if not p.requires_grad) for unit in self.units()]
+        movable = [sum(sizes[p] for p in unit.parameters() if not p.requires_grad) for unit in self.block_list()]
         patch = self.spec.size_multiple // self.spec.spatial_scale
         tokens = math.prod(latent_shape) // self.spec.latent_channels // patch**2
         token_bytes = -(-tokens // self.sequence.size) * self.compute_dtype.itemsize
         fixed = sum(sizes.values()) - sum(movable) + state
-        return ladder.Demand(fixed, movable, self.footprints(), token_bytes, state > 0, takes_turns)
+        return planner.Estimate(fixed, movable, self.block_activations(), token_bytes, state > 0, takes_turns)
 
     def stored_dtype(self, name: str, parameter: nn.Parameter) -> torch.dtype:
         if quant.is_stored(name, parameter):
@@ -192,7 +195,7 @@ class Transformer(_Module):
 def _open(spec: Spec, component: str, naming: Naming) -> weight_files.Weights:
     path = spec.transformers[component]
     if path.parent == spec.folder and not path.is_file():
-        sources.fetch(spec, path.name)
+        hub.fetch(spec, path.name)
     return weight_files.open_weights(path, naming)
 
 

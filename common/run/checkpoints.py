@@ -18,11 +18,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from reeltune.common import console, files
+from reeltune.common.distributed.startup import sync_errors
+from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.parallel import World
 from reeltune.common.run import exports, tensors
 from reeltune.common.run.role import Role
-from reeltune.common.run.startup import together
 
 FORMAT = 1
 _MANIFEST = "checkpoint.json"
@@ -76,7 +76,7 @@ def newest(folder: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
             faults = []
             for name, expected in list(manifest["files"].items())[world.rank :: world.size]:
                 faults.append(tensors.fault(path / "state" / name, expected))
-                world.alive(phase)
+                world.heartbeat(phase)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             faults = [f"{_MANIFEST} is missing or damaged"]
         faults = [fault for theirs in world.gather_objects(faults, phase) for fault in theirs if fault]
@@ -110,7 +110,7 @@ def restore(checkpoint: Checkpoint, state: State, world: World) -> None:
         for kind, piece, values in role.state():
             source = "weight" if kind == "ema" and not has_ema else kind
             reader.read_into(values, f"{role.name}/{piece.name}/{source}", piece.start)
-            world.alive("reading the checkpoint")
+            world.heartbeat("reading the checkpoint")
         role.resume(saved[role.name]["updates"])
     for name, holder in state.kept.items():
         found = [file for file in checkpoint.manifest["files"] if file.startswith(f"{_kept_stem(name, world)}-")]
@@ -125,7 +125,7 @@ def save(
     path, phase = folder / "checkpoints" / step_name(step), f"saving step {step}"
     with _draft(path, world, phase) as draft:
         written = _write_state(draft, _pieces(state.roles), state.kept, world, phase)
-        with together(world, phase):
+        with sync_errors(world, phase):
             if world.rank == 0:
                 exports.write(draft, _reader(draft, written), state.roles, world, metadata)
                 about = {role.name: {"updates": role.updates, "shapes": role.shapes} for role in state.roles}
@@ -139,7 +139,7 @@ def save_weights(folder: Path, step: int, roles: Sequence[Role], world: World, m
     path, phase = folder / "exports" / step_name(step), f"exporting step {step}"
     with _draft(path, world, phase) as draft:
         written = _write_state(draft, _pieces(roles, exported_only=True), {}, world, phase)
-        with together(world, phase):
+        with sync_errors(world, phase):
             if world.rank == 0:
                 exports.write(draft, _reader(draft, written), roles, world, metadata)
                 shutil.rmtree(draft / "state")
@@ -156,7 +156,7 @@ def _draft(path: Path, world: World, phase: str) -> Iterator[Path]:
     draft = path.with_name(f".draft-{path.name}")
     try:
         yield draft
-        with together(world, phase):
+        with sync_errors(world, phase):
             if world.rank == 0:
                 with files.atomic(path) as final:
                     draft.rename(final)
@@ -168,7 +168,7 @@ def _draft(path: Path, world: World, phase: str) -> Iterator[Path]:
 def _write_state(
     draft: Path, pieces: Iterator[tuple[str, Tensor]], kept: Mapping[str, Kept], world: World, phase: str
 ) -> tensors.Files:
-    with together(world, phase):
+    with sync_errors(world, phase):
         mine = tensors.write(draft / "state", f"rank{world.rank:04}", pieces, world, phase)
         for name, holder in kept.items():
             mine |= tensors.write(draft / "state", _kept_stem(name, world), holder.state().items(), world, phase)

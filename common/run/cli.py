@@ -16,9 +16,10 @@ import torch.distributed as dist
 import tyro
 import yaml
 
-from reeltune.common import card, console
+from reeltune.common import console
+from reeltune.common.distributed.world import RanksDisagree
 from reeltune.common.errors import UserError, out_of_memory
-from reeltune.common.parallel import RanksDisagree
+from reeltune.common.memory import devices
 from reeltune.common.run import usage
 from reeltune.common.run.config import TrainConfig, flag
 
@@ -27,7 +28,7 @@ Config = TypeVar("Config")
 
 def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
     """Run `main` on the command line's flags."""
-    card.avoid_fragmentation()
+    devices.avoid_fragmentation()
     try:
         main(parse(config_class, sys.argv[1:]))
     except (UserError, RanksDisagree) as error:

@@ -10,6 +10,7 @@ from tyro.conf import Suppress
 
 from reeltune.common.data import DataConfig
 from reeltune.common.errors import UserError
+from reeltune.common.flags import flag
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 
@@ -117,10 +118,6 @@ class TrainConfig(ModelConfig, DataConfig):
                 raise UserError(f"{flag(name)} is {getattr(self, name)}; it must be {wanted}.")
         if self.full and self.base_precision == "fp8":
             raise UserError("--base-precision fp8 is for frozen weights. With --full, use nvfp4 or leave it out.")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _absolute(value: Any) -> Any:

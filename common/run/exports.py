@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.common import files
-from reeltune.common.models import export, tensor_files
-from reeltune.common.parallel import World
+from reeltune.common.distributed.world import World
 from reeltune.common.run import tensors
 from reeltune.common.run.role import Role
+from reeltune.common.weights import export, tensor_files
 
 FOLDERS = ("lora", "model")
 
@@ -32,10 +32,10 @@ def write(
         readers = {name: first for name, first in blank.fresh.items() if set(adapters) & set(name.split("."))}
         for name, shape in role.shapes.items():
             readers[name] = partial(saved.whole, f"{role.name}/{name}/{kind(role)}", shape)
-        with world.unhurried(f"exporting {role.name}"):
+        with world.no_timeout(f"exporting {role.name}"):
             export.write(blank, tensor_files.Lazy(readers), folder, adapter=adapters, metadata=metadata)
     for path in (path for name in FOLDERS for path in (folder / name).rglob("*") if path.is_file()):
-        with path.open("rb") as file, world.unhurried("writing the export to disk"):
+        with path.open("rb") as file, world.no_timeout("writing the export to disk"):
             os.fsync(file.fileno())  # or a power cut could leave a whole checkpoint with an empty export
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import sources
 from reeltune.common.models.spec import Spec
 from reeltune.common.run.config import TrainConfig, flag
+from reeltune.common.weights import hub
 
 _FREE = {
     *("steps", "keep_checkpoints", "output", "cache", "timeout", "wandb", "model", "base_model", "data"),
@@ -39,7 +39,7 @@ def check(where: Path, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> No
 def hub_weights(spec: Spec, component: str) -> dict[str, str]:
     """Of a downloaded transformer. Its Hub id stays when its weights change, and its commit changes with the README."""
     paths = sorted(path for path in spec.transformers[component].glob("[!.]*") if path.suffix != ".json")
-    return {"id": str(spec.hub_id), "commit": spec.folder.name, "weights": sources.fingerprint(*paths)}
+    return {"id": str(spec.hub_id), "commit": spec.folder.name, "weights": hub.fingerprint(*paths)}
 
 
 def check_hub_weights(where: Path, role: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from reeltune.common import console
+from reeltune.common.distributed.startup import sync_errors
+from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.parallel import World
-from reeltune.common.run.startup import together
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def locked(folder: Path, world: World) -> Iterator[None]:
     """Hold the folder until the block ends or the process dies, and check that every rank sees it."""
     path, token, descriptor = folder / ".lock", uuid.uuid4().hex, None
     try:
-        with together(world, f"opening --output {folder}"):
+        with sync_errors(world, f"opening --output {folder}"):
             if world.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -29,7 +29,7 @@ def locked(folder: Path, world: World) -> Iterator[None]:
                 os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n{token}".encode())
                 os.fsync(descriptor)
         token = world.gather_objects(token, "opening the run folder")[0]
-        with together(world, "opening the run folder"):
+        with sync_errors(world, "opening the run folder"):
             if world.rank > 0 and not (path.is_file() and token in path.read_text()):
                 raise UserError(
                     f"Rank {world.rank} on {socket.gethostname()} sees another {folder} than rank 0. "

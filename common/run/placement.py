@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from reeltune.common import activations, console, offload, quant
-from reeltune.common.card import GIB
+from reeltune.common import console, quant
+from reeltune.common.distributed import fsdp, zero
+from reeltune.common.distributed.backend import Backend, blank_copy
+from reeltune.common.distributed.startup import Setup, sync_errors
 from reeltune.common.errors import UserError
+from reeltune.common.memory import activations, offload
+from reeltune.common.memory.devices import GIB
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import fsdp, zero
-from reeltune.common.run.backend import Backend, blank_copy
 from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.planner import ONE_DTYPE, Planner, Shape
-from reeltune.common.run.startup import Setup, together
 
 _BACKENDS: dict[str, type[Backend]] = {
     "replicated": Backend,
@@ -35,7 +36,7 @@ class Placement:
         self._setup, self._cfg, self._backend = setup, cfg, _BACKENDS[setup.kind]
         self._placed: dict[Transformer, _Placed] = {}
         self._backends: list[Backend] = []
-        self._shuttle = offload.Shuttle(setup.world.device)
+        self._offloader = offload.BlockOffloader(setup.world.device)
         self._planner = Planner(setup, cfg, self._backend.shards(setup), self.blank)
         self.ways_out = self._planner.ways_out
         if cfg.base_precision != "bf16" and not cfg.full and setup.kind in ONE_DTYPE:
@@ -64,7 +65,7 @@ class Placement:
         """The backend through which `name` runs `model` and trains its parameters `trained`."""
         backend = self._backend_for(name, model, trained)
         # The role is about to make a flat copy of its weights, two moments and perhaps a moving average, all in fp32.
-        self._shuttle.make_room(16 * sum(math.prod(backend.shapes[parameter]) for parameter in trained))
+        self._offloader.make_room(16 * sum(math.prod(backend.shapes[parameter]) for parameter in trained))
         return backend
 
     def _backend_for(self, name: str, model: Transformer, trained: list[str]) -> Backend:
@@ -73,7 +74,7 @@ class Placement:
                 return self._placed[model].backend
             console.say(f"Under DeepSpeed, {name} has its own copy of the model.")
             return self._load(name, blank_copy(self._placed[model].blank), trained)
-        with together(self._setup.world, "opening the model's weights"), self._setup.world.unhurried("downloading"):
+        with sync_errors(self._setup.world, "opening the model's weights"), self._setup.world.no_timeout("downloading"):
             model.check_files()
         blank = blank_copy(model)
         self._placed[model] = _Placed(blank, self._load(name, model, trained))
@@ -95,7 +96,7 @@ class Placement:
             f"of {own} and {_size(state)} of gradients and optimizer state"
         )
         if blank.base_precision != "bf16":
-            console.say(f"{name}: {quant.describe(blank.units())}")
+            console.say(f"{name}: {quant.describe(blank.block_list())}")
 
     def plan_memory(
         self, latent_shape: Shape | None, sample_shape: Shape | None = None, cached_frames: tuple[int, int] = (0, 0)
@@ -114,10 +115,10 @@ class Placement:
         if self._setup.kind == "replicated":
             for index, (model, want) in enumerate(self._planner.wants.items()):
                 turns = want.takes_turns and (plan is None or plan.takes_turns)
-                self._shuttle.stream(model, plan.streamed[index] if plan else 0, takes_turns=turns)
+                self._offloader.stream(model, plan.streamed[index] if plan else 0, takes_turns=turns)
         coming = max((backend.headroom() for backend in self._backends), default=0)  # one role updates at a time
         if world.device.type == "cuda":
-            room = activations.available(world.device, cfg.memory_gb, coming + self._shuttle.absent_bytes())
+            room = activations.available(world.device, cfg.memory_gb, coming + self._offloader.absent_bytes())
             room = min(room, plan.budget) if plan else room
         else:
             room = max(0, int(cfg.memory_gb * GIB if cfg.memory_gb else self._planner.host_room / 2) - coming)
@@ -127,7 +128,7 @@ class Placement:
             backend.raw.rung = plan.rung if plan else "keep"
         if latent_shape and plan and plan.at_rest and cfg.memory_plan == "auto" and self._setup.kind == "replicated":
             share = (budget - spare) // len(self._backends)  # graphs hold their memory while samples are made
-            if sum(backend.raw.use_replays(latent_shape, share) for backend in self._backends):
+            if sum(backend.raw.use_cuda_graphs(latent_shape, share) for backend in self._backends):
                 console.say("The blocks are replayed as CUDA graphs; --memory-plan keep turns that off.")
 
     def _configure(self, model: Transformer) -> None:
@@ -143,10 +144,10 @@ class Placement:
                 parameter.requires_grad_(parameter_name in wanted)
         backend = self._backend(model, self._setup, self._cfg)
         if self._setup.kind == "replicated":  # the other backends place the weights themselves
-            self._shuttle.load(model, alive=lambda: world.alive("loading the model"))
+            self._offloader.load(model, heartbeat=lambda: world.heartbeat("loading the model"))
         backend.load()
         # Each forward pass is a sign of life, so a long sample never looks like a stall.
-        model.register_forward_pre_hook(lambda *_: world.alive(world.watchdog.phase))
+        model.register_forward_pre_hook(lambda *_: world.heartbeat(world.watchdog.phase))
         world.barrier(f"loading {name}")
         self._backends.append(backend)
         return backend

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from reeltune.common import card, console, ladder
-from reeltune.common.card import GIB
+from reeltune.common import console
+from reeltune.common.distributed.startup import Setup
 from reeltune.common.errors import UserError
+from reeltune.common.memory import devices, planner
+from reeltune.common.memory.devices import GIB
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run.config import TrainConfig
-from reeltune.common.run.startup import Setup
 
 Shape = tuple[int, ...]
 """Of latents: it ends in frames, height and width."""
@@ -37,7 +38,7 @@ class Planner:
         self._world, self._kind, self._cfg, self._blank = setup.world, setup.kind, cfg, blank
         self._weight_shards, self._state_shards = shards
         self.wants: dict[Transformer, Want] = {}
-        self.host_room = card.host_limit()
+        self.host_room = devices.host_limit()
         self._planned = self._leanest = False
 
     def add_role(self, model: Transformer, trained: int, ema: bool, takes_turns: bool) -> int:
@@ -52,7 +53,7 @@ class Planner:
         """The most that a sample takes beside the weights. Of frozen models, only an expert makes any."""
         needs = [0]
         for model in (self._blank(model) for model, want in self.wants.items() if want.state or want.takes_turns):
-            demand = model.demand(shape)
+            demand = model.estimate_memory(shape)
             if cached_frames:
                 needs.append(demand.forward_bytes + _cache_bytes(model, shape, cached_frames))
                 needs.append(math.prod(shape[-2:]) * model.spec.spatial_scale**2 * model.spec.stream_decoder_bytes)
@@ -60,22 +61,22 @@ class Planner:
                 needs.append(demand.sample_bytes)
         return max(needs)
 
-    def plan(self, shape: Shape, cached_frames: int, spare: int) -> ladder.Plan:
+    def plan(self, shape: Shape, cached_frames: int, spare: int) -> planner.Plan:
         """For batches up to `shape`, with `spare` bytes free between steps. All ranks get the same."""
         cfg, on_gpu = self._cfg, self._world.device.type == "cuda"
         demands = [self._demand(model, shape, cached_frames) for model in self.wants]
         named = None if cfg.memory_plan == "auto" else cfg.memory_plan
         self._planned = True
         if on_gpu:
-            limit = card.limit(self._world.device)
+            limit = devices.limit(self._world.device)
         elif cfg.dry_run and cfg.memory_gb:  # plan for a card of that size
             limit = int(cfg.memory_gb * GIB)
         else:  # on a CPU there is nowhere to offload to
-            return ladder.choose(demands, self.host_room // 2, self.host_room, named or "keep")
-        rooms = self._world.gather_objects((int(card.USABLE * limit), self.host_room), "measuring memory")
+            return planner.choose(demands, self.host_room // 2, self.host_room, named or "keep")
+        rooms = self._world.gather_objects((int(devices.USABLE * limit), self.host_room), "measuring memory")
         room, host_room = (min(sizes) for sizes in zip(*rooms, strict=True))
-        plan = ladder.choose(demands, room, host_room, named, spare)
-        self._leanest = plan.device_bytes <= ladder.choose(demands, room, host_room, "lean").device_bytes
+        plan = planner.choose(demands, room, host_room, named, spare)
+        self._leanest = plan.device_bytes <= planner.choose(demands, room, host_room, "lean").device_bytes
         if plan.host_bytes > host_room and on_gpu and not cfg.dry_run:
             ways = ", or ".join([*self._narrower(), "lower --frames, --height, --width or --batch-size"])
             raise UserError(f"{plan} The host has only {host_room / GIB:.0f} GiB free. To fit, {ways}.")
@@ -108,10 +109,10 @@ class Planner:
         possible = narrower and not self._cfg.full and self._kind not in ONE_DTYPE
         return [f"pass --base-precision {narrower}, which halves the frozen weights"] if possible else []
 
-    def _demand(self, model: Transformer, shape: Shape, cached_frames: int) -> ladder.Demand:
+    def _demand(self, model: Transformer, shape: Shape, cached_frames: int) -> planner.Estimate:
         want, model = self.wants[model], self._blank(model)
         demand = replace(
-            model.demand(shape, want.state, want.takes_turns),
+            model.estimate_memory(shape, want.state, want.takes_turns),
             gradients=want.gradients,
             accumulates=self._cfg.grad_accum > 1,
             cached=_cache_bytes(model, shape, cached_frames) if want.state else 0,
@@ -124,4 +125,4 @@ class Planner:
 
 
 def _cache_bytes(model: Transformer, shape: Shape, frames: int) -> int:
-    return model.demand((*shape[:-3], frames, *shape[-2:])).cache_bytes if frames else 0
+    return model.estimate_memory((*shape[:-3], frames, *shape[-2:])).cache_bytes if frames else 0

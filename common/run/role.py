@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from reeltune.common import console
+from reeltune.common.distributed.backend import BUCKET, Backend, ParameterShard
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run.backend import BUCKET, Backend, Piece
 
 MAX_SKIPS = 3
 """This many non-finite updates in a row end the run."""
@@ -60,7 +60,7 @@ class Role:
         """How many updates were applied. Skipped ones do not count."""
         self._world, self._cfg = backend.world, backend.cfg
         self._skipped: list[str] = []
-        self.rehearsing = False
+        self.probing = False
         self.optimizer, self.pieces = backend.train(names, self._adamw)
         self.model = backend.model
         holders = list(dict.fromkeys(piece.holder for piece in self.pieces))
@@ -89,12 +89,12 @@ class Role:
         for index, loss in zip(range(self._cfg.grad_accum), losses, strict=True):
             value = loss.value.detach()
             # A loss that is not finite spoils its gradient, so the norm, which all ranks share, decides for both.
-            spoiler = 0 * value + (math.nan if self.rehearsing else 1)
+            spoiler = 0 * value + (math.nan if self.probing else 1)
             place = index * self._world.dp_size + self._world.dp_rank  # in the global batch
             self.backend.raw.draws.start(self._cfg.seed, self.name, step, place, self._world.sequence.rank)
             self.backend.backward(loss.value * spoiler, last=index == self._cfg.grad_accum - 1)
             seen.append(loss._replace(value=value))
-            self._world.alive(phase)
+            self._world.heartbeat(phase)
         on_host = torch.stack([loss.value for loss in seen]).to("cpu", non_blocking=True)  # there once the norm is
 
         lr = self.lr * self._cfg.lr_factor(step)
@@ -105,7 +105,7 @@ class Role:
         mean = sum(self._world.gather_objects(sum(values) / len(values), phase)) / self._world.size
         stats = {"loss": mean, "grad_norm": norm, "lr": lr}
         if not math.isfinite(norm):
-            if not self.rehearsing:  # which spoils its gradients on purpose, so that every backend discards them
+            if not self.probing:  # which spoils its gradients on purpose, so that every backend discards them
                 self._skip(step, seen, values, phase)
             return stats | {"skipped": 1}
         self._skipped.clear()
@@ -124,7 +124,7 @@ class Role:
             yield
             self._swap_ema()
 
-    def state(self) -> Iterator[tuple[str, Piece, Tensor]]:
+    def state(self) -> Iterator[tuple[str, ParameterShard, Tensor]]:
         """Everything that this rank holds, as (kind, piece, a flat view that may be written to)."""
         for piece in self.pieces:
             yield "weight", piece, piece.within(piece.holder)

@@ -12,21 +12,22 @@ from typing import Any, Self
 import torch
 
 from reeltune.common import attention, console, data
+from reeltune.common.distributed import startup
+from reeltune.common.distributed.backend import Backend
 from reeltune.common.errors import out_of_memory
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import checkpoints, identity, report, samples, startup
-from reeltune.common.run.backend import Backend
+from reeltune.common.run import checkpoints, identity, report, samples
 from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.folder import RunFolder
 from reeltune.common.run.lock import locked
-from reeltune.common.run.logbook import Logbook, peak_gib
+from reeltune.common.run.metrics import MetricsLogger, peak_gib
 from reeltune.common.run.placement import Placement
 from reeltune.common.run.role import Export, Loss, Role, trained_names
 from reeltune.common.run.signals import Signals
 from reeltune.common.run.tracker import Tracker
 
-REHEARSED_ON = ("cuda",)
+PROBED_ON = ("cuda",)
 
 
 class Run:
@@ -40,10 +41,10 @@ class Run:
         self.cfg, self.spec, self.recipe, self.folder = cfg, spec, recipe, Path(cfg.output)
         self.metadata: dict[str, Any] = {}
         """JSON values that every export carries."""
-        self.rehearsing = False
+        self.probing = False
         self._inputs, self._state = dict(inputs or {}), checkpoints.State([], {})
         self._tracker: Tracker | None = None
-        self._logbook: Logbook | None = None
+        self._metrics: MetricsLogger | None = None
 
     def __enter__(self) -> Self:
         self._context = self._open()
@@ -106,35 +107,35 @@ class Run:
             return
         self._begin()
         steps = range(self._files.saved + 1, self.cfg.steps + 1)
-        if clips is not None and self.world.device.type in REHEARSED_ON and any(steps):
+        if clips is not None and self.world.device.type in PROBED_ON and any(steps):
             with self._rehearsal(clips):
                 yield from rehearse
         with self._signals.deferred():
             for step in steps:
-                self.world.alive(f"step {step}")
+                self.world.heartbeat(f"step {step}")
                 self._started = time.perf_counter()
                 yield step
                 self._end(step)
 
     def due(self, step: int, every: int) -> bool:
         """At multiples of `every`, 0 among them, and at the last step; never if `every` is 0."""
-        if self.rehearsing:  # a new run evaluates and samples at step 0 anyway
+        if self.probing:  # a new run evaluates and samples at step 0 anyway
             return every > 0 and self._files.resumed is not None
         return every > 0 and (step % every == 0 or step == self.cfg.steps)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         """Add to the step's line in metrics.jsonl. `seconds` runs from the step's start to its last update."""
-        if self._logbook and not self.rehearsing:
+        if self._metrics and not self.probing:
             update = any(name.endswith("grad_norm") for name in values)
             if update:
                 seconds = time.perf_counter() - self._started
                 values = {**values, "seconds": seconds, "memory_gib": peak_gib(self.world.device)}
-            self._logbook.log(step, values, notable=not update)
+            self._metrics.log(step, values, notable=not update)
 
     def mean(self, losses: Iterable[Loss]) -> float:
         """The mean of all ranks' losses."""
-        self.world.alive("evaluating")
-        values = torch.stack([loss.value.detach() for loss in islice(losses, 1 if self.rehearsing else None)]).tolist()
+        self.world.heartbeat("evaluating")
+        values = torch.stack([loss.value.detach() for loss in islice(losses, 1 if self.probing else None)]).tolist()
         return fmean(value for theirs in self.world.gather_objects(values, "evaluating") for value in theirs)
 
     def sample(
@@ -151,7 +152,7 @@ class Run:
 
         `suffix` tells a second set from the first. Logs and returns the means of what `measure` gives.
         """
-        if self.rehearsing:
+        if self.probing:
             return samples.rehearse(sampler, prompts, self.world)
         where = self.folder / "samples" / checkpoints.step_name(step)
         job = samples.Job(where, sampler, self.cfg.seed, self.spec.fps, measure, suffix, latents)
@@ -164,16 +165,16 @@ class Run:
 
     def save(self, step: int) -> None:
         """Write a checkpoint with that step's exports, show those in the run folder, and drop the oldest."""
-        if step in (0, self._files.saved) or self.rehearsing:
+        if step in (0, self._files.saved) or self.probing:
             return
-        if self._logbook:
-            self._logbook.sync()
+        if self._metrics:
+            self._metrics.sync()
         self._files.save(step, self._state, self.metadata)
         self._report()
 
     def export(self, step: int) -> None:
         """Write the weights alone to exports/, where they stay, and show them in the run folder."""
-        if step > 0 and not self.rehearsing:
+        if step > 0 and not self.probing:
             self._files.export(step, self._state, self.metadata)
 
     @contextmanager
@@ -200,17 +201,17 @@ class Run:
             except torch.OutOfMemoryError as error:
                 raise out_of_memory(error, self._placement.ways_out()) from None
             finally:
-                if self._logbook:
-                    self._logbook.close()
+                if self._metrics:
+                    self._metrics.close()
             self.world.watchdog.stop()  # the tracker may upload for a long time
         if cfg.dry_run:
             console.say("Dry run: no weights were loaded, and nothing was trained.")
-        elif self._logbook:
+        elif self._metrics:
             console.say(f"Done. Curves and samples: {self.folder / 'report.html'}")
 
     def _report(self) -> None:
         with self._files.on_first_rank("writing the report"):
-            if self._logbook:
+            if self._metrics:
                 report.write(self.folder)
 
     def _place(self, name: str, model: Transformer, trained: list[str]) -> Backend:
@@ -221,14 +222,14 @@ class Run:
     def _begin(self) -> None:
         self._files.begin(self._state, {"recipe": self.recipe, "launch": self._placement.describe()})
         with self._files.on_first_rank("opening metrics.jsonl") as first:
-            self._logbook = Logbook(self.cfg, max(self._files.saved, 0), self._tracker) if first else None
+            self._metrics = MetricsLogger(self.cfg, max(self._files.saved, 0), self._tracker) if first else None
         if self.world.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
 
     def _end(self, step: int) -> None:
-        if self._logbook:
-            self._logbook.show(step)
+        if self._metrics:
+            self._metrics.show(step)
         stop = self._signals.received(f"the end of step {step}")
         if stop or step == self.cfg.steps:
             self.save(step)
@@ -242,10 +243,10 @@ class Run:
         """Nothing that the loop does in here is applied, logged or written."""
         actors: list[Any] = [self, clips, *self._state.roles]
         for actor in actors:
-            actor.rehearsing = True
+            actor.probing = True
         try:
             yield
         finally:
             for actor in actors:
-                actor.rehearsing = False
+                actor.probing = False
         console.say(f"Rehearsed the largest batch: {peak_gib(self.world.device):.1f} GiB at the peak.")

@@ -12,9 +12,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from reeltune.common import data, files, rng
-from reeltune.common.parallel import World
+from reeltune.common.distributed.startup import sync_errors
+from reeltune.common.distributed.world import World
 from reeltune.common.run.signals import Signals
-from reeltune.common.run.startup import together
 
 Measure = Callable[[Tensor], Mapping[str, float]]
 """Numbers to log about one sample, from its uint8 [frames, height, width, 3]."""
@@ -69,17 +69,17 @@ class Job:
         return {name + self.suffix: fmean(sample.measures[name] for sample in made) for name in names}
 
     def _make(self, prompts: Sequence[data.Prompt], indices: list[int], world: World, phase: str) -> Sample | None:
-        world.alive(phase)
+        world.heartbeat(phase)
         index = indices[min(world.dp_rank, len(indices) - 1)]  # a group with no prompt of its own repeats the last
         prompt, made = prompts[index], None
         generator = rng.generator(self.seed, "sample", index)
         sample = self.sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, generator, steps=prompt.steps)
-        with together(world, phase):
+        with sync_errors(world, phase):
             if world.dp_rank < len(indices) and world.sequence.rank == 0:
                 path = self.folder / f"{index:02}{self.suffix}.{'safetensors' if self.latents else 'mp4'}"
                 with files.atomic(path.with_suffix(".txt")) as draft:
                     draft.write_text(prompt.caption, encoding="utf-8")
-                with world.unhurried(f"decoding {self.folder.name}"):
+                with world.no_timeout(f"decoding {self.folder.name}"):
                     made = Sample(path, prompt.caption, self._write(path, sample))
         return made
 
@@ -97,6 +97,6 @@ def rehearse(sampler: Sampler, prompts: Sequence[data.Prompt], world: World) -> 
     """One solver step and the decoding of the largest prompt, for the memory that they take."""
     for prompt in sorted(prompts, key=lambda prompt: math.prod(prompt.latent_shape))[-1:]:
         latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(0), steps=1)
-        with world.unhurried("rehearsing a sample"):
+        with world.no_timeout("rehearsing a sample"):
             sampler.decode(latents)
     return {}

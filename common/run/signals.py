@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from reeltune.common.parallel import World
+from reeltune.common.distributed.world import World
 
 
 class Signals:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from reeltune.common.parallel import World
+from reeltune.common.distributed.world import World
 
 _FILE_BYTES = 2**28  # bounds the host memory of a save, and the time between its signs of life
 
@@ -29,7 +29,7 @@ def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], world:
         written[name] = {"bytes": len(data), "crc32": zlib.crc32(data)}
         if problem := fault(folder / name, written[name]):
             raise OSError(f"{problem} right after it was written")
-        world.alive(phase)
+        world.heartbeat(phase)
     return written
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from reeltune.common import rng
-from reeltune.common.data.script import Script
+from reeltune.common.causal.conditioning import BlockConditioning
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
 from tests import tiny
@@ -27,7 +27,9 @@ def script(sizes, batch=2, given=False, cuts=(), area=(4, 6)):
     """A prompt for each block, but the last two share one."""
     prompts = tuple(min(block, max(0, len(sizes) - 2)) for block in range(len(sizes)))
     first = noise(batch, tiny.CHANNELS, 1, *area, key="first") if given else None
-    return Script(tuple(sizes), noise(batch, len(sizes), 5, tiny.TEXT_WIDTH), prompts, frozenset(cuts), first)
+    return BlockConditioning(
+        tuple(sizes), noise(batch, len(sizes), 5, tiny.TEXT_WIDTH), prompts, frozenset(cuts), first
+    )
 
 
 def masked_attention(q, k, v, sees):

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reeltune.common.attention import Dense
-from reeltune.common.causal.attention import Run, block_causal
-from reeltune.kernels.join_attention import join_attention_, join_attention_twin_
+from reeltune.common.attention.block_causal import Run, block_causal
+from reeltune.kernels.join_attention import join_attention_, join_attention_reference_
 from tests.causal.helpers import distance, masked_attention, noise
 
 
@@ -69,10 +69,10 @@ def test_each_kernel_is_as_exact_as_its_own_masked_form(backend, dtype, batch, s
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "size"), [(12, 128), (3, 24)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_the_fused_join_equals_its_twin(heads, size, dtype):
+def test_the_fused_join_equals_its_reference(heads, size, dtype):
     out, part = noise(2, 80, heads, size).to("cuda", dtype), noise(2, 67, heads, size).to("cuda", dtype)
     lse, part_lse = 40 * noise(2, 80, heads).cuda(), 40 * noise(2, heads, 67).cuda().transpose(1, 2)
     ours, theirs = (out, lse), (out.clone(), lse.clone())
-    for join, tensors in ((join_attention_, ours), (join_attention_twin_, theirs)):
+    for join, tensors in ((join_attention_, ours), (join_attention_reference_, theirs)):
         join(*(x[:, 5:72] for x in tensors), part, part_lse)
     torch.testing.assert_close(ours, theirs)

@@ -9,12 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltune.common.data.reel_preparation import prepare_reels
-from reeltune.common.data.shots import Cutter, ShotConfig, share_out
+from reeltune.common.causal.preparation import prepare_multishot
+from reeltune.common.causal.shots import Cutter, ShotConfig, share_out
+from reeltune.common.distributed.world import SequenceGroup, World
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.wan.vae_stream import halo
-from reeltune.common.parallel import SequenceGroup, World
 from tests.causal import scenes
 from tests.data import helpers
 from tests.data.helpers import CPU, embed, grey
@@ -26,7 +26,7 @@ def prepare(tmp_path, encoder=None, world=None, reach=0, prompts_only=False, win
     usual = {"data": (str(tmp_path / "data"),), "cache": tmp_path / "cache", "output": tmp_path / "run"}
     cfg = ShotConfig(**usual | {"frames": 29, "block_frames": 2} | flags)
     encoder, world = encoder or helpers.Encoder(), world or World.single(CPU)
-    return prepare_reels(cfg, encoder, world, halo=reach, prompts_only=prompts_only, window=window)
+    return prepare_multishot(cfg, encoder, world, halo=reach, prompts_only=prompts_only, window=window)
 
 
 def levels(batch, sample=0):

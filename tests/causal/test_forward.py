@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 from reeltune.common import schedulers
 from reeltune.common.causal import cache, forcing
 from reeltune.common.causal.cache import Window
-from reeltune.common.causal.fixed import FixedRollout
 from reeltune.common.causal.rollout import Rollout, self_rollout
+from reeltune.common.causal.static_cache import StaticRollout
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.wan.arrangement import Arrangement
+from reeltune.common.models.wan.layout import AttentionLayout
 from tests.causal import helpers
 from tests.causal.helpers import clip, distance, gradients
 
 ALL = Window(1000)
-RECORDED = partial(FixedRollout, graphs=True)
+RECORDED = partial(StaticRollout, graphs=True)
 SIGMAS = (0.9, 0.25, 0.6, 1.0)
 LAYOUTS = [((3, 3, 3), False), ((2, 2, 2, 2), True), ((1, 2, 2), False), ((1, 2, 2), True), ((3,), False)]
 
@@ -104,7 +104,7 @@ def test_a_bidirectional_pass_under_one_prompt_is_plain_wan(dit):
     assert distance(forcing.bidirectional(dit, noisy[:, :, 1:], sigma, script), plain[:, :, 1:]) < 1e-6
 
 
-class Renumbered(Arrangement):
+class Renumbered(AttentionLayout):
     """The textbook cache: keys are stored unrotated, and each pass numbers what it sees from 0."""
 
     def __init__(self, dit, stored, visible, frames, prompt, write):
@@ -135,7 +135,7 @@ VISIBLE = {
 
 
 @pytest.mark.parametrize("window", VISIBLE, ids=str)
-@pytest.mark.parametrize("kind", [Rollout, FixedRollout, RECORDED])
+@pytest.mark.parametrize("kind", [Rollout, StaticRollout, RECORDED])
 @torch.no_grad()
 def test_past_the_window_positions_count_from_its_start(dit, window, kind):
     script = helpers.script((2,) * 7, cuts=(1, 4))
@@ -243,5 +243,5 @@ def test_a_recorded_pass_equals_an_ordinary_one(three_heads, batch, precision, f
     dit.register_forward_pre_hook(lambda *_: calls.append(None))
     recorded = torch.cat(rolled_out(dit, *inputs, RECORDED), 2)
     assert len(calls) == 2 * 2 + 2  # two blocks fill the window; then one pass warms up, and one is recorded
-    assert torch.equal(recorded, torch.cat(rolled_out(dit, *inputs, FixedRollout), 2))
+    assert torch.equal(recorded, torch.cat(rolled_out(dit, *inputs, StaticRollout), 2))
     assert torch.equal(recorded, torch.cat(rolled_out(dit, *inputs), 2))

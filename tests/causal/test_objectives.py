@@ -12,13 +12,13 @@ from diffusers import WanTransformer3DModel
 
 from recipes import causal_forcing
 from reeltune.common.causal import cache, forcing, rollout, trajectories
+from reeltune.common.causal.batches import MultiShotBatch
 from reeltune.common.causal.cache import Window
 from reeltune.common.causal.recycling import Inputs, Recycler
 from reeltune.common.causal.sampler import Streaming
-from reeltune.common.data.reel_batches import ReelBatch
-from reeltune.common.data.shots import Blocks
+from reeltune.common.causal.shots import Blocks
+from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.parallel import World
 from tests.causal import helpers
 from tests.causal.helpers import distance
 
@@ -31,7 +31,7 @@ def batch_at(step, filled=(3, 2), sizes=(2, 2, 2), given=False):
     script = helpers.script(sizes, batch=len(filled), given=given)
     mask = torch.tensor([[given <= frame < sum(sizes[:n]) for frame in range(sum(sizes))] for n in filled]).float()
     latents = script.impose(helpers.clip(script, "clip"))
-    return ReelBatch(latents, {}, ("clip",) * len(filled), (0, step), 0, script, filled, mask, mask.sum().item())
+    return MultiShotBatch(latents, {}, ("clip",) * len(filled), (0, step), 0, script, filled, mask, mask.sum().item())
 
 
 def stage(kind, dit, frozen=None, **flags):
@@ -39,7 +39,7 @@ def stage(kind, dit, frozen=None, **flags):
         train=lambda _, model, **__: SimpleNamespace(model=model), frozen=lambda *_: frozen, world=WORLD
     )
     run.keep, run.folder = lambda *_: None, Path("unused")
-    reels = SimpleNamespace(shape=(4, 6, 4, 6), rehearsing=False, fingerprint="", negative=helpers.noise(1, 3, 16))
+    reels = SimpleNamespace(shape=(4, 6, 4, 6), probing=False, fingerprint="", negative=helpers.noise(1, 3, 16))
     count = {causal_forcing.Teacher: 1, causal_forcing.Dmd: 3}.get(kind, 2)
     return kind(causal_forcing.Config(block_frames=2, **flags), HOW, run, reels, *[dit] * count)
 
@@ -61,7 +61,7 @@ def masked_mean(batch, squares):
 
 
 @pytest.mark.parametrize("given", [False, True])
-def test_the_recycled_loss_equals_a_float64_twin(dit, given):
+def test_the_recycled_loss_equals_a_float64_reference(dit, given):
     """With one entry in one bucket, the second step's errors are those of the first step's only real block."""
     teacher = stage(causal_forcing.Teacher, dit, error_recycling=True, error_buckets=1, error_entries=1, **ALWAYS)
     table = shifted(1 - torch.arange(1000, dtype=torch.float64) / 1000)
@@ -142,7 +142,7 @@ def test_buckets_beyond_the_hosts_memory_are_announced_and_a_restore_holds_them_
     buckets = recycler(error_buckets=2, **ALWAYS)
     assert not capsys.readouterr().err
     fill(buckets, 1, batch_at(1), torch.tensor([[0.1, 0.9, 0.1]] * 2), torch.ones(2, 3))
-    monkeypatch.setattr("reeltune.common.card.host_limit", lambda: 1000)
+    monkeypatch.setattr("reeltune.common.memory.devices.host_limit", lambda: 1000)
     other, state = recycler(error_buckets=2), dict(buckets.state())
     assert "Lower --error-memory-gb" in capsys.readouterr().err
     other.restore(state)

@@ -15,9 +15,9 @@ from recipes import causal_forcing, generate, wan_lora
 from reeltune.common.causal import sampler
 from reeltune.common.data.media import writer
 from reeltune.common.errors import UserError
-from reeltune.common.models.names import split_name
 from reeltune.common.models.wan import names
 from reeltune.common.run import cli
+from reeltune.common.weights.key_maps import split_name
 from tests.causal import helpers, scenes
 from tests.launch import compare
 from tests.launch.harness import ROOT
@@ -172,7 +172,7 @@ def test_ti2v_trains_and_streams_from_a_start_image(wan_folders, data, tmp_path,
 )
 def test_a_resume_is_exact_and_rehearsals_leave_no_trace(first, tmp_path, flags, capsys, monkeypatch):
     whole = train(tmp_path / "whole", f"{first} {flags} --batch-size 2 --steps 4")
-    monkeypatch.setattr("reeltune.common.run.run.REHEARSED_ON", ("cpu",))
+    monkeypatch.setattr("reeltune.common.run.run.PROBED_ON", ("cpu",))
     train(tmp_path / "parts", f"{first} {flags} --batch-size 2")
     parts = train(tmp_path / "parts", f"--config {tmp_path}/parts/config.yaml --steps 4")
     compare.assert_identical(parts, whole)
@@ -265,5 +265,5 @@ def test_a_bidirectional_model_refuses_streaming_flags(three_heads, tmp_path):
 def test_the_shipped_configs_are_valid(path, wan_folders):
     model = wan_folders("ti2v" if "5b" in path.stem else "t2v")
     words = ["--config", str(path), "--model", str(model)]
-    cfg, spec, how = causal_forcing.settle(cli.parse(causal_forcing.Config, words))
+    cfg, spec, how = causal_forcing.resolve_config(cli.parse(causal_forcing.Config, words))
     assert (sum(cfg.sizes(spec)), how.blocks.frames) in ((96, 8), (384, 8), (21, 3)) and how.shift == 5

@@ -9,16 +9,17 @@ import torch
 from PIL import Image
 
 from recipes import generate
-from reeltune.common import card
 from reeltune.common.causal import stream
 from reeltune.common.causal.cache import Window
-from reeltune.common.causal.fixed import FixedRollout
 from reeltune.common.causal.sampler import Streaming
-from reeltune.common.data.shots import Blocks
+from reeltune.common.causal.shots import Blocks
+from reeltune.common.causal.static_cache import StaticRollout
 from reeltune.common.errors import UserError
-from reeltune.common.models import export, wan
+from reeltune.common.memory import devices
+from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.run import cli
+from reeltune.common.weights import export
 from tests.causal import helpers
 
 CPU = torch.device("cpu")
@@ -69,7 +70,7 @@ def test_a_bad_flag_is_named_before_the_model_is_read(tmp_path, flags):
 @pytest.mark.parametrize("caches", [1, 2])
 def test_the_room_that_a_stream_asks_for_is_what_its_caches_hold(dit, window, blocks, caches):
     script = helpers.script((2,) * blocks, batch=1, cuts=(2,))
-    rollout, most = FixedRollout(dit, script, window), 0
+    rollout, most = StaticRollout(dit, script, window), 0
     for block in helpers.clip(script, "clean").split(2, 2):
         rollout.commit(block)
         most = max(most, sum(x.nbytes for x in (*rollout._slots.frames, *rollout._first_keys.values())))
@@ -81,7 +82,7 @@ def test_the_room_that_a_stream_asks_for_is_what_its_caches_hold(dit, window, bl
 
 def test_a_window_that_cannot_fit_is_refused(dit, monkeypatch):
     size, gpu = (81, 32, 32), torch.device("cuda")
-    monkeypatch.setattr(card, "limit", lambda _: stream.check_room(dit, STUDENT, size, CPU))
+    monkeypatch.setattr(devices, "limit", lambda _: stream.check_room(dit, STUDENT, size, CPU))
     stream.check_room(dit, STUDENT, size, gpu)
     with pytest.raises(UserError, match="Lower --window"):
         stream.check_room(dit, replace(STUDENT, window=Window(7, 2)), size, gpu)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from reeltune.common.data.shots import halo_window
+from reeltune.common.causal.shots import halo_window
 from reeltune.common.models import wan
 from reeltune.common.models.wan.vae import Vae
 from reeltune.common.models.wan.vae_stream import StreamDecoder, halo
-from reeltune.kernels.norm_silu import norm_silu, norm_silu_twin
+from reeltune.kernels.norm_silu import norm_silu, norm_silu_reference
 from tests import tiny
 from tests.causal.helpers import distance, noise
 
@@ -57,13 +57,13 @@ def test_the_released_vaes_look_28_latent_frames_back(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [4, 96, 384, 1024])
 @pytest.mark.parametrize("biased", [False, True])
-def test_the_fused_norm_equals_its_twin(width, biased):
+def test_the_fused_norm_equals_its_reference(width, biased):
     x, (bias, weight) = noise(2, 3, 5, 7, width).cuda().bfloat16(), noise(2, width).cuda().bfloat16()
     x[0, 0, 0] = 0
     out = x.new_full((2, 5, 5, 7, width), 9.0)
     norm_silu(x, bias if biased else None, weight, out[:, 2:])
     assert (out[:, :2] == 9).all()
-    torch.testing.assert_close(out[:, 2:], norm_silu_twin(x, bias if biased else None, weight))
+    torch.testing.assert_close(out[:, 2:], norm_silu_reference(x, bias if biased else None, weight))
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from reeltune.common import card, ladder
+from reeltune.common.memory import devices, planner
 from tests import tiny, tiny_control
 from tests.configs import architectures, hub
 from tests.docs import launcher
@@ -45,7 +45,7 @@ def workplace(inputs, tmp_path, monkeypatch):
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
     hub.use(inputs / "hub", monkeypatch)
-    monkeypatch.setattr(card, "host_limit", lambda: 256 * card.GIB)
+    monkeypatch.setattr(devices, "host_limit", lambda: 256 * devices.GIB)
 
 
 def finish(run):
@@ -70,8 +70,8 @@ def test_a_config_fits_its_model_and_its_launch(config, workplace, monkeypatch, 
     name = finish(cfg.init)["model"] if getattr(cfg, "init", None) else cfg.model
     name = hub.FUN_CONTROL if name == "fun-control" else name
 
-    plans, choose = [], ladder.choose
-    monkeypatch.setattr(ladder, "choose", lambda *args, **more: plans.append(choose(*args, **more)) or plans[-1])
+    plans, choose = [], planner.choose
+    monkeypatch.setattr(planner, "choose", lambda *args, **more: plans.append(choose(*args, **more)) or plans[-1])
     start.run("--dry-run", "--sp-size", 1, "--precision", "bf16", "--memory-gb", CARD_GIB)
     said = capsys.readouterr()
     print(said.out, said.err)
@@ -86,7 +86,7 @@ def test_a_config_fits_its_model_and_its_launch(config, workplace, monkeypatch, 
     assert "Dry run" in said.out
     assert "Data: 48 kept" not in said.out, "its command names no --data, so it would train on the demo clips"
     if start.processes == 1:
-        assert plans[0].device_bytes <= CARD_GIB * card.GIB and "warning" not in said.err.lower()
+        assert plans[0].device_bytes <= CARD_GIB * devices.GIB and "warning" not in said.err.lower()
 
 
 @pytest.mark.parametrize("name", architectures.TRANSFORMERS)

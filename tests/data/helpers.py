@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from reeltune.common import data
+from reeltune.common.distributed.world import World
 from reeltune.common.models.spec import Spec
-from reeltune.common.parallel import World
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from reeltune.common.data import Batch, draws
 from reeltune.common.data.schedule import Schedule
-from reeltune.common.parallel import SequenceGroup, World
+from reeltune.common.distributed.world import SequenceGroup, World
 from tests.data.helpers import CPU, Encoder, clip, embed, prepare
 
 

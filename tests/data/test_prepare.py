@@ -19,8 +19,8 @@ from reeltune.common.data import buckets
 from reeltune.common.data.layouts import text
 from reeltune.common.data.media import video
 from reeltune.common.data.store import Store
+from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.parallel import World
 from tests.data.helpers import CPU, Encoder, clip, embed, grey, prepare, report, write
 from tests.data.test_layouts import everything, parquet_splits
 

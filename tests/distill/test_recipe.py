@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from recipes import dmd_distill, generate, wan_lora
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora_files
 from reeltune.common.run import cli
+from reeltune.common.weights import lora_files
 from tests import tiny
 from tests.launch import compare
 from tests.oracles import error, stir, stock_wan_velocity

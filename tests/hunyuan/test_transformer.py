@@ -111,7 +111,7 @@ def test_joint_attention_runs_once_and_without_a_mask(lora_pair):
 
     with Spy():
         output_and_gradients(run_ours, lora_pair[0], inputs([9, 1]))
-    assert calls == [(45 + 1, None), (45 + 9, None)] * len(lora_pair[0].units())
+    assert calls == [(45 + 1, None), (45 + 9, None)] * len(lora_pair[0].block_list())
 
 
 def test_default_targets_at_full_size(folder):

@@ -6,9 +6,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from reeltune.kernels import launch
-from reeltune.kernels.gate_residual import gate_residual, gate_residual_twin
-from reeltune.kernels.norm_modulate import norm_modulate, norm_modulate_twin
-from reeltune.kernels.qk_norm_rope import qk_norm_rope, qk_norm_rope_twin
+from reeltune.kernels.gate_residual import gate_residual, gate_residual_reference
+from reeltune.kernels.norm_modulate import norm_modulate, norm_modulate_reference
+from reeltune.kernels.qk_norm_rope import qk_norm_rope, qk_norm_rope_reference
 from tests.oracles import error
 
 GPU = torch.cuda.is_available()
@@ -49,7 +49,7 @@ def test_norm_modulate(dtype, trained, batch, span, scale, width, frames):
     torch.manual_seed(0)
     x = normal(batch, span * max(frames, 1), width, dtype=dtype, scale=scale)
     shape = (batch, frames, width) if frames else (width,)
-    check(norm_modulate, norm_modulate_twin, [x, normal(*shape, grad=trained), normal(*shape, grad=trained)], 1e-6)
+    check(norm_modulate, norm_modulate_reference, [x, normal(*shape, grad=trained), normal(*shape, grad=trained)], 1e-6)
 
 
 @dtypes
@@ -59,7 +59,7 @@ def test_norm_modulate(dtype, trained, batch, span, scale, width, frames):
 def test_gate_residual(dtype, trained, batch, span, scale, width, frames):
     torch.manual_seed(0)
     x, branch = (normal(batch, span * frames, width, dtype=dtype, scale=scale) for _ in range(2))
-    check(gate_residual, gate_residual_twin, [x, branch, normal(batch, frames, width, grad=trained)])
+    check(gate_residual, gate_residual_reference, [x, branch, normal(batch, frames, width, grad=trained)])
 
 
 @dtypes
@@ -72,4 +72,9 @@ def test_qk_norm_rope(dtype, trained, per_head, rotate, batch, span, scale, head
     angles = 7 * torch.rand(span, heads[1] // 2, device=DEVICE)
     rope = torch.stack([angles.cos(), angles.sin()], -1).flatten(1) if rotate else None
     weight = normal(heads[1] if per_head else heads[0] * heads[1], grad=trained)
-    check(qk_norm_rope, qk_norm_rope_twin, [normal(batch, span, *heads, dtype=dtype, scale=scale), weight, rope], 1e-6)
+    check(
+        qk_norm_rope,
+        qk_norm_rope_reference,
+        [normal(batch, span, *heads, dtype=dtype, scale=scale), weight, rope],
+        1e-6,
+    )

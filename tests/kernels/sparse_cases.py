@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from reeltune.common.sparse import Sparse
+from reeltune.common.attention.sparse import Sparse
 from reeltune.kernels.block_sparse_tiles import cut
 from tests.kernels import sparse_oracle as oracle
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltune.common.sparse import Sparse
+from reeltune.common.attention.sparse import Sparse
 from reeltune.kernels import block_sparse
 from reeltune.kernels.block_sparse_tiles import cut
 from tests.kernels import sparse_oracle as oracle
@@ -47,8 +47,8 @@ def test_the_480p_grid():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_twin(name):
-    check(block_sparse.attention_twin, CASES[name], 64, torch.float32, "cpu")
+def test_reference(name):
+    check(block_sparse.attention_reference, CASES[name], 64, torch.float32, "cpu")
 
 
 @given(grids, st.sampled_from([0, 0.5, 0.75, 0.9]))

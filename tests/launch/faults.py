@@ -68,12 +68,12 @@ def poison(what, steps, victim, rank):
 def slow_work(seconds, rank):
     """Rank 0 spends `seconds` on encoding, in small parts, and on each of writing a checkpoint and its export."""
     from reeltune.common import data
-    from reeltune.common.models import export
+    from reeltune.common.weights import export
 
     def dawdle(world):
         for _ in range(int(seconds * 4)):
             time.sleep(0.25)
-            world.alive("slow work")
+            world.heartbeat("slow work")
 
     if rank == 0:
         before(data, "prepare", lambda cfg, encoder, world: dawdle(world))

@@ -122,8 +122,8 @@ class Launch:
     def wait(self, timeout=240):
         """The exit codes. A rank that outlasts `timeout` is killed, and fails the test."""
         deadline = time.monotonic() + timeout
-        while (left := deadline - time.monotonic()) > 0 and (alive := [p for p in self.processes if p.is_alive()]):
-            multiprocessing.connection.wait([process.sentinel for process in alive], left)
+        while (left := deadline - time.monotonic()) > 0 and (heartbeat := [p for p in self.processes if p.is_alive()]):
+            multiprocessing.connection.wait([process.sentinel for process in heartbeat], left)
             if any(process.exitcode for process in self.processes):
                 deadline = min(deadline, time.monotonic() + 30)  # NCCL would wait for the failed rank
         codes = [process.exitcode for process in self.processes]

@@ -28,7 +28,7 @@ def measure(rank):
     """Report after the first step, and leave without saving. The optimizer's state exists from the start."""
     from reeltune.common.run import Role, run
 
-    run.REHEARSED_ON = ()
+    run.PROBED_ON = ()
     update = Role.update
 
     def measuring(role, step, losses):

@@ -86,7 +86,7 @@ def test_a_deepspeed_json_with_auto_values_and_an_optimizer(bench, tmp_path):
 
 
 def rehearse_on_a_cpu(rank):
-    run.REHEARSED_ON = ("cpu",)
+    run.PROBED_ON = ("cpu",)
 
 
 CPU = {"device": "cpu", "pin_memory": False}

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from reeltune.common.parallel import SequenceGroup, World
+from reeltune.common.distributed.world import SequenceGroup, World
 from tests.launch.harness import forking
 
 

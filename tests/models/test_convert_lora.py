@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from recipes.convert_lora import Config, main
 from reeltune.common.errors import UserError
 from reeltune.common.models.wan.names import NAMING
-from reeltune.common.models.weight_files import open_weights
+from reeltune.common.weights.weight_files import open_weights
 from tests import tiny_hunyuan
 from tests.models.foreign_files import HUNYUAN_LAYERS, WAN_LAYERS, original_lora
 

@@ -8,9 +8,10 @@ import torch
 from diffusers import DiffusionPipeline
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import export, families, lora, lora_files, wan
+from reeltune.common.models import families, lora, wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.weight_files import open_weights
+from reeltune.common.weights import export, lora_files
+from reeltune.common.weights.weight_files import open_weights
 from tests import tiny, tiny_hunyuan
 
 
@@ -91,7 +92,7 @@ def test_two_adapters_sum_into_one_file_beside_whole_tensors_and_metadata(tiny_w
 
 
 def test_stock_diffusers_loads_the_dense_part_of_a_sparse_lora(tiny_wan, tmp_path):
-    model = wan.WanTransformer.skeleton(wan.read_spec(str(tiny_wan)))
+    model = wan.WanTransformer.meta_model(wan.read_spec(str(tiny_wan)))
     model.use_sparsity(0.5)
     export.write(model, train(lora.make_trainable(model, ModelConfig(rank=4, alpha=10))), tmp_path)
     for file in (lora_files.DIFFUSERS_FILE, lora_files.COMFYUI_FILE):

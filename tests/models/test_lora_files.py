@@ -9,10 +9,10 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import export, lora_files
 from reeltune.common.models.hunyuan import names as hunyuan_names
-from reeltune.common.models.lora_files import Factors, Lora
 from reeltune.common.models.wan import names as wan_names
+from reeltune.common.weights import export, lora_files
+from reeltune.common.weights.lora_files import Factors, Lora
 from tests import tiny, tiny_hunyuan
 from tests.models.foreign_files import HUNYUAN_LAYERS, ORIGINAL_STYLES, WAN_LAYERS, assert_changes, original_lora, stamp
 

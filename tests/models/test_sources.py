@@ -13,11 +13,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from recipes import convert_lora, wan_lora
 from reeltune.common.errors import UserError
-from reeltune.common.models import sources, wan
+from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.wan.names import NAMING
-from reeltune.common.models.weight_files import open_weights
 from reeltune.common.run import Run, TrainConfig, cli
+from reeltune.common.weights import hub
+from reeltune.common.weights.weight_files import open_weights
 from tests.models.foreign_files import original_checkpoint
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -119,7 +120,7 @@ def test_umt5s_tokenizer_is_not_rebuilt_as_t5s(tiny_wan, tmp_path):
     folder = shutil.copytree(tiny_wan, tmp_path / "model")
     written.save(str(folder / "tokenizer/tokenizer.json"))
     edit_json(folder / "tokenizer/tokenizer_config.json", tokenizer_class="T5Tokenizer", extra_ids=0)
-    ours = sources.load_tokenizer(wan.read_spec(str(folder)))
+    ours = hub.load_tokenizer(wan.read_spec(str(folder)))
     assert ours("a 球 ball").input_ids == written.encode("a 球 ball").ids == [5, 4, 3, 6, 1]
 
 
@@ -165,9 +166,9 @@ def test_a_download_that_breaks_off(tiny_wan, publish, monkeypatch):
 
     publish(tiny_wan, "t2v")
     spec = wan.read_spec("someone/t2v")
-    monkeypatch.setattr(sources, "snapshot_download", broken)
+    monkeypatch.setattr(hub, "snapshot_download", broken)
     with pytest.raises(UserError, match=r"vae of someone/t2v failed .connection reset.. Run again"):
-        sources.fetch(spec, "vae")
+        hub.fetch(spec, "vae")
 
 
 DAMAGE = {

@@ -13,7 +13,7 @@ from reeltune.common.models import hunyuan, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.hunyuan import names as hunyuan_names
 from reeltune.common.models.wan import names as wan_names
-from reeltune.common.models.weight_files import open_weights
+from reeltune.common.weights.weight_files import open_weights
 from tests import tiny, tiny_hunyuan
 from tests.models.foreign_files import as_comfyui_holds_hunyuan, original_checkpoint, stamp
 

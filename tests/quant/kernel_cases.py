@@ -5,7 +5,7 @@ import torch
 
 from reeltune.kernels import fp8, nvfp4
 from reeltune.kernels.launch import uses_triton
-from reeltune.kernels.scale_update import scale_update_, scale_update_twin
+from reeltune.kernels.scale_update import scale_update_, scale_update_reference
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float32]  # the interpreter truncates
@@ -35,7 +35,7 @@ def test_fp8_rows(widths, dtype):
         part[1] = 0
     for columns in (None, normal(sum(widths)).abs()):
         codes, scales = fp8.quantise_rows(parts, columns)
-        wanted_codes, wanted_scales = fp8.quantise_rows_twin(parts, columns)
+        wanted_codes, wanted_scales = fp8.quantise_rows_reference(parts, columns)
         torch.testing.assert_close(scales, wanted_scales, rtol=1e-6, atol=0)
         same = codes.float() == wanted_codes.float()
         assert same.float().mean() > (0.98 if DEVICE.type == "cuda" else 0.9)  # the interpreter loses rounding's carry
@@ -56,7 +56,7 @@ def test_fast_accumulation_errs_far_less_than_rounding_to_fp8():
 def test_transposed():
     weights = [normal(height, 144, seed=height).to(fp8.E4M3) for height in (16, 160)]
     assert torch.equal(fp8.transposed(weights).float(), torch.cat([weight.float() for weight in weights]).T)
-    assert torch.equal(fp8.transposed(weights).float(), fp8.transposed_twin(weights).float())
+    assert torch.equal(fp8.transposed(weights).float(), fp8.transposed_reference(weights).float())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -66,7 +66,7 @@ def test_scale_update(rank, single, turned, dtype):
     rows, columns = normal(1 if single else 70, seed=2), None if turned else normal(1 if single else 144, seed=3)
     low = normal(70, rank + 5, dtype=dtype, seed=4)[:, 5:] if rank else None
     up = None if not rank else normal(rank, 144, dtype=dtype).T if turned else normal(144, rank, dtype=dtype)
-    wanted = scale_update_twin(y, rows, columns, low, up, bias)
+    wanted = scale_update_reference(y, rows, columns, low, up, bias)
     torch.testing.assert_close(scale_update_(y, rows, columns, low, up, bias), wanted)
 
 
@@ -74,7 +74,7 @@ def test_scale_update(rank, single, turned, dtype):
 def test_nvfp4_weights(dtype):
     for weight in (wild(32, 144, dtype), normal(48, 16, dtype=dtype)):
         rounded, scale = nvfp4.round_weight(weight)
-        assert torch.equal(rounded.cpu(), nvfp4.round_weight_twin(weight.cpu(), scale.cpu()))
+        assert torch.equal(rounded.cpu(), nvfp4.round_weight_reference(weight.cpu(), scale.cpu()))
         assert torch.equal(nvfp4.unpack(*nvfp4.pack(weight)[:2], dtype), rounded)
 
 
@@ -82,7 +82,7 @@ def test_nvfp4_weights(dtype):
 def test_nvfp4_rows(dtype):
     for x in (wild(21, 144, dtype), normal(1, 16, dtype=dtype)):
         rounded, scale = nvfp4.round_rows(x)
-        assert torch.equal(rounded.cpu(), nvfp4.round_rows_twin(x.cpu(), scale.cpu()))
+        assert torch.equal(rounded.cpu(), nvfp4.round_rows_reference(x.cpu(), scale.cpu()))
 
 
 def test_nvfp4_stochastic_rounding_is_keyed_and_unbiased():

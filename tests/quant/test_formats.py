@@ -76,7 +76,7 @@ def test_a_block_goes_to_four_when_that_errs_less():
     torch.testing.assert_close(rounded * scale, x)
 
 
-def test_the_twins_stochastic_rounding_takes_neighbours_without_bias():
+def test_the_references_stochastic_rounding_takes_neighbours_without_bias():
     block = torch.tensor([6, 6, 6, -5.5, 4.4, 3.3, -2.6, 1.8, 1.1, -0.7, 0.1, 0, 0.5, 1, 3, -0.3])
     rounded, scale = nvfp4.round_rows(block.repeat(4096, 1), seed=1)
     torch.testing.assert_close((rounded * scale).mean(0), block, atol=0.06, rtol=0)

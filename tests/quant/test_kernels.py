@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 
-def test_kernels_equal_their_twins():
+def test_kernels_equal_their_references():
     """In a process of its own, because Triton decides at import whether it compiles or interprets."""
     interpret = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", str(Path(__file__).with_name("kernel_cases.py"))]

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from reeltune.common import offload, quant
+from reeltune.common import quant
+from reeltune.common.memory import offload
 from reeltune.common.models import hunyuan, wan
 from reeltune.common.models.config import ModelConfig
 from tests import tiny, tiny_hunyuan
@@ -66,10 +67,10 @@ def test_near_the_exact_model_under_every_memory_plan(specs, family, precision, 
     exact = step(stir(build(family, specs[family], "bf16", full).load_weights(device)), device)
     model = build(family, specs[family], precision, full, device, dtype)
     promised = {name: (p.shape, model.stored_dtype(name, p)) for name, p in model.named_parameters()}
-    for part in (*model.units(), None):
+    for part in (*model.block_list(), None):
         model.load_weights(device, part)
     assert promised == {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
-    assert "not quantised" not in quant.describe(model.units()) or (full and family is hunyuan)
+    assert "not quantised" not in quant.describe(model.block_list()) or (full and family is hunyuan)
 
     least = step(stir(model), device)
     most = {"fp8": (0.04, 0.1), "nvfp4": (0.12, 0.4)}[precision]
@@ -87,9 +88,9 @@ def test_near_the_exact_model_under_every_memory_plan(specs, family, precision, 
 @pytest.mark.parametrize("precision", ["fp8", "nvfp4"])
 def test_quantised_weights_travel_from_the_host(specs, precision, device, dtype):
     resident, streamed = (build(wan, specs[wan], precision, False, device, dtype) for _ in range(2))
-    shuttle = offload.Shuttle(torch.device(device))
-    shuttle.load(streamed)
-    shuttle.stream(streamed, len(streamed.units()))
+    offloader = offload.BlockOffloader(torch.device(device))
+    offloader.load(streamed)
+    offloader.stream(streamed, len(streamed.block_list()))
     expected = step(stir(resident.load_weights(device)), device)
     found = step(stir(streamed), device)
     assert torch.equal(found[0], expected[0])
@@ -100,14 +101,14 @@ def test_the_memory_plan_counts_stored_bytes_and_rounded_copies(specs):
     demands = {}
     for precision in ("bf16", "fp8", "nvfp4"):
         model = build(wan, specs[wan], precision, dtype=torch.bfloat16)
-        demands[precision] = model.demand((1, tiny.CHANNELS, 3, 6, 10))
-        blocks = model.load_weights("cpu").units()
+        demands[precision] = model.estimate_memory((1, tiny.CHANNELS, 3, 6, 10))
+        blocks = model.load_weights("cpu").block_list()
         frozen = [sum(p.nbytes for p in block.parameters() if not p.requires_grad) for block in blocks]
         assert demands[precision].movable == frozen
     plain, fp8, nvfp4 = demands.values()
     assert plain.movable[0] > fp8.movable[0] > nvfp4.movable[0]
-    assert plain.footprints[0] == blocks[0].footprint
-    assert plain.footprints[0].scratch < fp8.footprints[0].scratch < nvfp4.footprints[0].scratch
+    assert plain.block_activations[0] == blocks[0].activation_sizes
+    assert plain.block_activations[0].scratch < fp8.block_activations[0].scratch < nvfp4.block_activations[0].scratch
 
 
 @pytest.mark.parametrize("top", [448.0, 416.0, None])

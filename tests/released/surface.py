@@ -80,8 +80,14 @@ def members(cls):
 
 
 def library_classes():
-    """Every class of the modules loaded so far, by name."""
+    """Every class of the modules loaded so far, by its name and by the names that it had in a release."""
+    from reeltune.common import compat
+
     found = {}
+    for module, names in compat.NAMES.items():
+        for name in names:
+            if inspect.isclass(value := resolve(f"{compat.PACKAGE}{module}.{name}")):
+                found.setdefault(name, []).append(value)
     for name, module in list(sys.modules.items()):
         if name.startswith("reeltune.common"):
             for value in vars(module).values():

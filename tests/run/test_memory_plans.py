@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import full_size
 from recipes import dmd_distill, wan22_moe_low_high_noise, wan_lora
-from reeltune.common import card, offload
+from reeltune.common.memory import devices, offload
 from reeltune.common.models import wan
 from reeltune.common.run import Role, cli, run
 from tests import tiny
@@ -37,13 +37,13 @@ def go(deep, clips, tmp_path):
 
 @pytest.mark.parametrize("recipe, flags", RECIPES)
 def test_neither_the_leanest_plan_nor_rehearsals_change_a_run(go, recipe, flags, monkeypatch, capsys):
-    monkeypatch.setattr(run, "REHEARSED_ON", ())
+    monkeypatch.setattr(run, "PROBED_ON", ())
     plain = go(recipe, "plain", f"{flags} --steps 4")
 
     rehearsed, update = [], Role.update
-    monkeypatch.setattr(run, "REHEARSED_ON", ("cpu", "cuda"))
+    monkeypatch.setattr(run, "PROBED_ON", ("cpu", "cuda"))
     monkeypatch.setattr(
-        Role, "update", lambda role, *args: (rehearsed.append(role.rehearsing and role.name), update(role, *args))[1]
+        Role, "update", lambda role, *args: (rehearsed.append(role.probing and role.name), update(role, *args))[1]
     )
     go(recipe, "lean", f"{flags} --steps 2 --memory-plan stream --sample-every 0")
     lean = go(recipe, "lean", f"{flags} --steps 4 --memory-plan lean")
@@ -65,10 +65,10 @@ def dry_run(tiny_wan, tmp_path, monkeypatch, capsys):
         folder = full_size.write_configs(model, tmp_path / model)
         for part in {"tokenizer", "text_encoder"} - {path.name for path in folder.iterdir()}:
             (folder / part).symlink_to(tiny_wan / part)
-        weights = full_size.random_weights(wan.WanTransformer.skeleton(wan.read_spec(str(folder))), None)
+        weights = full_size.random_weights(wan.WanTransformer.meta_model(wan.read_spec(str(folder))), None)
         monkeypatch.setattr("reeltune.common.models.transformer._open", lambda *_: weights)
-        monkeypatch.setattr(card, "host_limit", lambda: 64 * card.GIB)
-        monkeypatch.setattr(card, "limit", lambda _: gib * card.GIB)
+        monkeypatch.setattr(devices, "host_limit", lambda: 64 * devices.GIB)
+        monkeypatch.setattr(devices, "limit", lambda _: gib * devices.GIB)
         flags += f" --model {folder} --data {data} --output {tmp_path}/run --dry-run --precision bf16 --memory-gb {gib}"
         recipe.main(cli.parse(recipe.Config, flags.split()))
         plan = re.search(r"Memory plan (\w+): (.*) about ([\d.]+) GiB of GPU", capsys.readouterr().out)
@@ -96,7 +96,7 @@ def test_experts_share_a_card_that_holds_both(dry_run, gib, turns):
 
 def test_frozen_weights_make_way_for_every_experts_optimizer(go, monkeypatch):
     """A card that is half full with the first expert's frozen weights alone, and must hold both roles' state."""
-    models, crowded_roles, load, init = [], [], offload.Shuttle.load, Role.__init__
+    models, crowded_roles, load, init = [], [], offload.BlockOffloader.load, Role.__init__
 
     def frozen(model):
         return [p for p in model.parameters() if not p.requires_grad and not p.is_meta]
@@ -113,8 +113,10 @@ def test_frozen_weights_make_way_for_every_experts_optimizer(go, monkeypatch):
 
     flags = "--switch-every 1 --steps 4 --sample-every 0"
     plain = go(wan22_moe_low_high_noise, "plain", flags)
-    monkeypatch.setattr(offload.Shuttle, "load", lambda s, model, **k: (models.append(model), load(s, model, **k)))
-    monkeypatch.setattr(card, "crowded", crowded)
+    monkeypatch.setattr(
+        offload.BlockOffloader, "load", lambda s, model, **k: (models.append(model), load(s, model, **k))
+    )
+    monkeypatch.setattr(devices, "crowded", crowded)
     monkeypatch.setattr(Role, "__init__", watched)
     compare.assert_same_training(go(wan22_moe_low_high_noise, "crowded", flags), plain)
     assert crowded_roles == [False, False]

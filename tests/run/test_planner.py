@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from benchmarks import full_size
-from reeltune.common import card
-from reeltune.common.card import GIB
+from reeltune.common.distributed.world import World
+from reeltune.common.memory import devices
+from reeltune.common.memory.devices import GIB
 from reeltune.common.models import wan
-from reeltune.common.parallel import World
 from reeltune.common.run import TrainConfig
 from reeltune.common.run.planner import Planner
 
@@ -21,12 +21,12 @@ FRAME = 2 * 30 * (30 * 52) * 1536 * 2
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     spec = wan.read_spec(str(full_size.write_configs("wan-1.3b", tmp_path_factory.mktemp("model"))))
-    return full_size.skeleton(wan.WanTransformer, spec, None)
+    return full_size.meta_model(wan.WanTransformer, spec, None)
 
 
 @pytest.fixture
 def planner(model, monkeypatch):
-    monkeypatch.setattr(card, "host_limit", lambda: 64 * GIB)
+    monkeypatch.setattr(devices, "host_limit", lambda: 64 * GIB)
 
     def planner(kind="replicated", loaded=True, **flags):
         setup = SimpleNamespace(world=World.single(torch.device("cpu")), kind=kind)

@@ -7,8 +7,9 @@ import torch
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from reeltune.common import rng
+from reeltune.common.distributed import backend
 from reeltune.common.models import lora, wan
-from reeltune.common.run import Loss, Run, TrainConfig, backend, cli
+from reeltune.common.run import Loss, Run, TrainConfig, cli
 from tests import tiny
 
 

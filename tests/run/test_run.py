@@ -10,10 +10,11 @@ import torch
 import yaml
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora_files, wan
+from reeltune.common.models import wan
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import Loss, Role, Run, TrainConfig, cli
 from reeltune.common.run.finished import read_run
+from reeltune.common.weights import lora_files
 from tests import tiny
 from tests.launch import compare
 from tests.launch.matrix import HERE

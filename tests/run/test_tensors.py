@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltune.common.parallel import World
+from reeltune.common.distributed.world import World
 from reeltune.common.run import tensors
 
 cuts = st.sets(st.integers(1, 59), max_size=5).map(lambda inner: list(pairwise([0, *sorted(inner), 60])))

@@ -16,8 +16,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks import full_size
 from recipes import generate
 from reeltune.common.errors import UserError
-from reeltune.common.models import sources, wan
+from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
+from reeltune.common.weights import hub
 from tests import tiny, tiny_control
 from tests.launch.compare import metrics
 from tests.oracles import error
@@ -131,7 +132,7 @@ def test_low_noise_expert_trains_on_the_triton_kernels(train, control_clips, tmp
 def test_a_released_checkpoint_needs_no_base_model_and_is_checked_before_any_download(tmp_path, monkeypatch):
     base = full_size.write_configs("wan-1.3b", tmp_path / "base")
     asked = []
-    monkeypatch.setattr(sources, "from_hub", lambda name, *_, **__: asked.append(name) or base)
+    monkeypatch.setattr(hub, "from_hub", lambda name, *_, **__: asked.append(name) or base)
     with monkeypatch.context() as patch:
         patch.setattr(tiny, "wan_folder", lambda path, **_: path.parent.mkdir())
         patch.setattr(tiny, "CHANNELS", 16)

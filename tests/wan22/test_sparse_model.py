@@ -8,9 +8,10 @@ from diffusers import WanPipeline
 from safetensors.torch import load_file, save_file
 
 from recipes import convert_lora, generate, wan_lora
+from reeltune.common.attention.sparse import Sparse
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora_files, wan
-from reeltune.common.sparse import Sparse
+from reeltune.common.models import wan
+from reeltune.common.weights import lora_files
 from tests import tiny
 from tests.kernels import sparse_oracle
 from tests.launch.compare import checkpoints

@@ -12,7 +12,7 @@ from reeltune.common.data.layouts.columns import CAPTION_COLUMNS, Wanted
 from reeltune.common.data.layouts.paths import Finder, fold
 from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Uncaptioned, Unusable, suffix
 from reeltune.common.errors import UserError
-from reeltune.common.models.sources import from_hub
+from reeltune.common.weights.hub import from_hub
 
 _INDEX = re.compile(r"(metadata|captions|videos2caption)\.(csv|tsv|json|jsonl|parquet)")
 

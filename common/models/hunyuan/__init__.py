@@ -13,4 +13,4 @@ __all__ = ["Encoder", "Sampler", "build", "read_spec"]
 
 def build(spec: Spec, cfg: ModelConfig, component: str = "transformer") -> HunyuanTransformer:
     """The model that `cfg` trains, checked but still without weights."""
-    return lora.make_trainable(HunyuanTransformer.skeleton(spec, component, cfg.attention), cfg)
+    return lora.make_trainable(HunyuanTransformer.meta_model(spec, component, cfg.attention), cfg)

@@ -14,11 +14,11 @@ from diffusers.models.transformers.transformer_hunyuan_video import (
 )
 from torch import Tensor, nn
 
-from reeltune.common import memory
 from reeltune.common.attention import Dense
+from reeltune.common.distributed.sequence import SequenceGroup
+from reeltune.common.memory import checkpointing
 from reeltune.common.models.feed_forward import feed_forward
 from reeltune.common.models.layers import Adapters, linear, linears
-from reeltune.common.sequence import SequenceGroup
 from reeltune.kernels.gate_residual import gate_residual
 from reeltune.kernels.norm_modulate import norm_modulate
 from reeltune.kernels.qk_norm_rope import qk_norm_rope
@@ -53,15 +53,15 @@ class _Stream(NamedTuple):
 
 class DualBlock(HunyuanVideoTransformerBlock):
     def forward(
-        self, video: Tensor, text: Tensor, time: Tensor, shared: Pass, keep: memory.Keep
+        self, video: Tensor, text: Tensor, time: Tensor, shared: Pass, keep: checkpointing.CheckpointPolicy
     ) -> tuple[Tensor, Tensor]:
-        return memory.checkpointed(self._run, keep, video, text, time, shared)
+        return checkpointing.checkpointed(self._run, keep, video, text, time, shared)
 
     @property
-    def footprint(self) -> memory.Footprint:
+    def activation_sizes(self) -> checkpointing.ActivationSizes:
         width, hidden = self.attn.to_q.in_features, self.ff.net[2].in_features
         branch = width if _is_trained(self.norm1) else 0  # a trained gate's gradient needs its branch
-        return memory.Footprint(
+        return checkpointing.ActivationSizes(
             width=width,
             required={"attention": width, "ffn_out": width + branch},
             optional={"attention_out": width + branch, "ffn_in": hidden, "qkv": 3 * width},
@@ -70,7 +70,9 @@ class DualBlock(HunyuanVideoTransformerBlock):
             feed_forward=3 * hidden,
         )
 
-    def _run(self, once: memory.Once, video: Tensor, text: Tensor, time: Tensor, shared: Pass) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, once: checkpointing.SelectiveCheckpoint, video: Tensor, text: Tensor, time: Tensor, shared: Pass
+    ) -> tuple[Tensor, Tensor]:
         attn = self.attn
         video_qkv, text_qkv = (attn.to_q, attn.to_k, attn.to_v), (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
         video_norms, text_norms = (attn.norm_q, attn.norm_k), (attn.norm_added_q, attn.norm_added_k)
@@ -96,15 +98,15 @@ class DualBlock(HunyuanVideoTransformerBlock):
 
 class SingleBlock(HunyuanVideoSingleTransformerBlock):
     def forward(
-        self, video: Tensor, text: Tensor, time: Tensor, shared: Pass, keep: memory.Keep
+        self, video: Tensor, text: Tensor, time: Tensor, shared: Pass, keep: checkpointing.CheckpointPolicy
     ) -> tuple[Tensor, Tensor]:
-        return memory.checkpointed(self._run, keep, video, text, time, shared)
+        return checkpointing.checkpointed(self._run, keep, video, text, time, shared)
 
     @property
-    def footprint(self) -> memory.Footprint:
+    def activation_sizes(self) -> checkpointing.ActivationSizes:
         width, hidden = self.proj_mlp.in_features, self.proj_mlp.out_features
         branch = width if _is_trained(self.norm) else 0
-        return memory.Footprint(
+        return checkpointing.ActivationSizes(
             width=width,
             required={"attention": width, "ffn_out": width + branch},
             optional={"ffn_in": hidden, "qkv": 3 * width},
@@ -113,7 +115,9 @@ class SingleBlock(HunyuanVideoSingleTransformerBlock):
             feed_forward=4 * hidden,
         )
 
-    def _run(self, once: memory.Once, video: Tensor, text: Tensor, time: Tensor, shared: Pass) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, once: checkpointing.SelectiveCheckpoint, video: Tensor, text: Tensor, time: Tensor, shared: Pass
+    ) -> tuple[Tensor, Tensor]:
         attn = self.attn
         shift, scale, gate = linear(time, self.norm.linear, shared.adapters).float().chunk(3, -1)
         normed = [norm_modulate(x, 1 + scale, shift, EPS) for x in (video, text)]
@@ -129,7 +133,7 @@ class SingleBlock(HunyuanVideoSingleTransformerBlock):
 
 
 def _joint_attention(
-    once: memory.Once, video: tuple[Tensor, ...], text: tuple[Tensor, ...], shared: Pass
+    once: checkpointing.SelectiveCheckpoint, video: tuple[Tensor, ...], text: tuple[Tensor, ...], shared: Pass
 ) -> tuple[Tensor, Tensor]:
     """Attention over [video, text]. Each run of samples has its padded keys cut off, so no kernel needs a mask."""
 
@@ -146,7 +150,7 @@ def _joint_attention(
 
 
 def _qkv(
-    once: memory.Once,
+    once: checkpointing.SelectiveCheckpoint,
     x: Tensor,
     layers: tuple[nn.Module, ...],
     norms: tuple[Any, ...],

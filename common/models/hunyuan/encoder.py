@@ -6,11 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from reeltune.common import card
 from reeltune.common.errors import UserError
-from reeltune.common.models import encoding, sources
+from reeltune.common.memory import devices
+from reeltune.common.models import encoding
 from reeltune.common.models.hunyuan.vae import Vae, encoder_dtype, scaling_factor
 from reeltune.common.models.spec import Spec, Tensors
+from reeltune.common.weights import hub
 
 LLAMA_TOKENS, CLIP_TOKENS = 256, 77
 
@@ -25,8 +26,8 @@ class Encoder:
         self.spec = spec
         self._scale = scaling_factor(spec)
         text_parts = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
-        self.text_identity = f"hunyuan-1 {sources.component_identity(spec, *text_parts)}"
-        self.video_identity = f"hunyuan-1 {sources.component_identity(spec, 'vae')}"
+        self.text_identity = f"hunyuan-1 {hub.component_identity(spec, *text_parts)}"
+        self.video_identity = f"hunyuan-1 {hub.component_identity(spec, 'vae')}"
 
     @contextmanager
     def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
@@ -35,18 +36,18 @@ class Encoder:
         from transformers import AutoTokenizer, CLIPTextModel, LlamaModel
 
         template, crop = DEFAULT_PROMPT_TEMPLATE["template"], DEFAULT_PROMPT_TEMPLATE["crop_start"]
-        llama_tokenizer = sources.load_tokenizer(self.spec)
-        clip_tokenizer = AutoTokenizer.from_pretrained(sources.fetch(self.spec, "tokenizer_2"))
+        llama_tokenizer = hub.load_tokenizer(self.spec)
+        clip_tokenizer = AutoTokenizer.from_pretrained(hub.fetch(self.spec, "tokenizer_2"))
         if len(llama_tokenizer(template.format("")).input_ids) <= crop:
             raise UserError(
                 f"{self.spec.folder / 'tokenizer'} spells the prompt template in fewer than the {crop} tokens that "
                 "the pipeline cuts off, so captions would lose their start. Use HunyuanVideo's own tokenizer."
             )
-        llama = sources.load_whole(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))
-        clip = sources.load_whole(CLIPTextModel, self.spec, "text_encoder_2", encoder_dtype(device)).to(device)
+        llama = hub.load_whole(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))
+        clip = hub.load_whole(CLIPTextModel, self.spec, "text_encoder_2", encoder_dtype(device)).to(device)
         for name, model in (("text_encoder", llama), ("text_encoder_2", clip)):
             encoding.check_embeddings(model.get_input_embeddings().weight, self.spec.folder / name)
-        card.place_encoder(llama, device)
+        devices.place_encoder(llama, device)
 
         @torch.no_grad()
         def encode(captions: list[str]) -> list[Tensors]:
@@ -60,13 +61,13 @@ class Encoder:
             ends = tokens.attention_mask.sum(1).tolist()
             return [{"text": hidden[i, crop:end].clone(), "pooled": pooled[i].clone()} for i, end in enumerate(ends)]
 
-        with card.freeing(llama), card.freeing(clip):
+        with devices.freeing(llama), devices.freeing(clip):
             yield encode
 
     @contextmanager
     def video(self, device: torch.device) -> Iterator[Callable[[Tensors], Tensors]]:
         vae = Vae(self.spec, device)
-        with card.freeing(vae.model):
+        with devices.freeing(vae.model):
             yield lambda media: {"latents": vae.encode(media["video"])} if "video" in media else {}
 
     def normalise(self, latents: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reeltune.common.errors import UserError
-from reeltune.common.models.names import Naming, Shapes
+from reeltune.common.weights.key_maps import Naming, Shapes
 
 # Where ComfyUI renames a layer inside its model, both spellings are listed. The first is one that its LoRA
 # loader matches: Tencent's for the blocks, its own for the embedders.

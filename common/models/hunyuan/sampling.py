@@ -5,7 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import card, schedulers
+from reeltune.common import schedulers
+from reeltune.common.memory import devices
 from reeltune.common.models.hunyuan.vae import Vae
 from reeltune.common.models.spec import Spec, Tensors
 
@@ -13,7 +14,7 @@ from reeltune.common.models.spec import Spec, Tensors
 class Sampler:
     def __init__(self, spec: Spec, dit: nn.Module) -> None:
         self.spec, self.dit = spec, dit
-        self.device = card.in_use()
+        self.device = devices.in_use()
 
     @torch.no_grad()
     def __call__(
@@ -43,7 +44,7 @@ class Sampler:
     def decode(self, latents: Tensor) -> Tensor:
         """One clip's latents as uint8 [frames, height, width, 3]. The VAE is loaded for the call, then freed."""
         vae = Vae(self.spec, self.device)
-        with card.freeing(vae.model):
+        with devices.freeing(vae.model):
             return vae.decode(latents.reshape(latents.shape[-4:]))
 
     def _placed(self, conditioning: Tensors, batch: int) -> Tensors:

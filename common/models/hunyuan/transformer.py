@@ -37,7 +37,7 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
         for block in self.single_transformer_blocks:
             block.__class__ = SingleBlock
 
-    def units(self) -> list[DualBlock | SingleBlock]:
+    def block_list(self) -> list[DualBlock | SingleBlock]:
         return [*self.transformer_blocks, *self.single_transformer_blocks]
 
     def forward(
@@ -80,7 +80,7 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
             adapters=adapters,
         )
         keeps = self.keeps(len(video) * (video.shape[1] + text.shape[1]))
-        for block, keep in zip(self.units(), keeps, strict=True):
+        for block, keep in zip(self.block_list(), keeps, strict=True):
             video, text = block(video, text, time, shared, keep)
 
         scale, shift = linear(time, self.norm_out.linear, adapters).float().chunk(2, -1)

@@ -4,8 +4,9 @@ import torch
 from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 
-from reeltune.common.models import encoding, sources
+from reeltune.common.models import encoding
 from reeltune.common.models.spec import Spec
+from reeltune.common.weights import hub
 
 
 class Vae:
@@ -13,7 +14,7 @@ class Vae:
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self.device, self.dtype = device, encoder_dtype(device)
-        self.model = sources.load_whole(AutoencoderKLHunyuanVideo, spec, "vae", self.dtype).to(device)
+        self.model = hub.load_whole(AutoencoderKLHunyuanVideo, spec, "vae", self.dtype).to(device)
         self.model.enable_tiling()
         self.scale = scaling_factor(spec)
 
@@ -30,7 +31,7 @@ class Vae:
 
 
 def scaling_factor(spec: Spec) -> float:
-    return sources.read_json(spec.folder / "vae" / "config.json")["scaling_factor"]
+    return hub.read_json(spec.folder / "vae" / "config.json")["scaling_factor"]
 
 
 def encoder_dtype(device: torch.device) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Wan 2.1 and Wan 2.2."""
 
+from reeltune.common.attention.sparse import SparseConfig
 from reeltune.common.models import lora
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.wan.encoder import Encoder
@@ -7,14 +8,13 @@ from reeltune.common.models.wan.experts import EXPERTS, Expert, with_experts
 from reeltune.common.models.wan.sampling import Sampler
 from reeltune.common.models.wan.spec import WanSpec, read_spec
 from reeltune.common.models.wan.transformer import WanTransformer
-from reeltune.common.sparse import SparseConfig
 
 __all__ = ["EXPERTS", "Encoder", "Expert", "Sampler", "WanSpec", "WanTransformer", "build", "read_spec", "with_experts"]
 
 
 def build(spec: WanSpec, cfg: ModelConfig, component: str = "transformer") -> WanTransformer:
     """The model that `cfg` trains, checked but still without weights. If `cfg` has a sparsity, so has the model."""
-    model = WanTransformer.skeleton(spec, component, cfg.attention)
+    model = WanTransformer.meta_model(spec, component, cfg.attention)
     flags = cfg if isinstance(cfg, SparseConfig) else None
     if flags:
         flags.check_sparsity()

@@ -8,12 +8,12 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
-from reeltune.common import memory
 from reeltune.common.attention import Attention, Dense, Grid
+from reeltune.common.attention.sparse import Sparse
+from reeltune.common.distributed.sequence import SequenceGroup
+from reeltune.common.memory import checkpointing
 from reeltune.common.models.feed_forward import feed_forward
 from reeltune.common.models.layers import Adapters, linear, linears
-from reeltune.common.sequence import SequenceGroup
-from reeltune.common.sparse import Sparse
 from reeltune.kernels.gate_residual import gate_residual
 from reeltune.kernels.norm_modulate import norm_modulate
 from reeltune.kernels.qk_norm_rope import qk_norm_rope
@@ -39,20 +39,26 @@ class Pass(SimpleNamespace):
 
 class WanBlock(WanTransformerBlock):
     def forward(
-        self, x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, shared: Pass, keep: memory.Keep
+        self,
+        x: Tensor,
+        time: Tensor,
+        text: Tensor,
+        image: Tensor | None,
+        shared: Pass,
+        keep: checkpointing.CheckpointPolicy,
     ) -> Tensor:
         """x is [batch, tokens, width]; each row of `time` [batch, rows, 6, width] serves an equal run of them."""
-        return memory.checkpointed(self._run, keep, x, time, text, image, shared)
+        return checkpointing.checkpointed(self._run, keep, x, time, text, image, shared)
 
     @property
-    def footprint(self) -> memory.Footprint:
+    def activation_sizes(self) -> checkpointing.ActivationSizes:
         width, hidden = self.attn1.to_q.in_features, self.ffn.net[2].in_features
         cross = width if self.attn2.add_k_proj is None else 2 * width
         branch = width if self.scale_shift_table.requires_grad else 0  # a trained gate's gradient needs its branch
         sparse = width if hasattr(self, "to_gate_compress") else 0
         # Sparse attention holds twice as much as dense and costs a fraction, so it may give way when memory is short.
         attention = {"attention": width + sparse}
-        return memory.Footprint(
+        return checkpointing.ActivationSizes(
             width=width,
             required={"ffn_out": width + branch} | ({} if sparse else attention),
             optional=(attention if sparse else {})
@@ -64,7 +70,13 @@ class WanBlock(WanTransformerBlock):
         )
 
     def _run(
-        self, once: memory.Once, x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, shared: Pass
+        self,
+        once: checkpointing.SelectiveCheckpoint,
+        x: Tensor,
+        time: Tensor,
+        text: Tensor,
+        image: Tensor | None,
+        shared: Pass,
     ) -> Tensor:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table.float() + time.float()).unbind(2)
 
@@ -82,7 +94,7 @@ class WanBlock(WanTransformerBlock):
         normed = norm_modulate(x, 1 + ffn_scale, ffn_shift, self.norm3.eps)
         return feed_forward(once, self.ffn.net[0].proj, self.ffn.net[2], shared.adapters, x, normed, ffn_gate)
 
-    def _self_attention(self, once: memory.Once, x: Tensor, shared: Pass) -> Tensor:
+    def _self_attention(self, once: checkpointing.SelectiveCheckpoint, x: Tensor, shared: Pass) -> Tensor:
         attn = self.attn1
         layers = [attn.to_q, attn.to_k, attn.to_v]
         if isinstance(shared.attention, Sparse):
@@ -97,7 +109,7 @@ class WanBlock(WanTransformerBlock):
         return shared.sequence.attend(attend, *tensors, length=math.prod(shared.grid)).flatten(2)
 
     def _cross_attention(
-        self, once: memory.Once, x: Tensor, text: Tensor, image: Tensor | None, shared: Pass
+        self, once: checkpointing.SelectiveCheckpoint, x: Tensor, text: Tensor, image: Tensor | None, shared: Pass
     ) -> Tensor:
         attn = self.attn2
         q = self._normed(once("cross_q", lambda x: linear(x, attn.to_q, shared.adapters), x), attn.norm_q)

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from reeltune.common import card
-from reeltune.common.models import encoding, sources
+from reeltune.common.memory import devices
+from reeltune.common.models import encoding
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.common.models.wan.transformer import TEXT_TOKENS
 from reeltune.common.models.wan.vae import Vae, statistics
+from reeltune.common.weights import hub
 
 
 class Encoder:
@@ -32,21 +33,21 @@ class Encoder:
         task = "i2v" if spec.image_channels else "first-frame" if spec.needs_image else "t2v"
         if spec.control:
             task = "control+image" if spec.needs_image else "control"
-        self.text_identity = f"wan-1 {sources.component_identity(spec, 'text_encoder', 'tokenizer')}"
-        self.video_identity = f"wan-1 {task} {sources.component_identity(spec, 'vae', *clip)}"
+        self.text_identity = f"wan-1 {hub.component_identity(spec, 'text_encoder', 'tokenizer')}"
+        self.video_identity = f"wan-1 {task} {hub.component_identity(spec, 'vae', *clip)}"
 
     @contextmanager
     def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
         from transformers import UMT5EncoderModel
 
-        tokenizer = sources.load_tokenizer(self.spec)
+        tokenizer = hub.load_tokenizer(self.spec)
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         # Files store the embedding table once. Some versions of transformers leave its second name unfilled.
-        model = sources.load_whole(UMT5EncoderModel, self.spec, "text_encoder", dtype, ("encoder.embed_tokens.weight",))
+        model = hub.load_whole(UMT5EncoderModel, self.spec, "text_encoder", dtype, ("encoder.embed_tokens.weight",))
         model.encoder.embed_tokens = model.shared
         encoding.check_embeddings(model.shared.weight, self.spec.folder / "text_encoder")
-        card.place_encoder(model, device)
+        devices.place_encoder(model, device)
 
         @torch.no_grad()
         def encode(captions: list[str]) -> list[Tensors]:
@@ -56,7 +57,7 @@ class Encoder:
             lengths = tokens.attention_mask.sum(1).tolist()
             return [{"text": states[:length].clone()} for states, length in zip(hidden, lengths, strict=True)]
 
-        with card.freeing(model):
+        with devices.freeing(model):
             yield encode
 
     @contextmanager
@@ -81,7 +82,7 @@ class Encoder:
                 encoded["image_embeds"] = see(image[0])
             return encoded
 
-        with card.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as see:
+        with devices.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as see:
             yield lambda media: encode(media) | ({"tiled": torch.tensor(True)} if vae.model.use_tiling else {})
 
     def normalise(self, latents: Tensor) -> Tensor:
@@ -117,15 +118,15 @@ class Encoder:
         """CLIP's second-to-last hidden state of one frame, for Wan 2.1 image-to-video."""
         from transformers import CLIPImageProcessor, CLIPVisionModel
 
-        processor = CLIPImageProcessor.from_pretrained(sources.fetch(self.spec, "image_processor"))
-        model = sources.load_whole(CLIPVisionModel, self.spec, "image_encoder", torch.float32).to(device)
+        processor = CLIPImageProcessor.from_pretrained(hub.fetch(self.spec, "image_processor"))
+        model = hub.load_whole(CLIPVisionModel, self.spec, "image_encoder", torch.float32).to(device)
 
         @torch.no_grad()
         def see(frame: Tensor) -> Tensor:
             pixels = processor(images=Image.fromarray(frame.cpu().numpy()), return_tensors="pt").pixel_values
             return model(pixel_values=pixels.to(device), output_hidden_states=True).hidden_states[-2][0]
 
-        with card.freeing(model):
+        with devices.freeing(model):
             yield see
 
 

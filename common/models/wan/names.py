@@ -3,7 +3,7 @@
 from typing import Any
 
 from reeltune.common.errors import UserError
-from reeltune.common.models.names import Naming, Shapes
+from reeltune.common.weights.key_maps import Naming, Shapes
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 

@@ -6,12 +6,12 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from reeltune.common import card
-from reeltune.common.models import sources
+from reeltune.common.memory import devices
 from reeltune.common.models.guidance import guided
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.common.models.wan.vae import Vae
+from reeltune.common.weights import hub
 
 
 class Sampler:
@@ -19,7 +19,7 @@ class Sampler:
         """With two experts, `dit` is the high-noise one."""
         assert (low_noise_dit is None) == (spec.boundary is None), "a sampler needs all of the model's experts"
         self.spec, self.dit, self.low_noise_dit = spec, dit, low_noise_dit
-        self.device = card.in_use()
+        self.device = devices.in_use()
 
     @torch.no_grad()
     def __call__(
@@ -47,7 +47,7 @@ class Sampler:
     def decode(self, latents: Tensor) -> Tensor:
         """One clip's latents as uint8 [frames, height, width, 3]. The VAE is loaded for the call, then freed."""
         vae = Vae(self.spec, self.device)
-        with card.freeing(vae.model):
+        with devices.freeing(vae.model):
             return vae.decode(latents.reshape(latents.shape[-4:]))
 
     def _serving(self, timestep: float) -> tuple[nn.Module, float]:
@@ -57,7 +57,7 @@ class Sampler:
         return self.dit, self.spec.guidance
 
     def _solver(self, steps: int, latent_shape: tuple[int, ...]) -> Any:
-        config = sources.read_json(self.spec.folder / "scheduler" / "scheduler_config.json")
+        config = hub.read_json(self.spec.folder / "scheduler" / "scheduler_config.json")
         shift = self.spec.shift_at(*(size * self.spec.spatial_scale for size in latent_shape[-2:]))
         config["flow_shift" if "flow_shift" in config else "shift"] = shift
         solver = getattr(diffusers, config["_class_name"]).from_config(config)

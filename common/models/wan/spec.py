@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from reeltune import ASSETS
 from reeltune.common import console
 from reeltune.common.errors import UserError
-from reeltune.common.models import sources, weight_files
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.wan import names
+from reeltune.common.weights import hub, weight_files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,20 +68,20 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
     local = _local_transformers(model)
     if len(local) == 2 and base_model is None:
         base_model = _released_base(model, local["transformer"])
-    folder, hub_id, index = pipeline = sources.locate(model, base_model)
+    folder, hub_id, index = pipeline = hub.locate(model, base_model)
     if not (transformers := pipeline.transformers("WanTransformer3DModel")):
         raise UserError(
             f"{base_model or model} is a {index.get('_class_name')}, not a Wan text- or image-to-video model. "
             "Pick another model, or the recipe for its family (recipes/hunyuan_lora.py for HunyuanVideo)."
         )
-    config = sources.read_json(next(iter(transformers.values())) / "config.json")
+    config = hub.read_json(next(iter(transformers.values())) / "config.json")
     if base_model:
         if not local:
             raise UserError(f"--model {model}: no such file. With --base-model, it names a local transformer.")
         transformers, shapes = local, weight_files.open_weights(local["transformer"], names.NAMING).shapes
         config = names.infer_config(shapes, config["attention_head_dim"])
 
-    vae = sources.read_json(folder / "vae" / "config.json")
+    vae = hub.read_json(folder / "vae" / "config.json")
     channels, scale = vae.get("z_dim", 16), vae.get("scale_factor_spatial", 8)
     temporal_scale = vae.get("scale_factor_temporal", 4)
     control = config["in_channels"] == 3 * channels + temporal_scale
@@ -103,7 +103,7 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
                 f"boundary_ratio in {folder / 'model_index.json'} must lie between 0 and 1, not {boundary}."
             )
     settings = _released_settings(both_tasks, image_channels, experts=bool(boundary or index.get("boundary_ratio")))
-    hints = sources.read_hints(folder)
+    hints = hub.read_hints(folder)
     settings = {"large_shift": settings["shift"], "low_noise_guidance": settings["guidance"], **settings, **hints}
     settings["large_shift"] = hints.get("shift", settings["large_shift"])
     settings["low_noise_guidance"] = hints.get("guidance", settings["low_noise_guidance"])
@@ -113,7 +113,7 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
         hub_id=hub_id,
         config=config,
         transformers=transformers,
-        identity=hub_id if hub_id and not base_model else sources.fingerprint(*transformers.values()),
+        identity=hub_id if hub_id and not base_model else hub.fingerprint(*transformers.values()),
         needs_image=start_image or (image_channels and not control),
         image_channels=image_channels,
         control=control,

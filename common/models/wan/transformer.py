@@ -11,16 +11,16 @@ from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
 from reeltune.common.attention import Attention, Dense, Grid
+from reeltune.common.attention.sparse import Sparse, SparseConfig
 from reeltune.common.errors import UserError
 from reeltune.common.models import rope
 from reeltune.common.models.layers import Adapters, linear
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.models.wan import names
-from reeltune.common.models.wan.arrangement import Arrangement
 from reeltune.common.models.wan.block import Pass, WanBlock
+from reeltune.common.models.wan.layout import AttentionLayout
 from reeltune.common.models.wan.spec import WanSpec
-from reeltune.common.sparse import Sparse, SparseConfig
 from reeltune.kernels.norm_modulate import norm_modulate
 
 TEXT_TOKENS = 512
@@ -85,7 +85,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             raise _needs_sparsity()
         super().check_files()
 
-    def units(self) -> list[WanBlock]:
+    def block_list(self) -> list[WanBlock]:
         return list(self.blocks)
 
     def forward(
@@ -94,14 +94,14 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         sigma: Tensor,
         conditioning: Tensors,
         adapters: Adapters | None = None,
-        attention: Attention | Sparse | Arrangement | None = None,
+        attention: Attention | Sparse | AttentionLayout | None = None,
     ) -> Tensor:
         """The fp32 velocity at `sigma`, which is [batch] or, a level for each frame, [batch, frames].
 
         `conditioning` has `text`, and for image-to-video either `condition` (extra input channels, beside CLIP's
         `image_embeds` on Wan 2.1) or `first_frame` (TI2V-5B: a clean latent that takes the place of frame 0).
         Fun-Control has `condition`, and perhaps `reference`: one latent frame, which joins the clip in front.
-        Under an `Arrangement`, `text` is [batch, prompts, tokens, width].
+        Under an `AttentionLayout`, `text` is [batch, prompts, tokens, width].
         """
         adapters = self.adapters if adapters is None else adapters
         sigma = sigma.reshape(len(latents), -1)
@@ -119,7 +119,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             tokens = math.prod(grid)
             time, block_time = self._embed_time(self._local_sigmas(sigma, tokens, x.shape[1]), adapters)
             text, text_runs = conditioning["text"], list[int]()
-            if isinstance(attention, Arrangement):
+            if isinstance(attention, AttentionLayout):
                 prompts, text_runs = attention.text_runs(grid[1] * grid[2], self.sequence)
                 text = torch.stack([text[:, prompt] for prompt in prompts], 1)
                 angles = attention.rope(partial(self.angles, grid, x.device))
@@ -145,16 +145,16 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         """RoPE's table for a grid whose frames are at `times`."""
         return rope.table(grid, (self.rope.t_dim, self.rope.h_dim, self.rope.w_dim), 10000.0, device, times)
 
-    def _kind(self, attention: Attention | Sparse | Arrangement, grid: Grid, device: torch.device) -> Hashable:
+    def _kind(self, attention: Attention | Sparse | AttentionLayout, grid: Grid, device: torch.device) -> Hashable:
         """Equal for attention objects that launch the same kernels. None for one that is not to be replayed."""
         if isinstance(attention, Sparse):  # the sparsities on the way up a ramp never come again
             return attention.kind(grid, device) if attention.sparsity == self._final_sparsity else None
-        if isinstance(attention, Arrangement):
+        if isinstance(attention, AttentionLayout):
             return attention.kind
         return attention if isinstance(attention, Dense) else None
 
     def _run_blocks(
-        self, attention: Attention | Sparse | Arrangement, grid: Grid, text_runs: list[int], adapters: Adapters,
+        self, attention: Attention | Sparse | AttentionLayout, grid: Grid, text_runs: list[int], adapters: Adapters,
         x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, angles: Tensor, text_bias: Tensor | None,
     ) -> Tensor:  # fmt: skip
         dense = self.dense(x.device)
@@ -170,7 +170,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         )
         for index, (block, keep) in enumerate(zip(self.blocks, self.keeps(x.shape[0] * x.shape[1]), strict=True)):
             shared = common(
-                attention=attention.layer(index, dense) if isinstance(attention, Arrangement) else attention
+                attention=attention.layer(index, dense) if isinstance(attention, AttentionLayout) else attention
             )
             x = block(x, time, text, image, shared, keep)
         return x

@@ -8,13 +8,14 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from reeltune.common import console
-from reeltune.common.models import encoding, sources
+from reeltune.common.models import encoding
 from reeltune.common.models.spec import Spec
+from reeltune.common.weights import hub
 
 
 class Vae:
     def __init__(self, spec: Spec, device: torch.device) -> None:
-        self.model = sources.load_whole(AutoencoderKLWan, spec, "vae", torch.float32).to(device)
+        self.model = hub.load_whole(AutoencoderKLWan, spec, "vae", torch.float32).to(device)
         self.device = device
         self.mean, self.std = (values.to(device) for values in statistics(spec))
 
@@ -49,5 +50,5 @@ def _warn_of_tiles(task: str) -> None:
 
 def statistics(spec: Spec) -> tuple[Tensor, Tensor]:
     """Each latent channel's mean and deviation, [channels, 1, 1, 1]."""
-    config = sources.read_json(spec.folder / "vae" / "config.json")
+    config = hub.read_json(spec.folder / "vae" / "config.json")
     return torch.tensor(config["latents_mean"]).view(-1, 1, 1, 1), torch.tensor(config["latents_std"]).view(-1, 1, 1, 1)

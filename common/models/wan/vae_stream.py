@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from torch import Tensor, nn
 
-from reeltune.common.models import sources
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.wan.vae import Vae
+from reeltune.common.weights import hub
 from reeltune.kernels.norm_silu import norm_silu
 
 
 def halo(spec: Spec) -> int:
     """How many latent frames before it a latent frame's pixels reach: 28 in the released VAEs."""
-    config = sources.read_json(spec.folder / "vae" / "config.json")
+    config = hub.read_json(spec.folder / "vae" / "config.json")
     halvings = config.get("temperal_downsample", [False, True, True])
     frames, stride = 2, 1  # each 3x3x3 convolution looks two of its own frames back
     for level in range(len(config.get("dim_mult", [1, 2, 4, 4]))):

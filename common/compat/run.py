@@ -1,0 +1,23 @@
+"""Aliases of one part of the library."""
+
+MODULES: dict[str, str] = {
+    "parallel": "distributed.world",
+    "sequence": "distributed.sequence",
+    "watchdog": "distributed.watchdog",
+    "run.startup": "distributed.startup",
+    "run.backend": "distributed.backend",
+    "run.fsdp": "distributed.fsdp",
+    "run.zero": "distributed.zero",
+    "run.logbook": "run.metrics",
+}
+NAMES: dict[str, dict[str, str]] = {
+    "distributed.backend": {"Piece": "ParameterShard"},
+    "run.metrics": {"Logbook": "MetricsLogger"},
+    "distributed.startup": {"together": "sync_errors"},
+}
+MEMBERS: dict[str, dict[str, str]] = {
+    "distributed.world:World": {"alive": "heartbeat", "unhurried": "no_timeout"},
+    "run.run:Run": {"rehearsing": "probing"},
+    "run.role:Role": {"rehearsing": "probing"},
+}
+KEYWORDS: dict[str, dict[str, str]] = {}

@@ -1,0 +1,40 @@
+"""Range checks for flags, declared on the field: `steps: Annotated[int, Range(at_least=1)] = 1000`."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, get_type_hints
+
+from reeltune.common.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Range:
+    """The finite values that a numeric flag may take. None is always allowed, and a tuple is checked item by item."""
+
+    at_least: float = -math.inf
+    above: float = -math.inf
+    at_most: float = math.inf
+    below: float = math.inf
+
+    def __contains__(self, value: float) -> bool:
+        return self.at_least <= value <= self.at_most and self.above < value < self.below
+
+    def __str__(self) -> str:
+        limits = (f"{name.replace('_', ' ')} {x:g}" for name, x in vars(self).items() if math.isfinite(x))
+        return " and ".join(limits) or "a finite number"
+
+
+def flag(name: str) -> str:
+    """A config field's name as it is typed: `save_every` is `--save-every`."""
+    return "--" + name.replace("_", "-")
+
+
+def check_ranges(cfg: Any) -> None:
+    """Refuse the first field of a config dataclass that lies outside its `Range`."""
+    hints = get_type_hints(type(cfg), include_extras=True)
+    for field in fields(cfg):
+        value = getattr(cfg, field.name)
+        values = value if isinstance(value, tuple) else (value,)
+        for allowed in getattr(hints[field.name], "__metadata__", ()):
+            if isinstance(allowed, Range) and any(x is not None and x not in allowed for x in values):
+                raise UserError(f"{flag(field.name)} is {' '.join(map(str, values))}; it must be {allowed}.")

@@ -1,0 +1,197 @@
+"""Writing trained weights for other programs: a LoRA for diffusers and ComfyUI, or a whole diffusers pipeline."""
+
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor
+
+from reeltune.common import files
+from reeltune.common.models.spec import Spec
+from reeltune.common.weights import hub, lora_files, tensor_files
+from reeltune.common.weights.key_maps import Link, Naming, Shapes, split_name
+from reeltune.common.weights.lora_files import Factors, Lora
+from reeltune.common.weights.weight_files import open_weights
+
+_EXPERT_FOLDERS = {"transformer": "high_noise", "transformer_2": "low_noise"}
+_ADAPTER_KEY = re.compile(r"(?P<layer>.+)\.lora_[AB]\.(?P<adapter>[^.]+)\.weight")
+_SHARD_ELEMENTS = 2**30  # 4 GiB in fp32; one shard is in memory at a time
+_LINK_BYTES = 2**26  # smaller files are copied, so that editing an exported config leaves the original alone
+
+
+def write(
+    model: Any,
+    weights: Mapping[str, Tensor],
+    folder: Path,
+    *,
+    adapter: str | tuple[str, ...] = "default",
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Write `folder/lora/` if `weights` has adapters, else `folder/model/`.
+
+    `model` is a family's transformer, and needs no weights of its own. The updates of
+    several adapters are summed into one file. `metadata` is JSON that readers of the files get back.
+    """
+    metadata, shapes = dict(metadata or {}), lora_files.shapes_of(model)
+    if not any(_ADAPTER_KEY.fullmatch(name) for name in weights):
+        if missing := shapes.keys() - set(weights):
+            raise ValueError(f"a whole model's export needs every weight, but lacks {min(missing)}")
+        write_pipeline(
+            folder / "model", model.spec, model.naming, model.component, shapes, weights.__getitem__, metadata
+        )
+        return
+    lora = _collect(model, weights, (adapter,) if isinstance(adapter, str) else adapter, metadata)
+    with files.atomic(lora_folder(folder, model.spec, model.component)) as draft:
+        draft.mkdir()
+        write_diffusers(draft / lora_files.DIFFUSERS_FILE, lora)
+        write_comfyui(draft / lora_files.COMFYUI_FILE, lora, shapes, model.naming)
+
+
+def lora_folder(folder: Path, spec: Spec, component: str = "transformer") -> Path:
+    """Where `write` puts a transformer's LoRA files. Two experts have the same keys, so each has a folder."""
+    return folder / "lora" / _EXPERT_FOLDERS[component] if len(spec.transformers) > 1 else folder / "lora"
+
+
+def write_diffusers(path: Path, lora: Lora) -> None:
+    assert not lora.deltas, "diffusers' format has no place for deltas"
+    tensors = {lora_files.WHOLE_PREFIX + name: tensor for name, tensor in lora.tensors.items()}
+    for layer, (down, up) in lora.layers.items():
+        tensors[f"transformer.{layer}.lora_A.weight"] = down
+        tensors[f"transformer.{layer}.lora_B.weight"] = up
+    note = {"note": "Stock samplers ignore some of these weights. Sample with reeltune's generate.py."}
+    tensor_files.save(path, tensors, lora.metadata | (note if lora.tensors else {}))
+
+
+def write_comfyui(path: Path, lora: Lora, shapes: Shapes, naming: Naming) -> None:
+    """Original names, with fused layers fused again. ComfyUI has no layer for `lora.tensors`, so they stay out."""
+    tensors = {}
+    for link in dict.fromkeys(naming.from_diffusers(layer) for layer in lora.layers):
+        down, up = _fused(link, lora.layers, shapes)
+        tensors[f"diffusion_model.{link.spellings[0]}.lora_A.weight"] = down
+        tensors[f"diffusion_model.{link.spellings[0]}.lora_B.weight"] = link.reorder(up)
+    for layer, leaf in map(split_name, lora.deltas):
+        link = naming.from_diffusers(layer)
+        parts = [lora.deltas.get(part + leaf, torch.zeros(shapes[part + leaf])) for part in link.parts]
+        ending = "diff_b" if leaf == ".bias" else "diff"
+        tensors[f"diffusion_model.{link.spellings[0]}.{ending}"] = link.reorder(torch.cat(parts))
+    tensor_files.save(path, tensors, lora.metadata | ({"left_out": len(lora.tensors)} if lora.tensors else {}))
+
+
+def write_pipeline(
+    folder: Path,
+    spec: Spec,
+    naming: Naming,
+    component: str,
+    shapes: Shapes,
+    weight: Callable[[str], Tensor],
+    metadata: Mapping[str, Any],
+) -> None:
+    """Make `folder` the pipeline of `spec` with one transformer replaced. If it exists, the rest of it stays."""
+    if (folder / "model_index.json").is_file():
+        with files.atomic(folder / component) as draft:
+            _write_transformer(draft, spec, shapes, weight, metadata)
+        return
+    with files.atomic(folder) as draft:
+        _write_transformer(draft / component, spec, shapes, weight, metadata)
+        for other in spec.transformers.keys() - {component}:
+            source = spec.transformers[other]
+            if source == spec.folder / other:
+                shutil.copytree(hub.fetch(spec, other), draft / other, copy_function=share)
+            else:
+                base = open_weights(source, naming)
+                _write_transformer(draft / other, spec, base.shapes, base.__getitem__, base.metadata)
+        _write_encoders(draft, spec)
+
+
+def share(source: str, target: str, links: Sequence[Callable[[str, str], None]] = (os.link, os.symlink)) -> None:
+    """Give a large file a second name rather than copy it. A hard link lasts, but cannot leave its file system."""
+    source = os.path.realpath(source)
+    for link in links if os.path.getsize(source) >= _LINK_BYTES else ():
+        with suppress(OSError):
+            return link(source, target)
+    shutil.copyfile(source, target)
+
+
+def _collect(model: Any, weights: Mapping[str, Tensor], adapters: tuple[str, ...], metadata: dict[str, Any]) -> Lora:
+    matches = {name: _ADAPTER_KEY.fullmatch(name) for name in weights}
+    if missing := set(adapters) - {match["adapter"] for match in matches.values() if match}:
+        raise ValueError(f"no weights were passed for the adapters {sorted(missing)}")
+    layers = {}
+    for layer in dict.fromkeys(match["layer"] for match in matches.values() if match and match["adapter"] in adapters):
+        scaling = model.get_submodule(layer).scaling
+        present = [adapter for adapter in adapters if f"{layer}.lora_A.{adapter}.weight" in weights]
+        layers[layer] = Factors(
+            torch.cat([weights[f"{layer}.lora_A.{adapter}.weight"].float() for adapter in present]),
+            torch.cat([weights[f"{layer}.lora_B.{a}.weight"].float() * scaling[a] for a in present], dim=1),
+        )
+    whole = {name.replace("base_layer.", ""): weights[name] for name, match in matches.items() if not match}
+    return Lora(layers, whole, metadata=metadata)
+
+
+def _fused(link: Link, layers: Mapping[str, Factors], shapes: Shapes) -> Factors:
+    """One exact LoRA for a fused layer: the downs stacked and the ups block-diagonal, unless they share a down."""
+    first = next(layers[part].down for part in link.parts if part in layers)
+    shared = all(torch.equal(layers[part].down, first) for part in link.parts if part in layers)
+    rank = len(first) if shared else 0
+    ups = [layers[p].up if p in layers else torch.zeros(shapes[f"{p}.weight"][0], rank) for p in link.parts]
+    if shared:
+        return Factors(first, torch.cat(ups))
+    return Factors(torch.cat([layers[part].down for part in link.parts if part in layers]), torch.block_diag(*ups))
+
+
+def _write_transformer(
+    folder: Path, spec: Spec, shapes: Shapes, weight: Callable[[str], Tensor], metadata: Mapping[str, Any]
+) -> None:
+    folder.mkdir(parents=True)
+    _write_json(folder / "config.json", {"_class_name": _transformer_entry(spec)[1], **spec.config})
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=math.prod,
+        filename_pattern="diffusion_pytorch_model{suffix}.safetensors",
+        max_shard_size=_SHARD_ELEMENTS,
+    )
+    size = 0
+    for file, names in split.filename_to_tensors.items():
+        tensors = {name: weight(name) for name in names}
+        tensor_files.save(folder / file, tensors, metadata)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if split.is_sharded:
+        index = {"metadata": {"total_size": size}, "weight_map": split.tensor_to_filename}
+        _write_json(folder / "diffusion_pytorch_model.safetensors.index.json", index)
+
+
+def _write_encoders(folder: Path, spec: Spec) -> None:
+    """Everything of the pipeline but its transformers."""
+    index = _model_index(spec)
+    for name, entry in index.items():
+        if isinstance(entry, list) and entry[0] and name not in _EXPERT_FOLDERS:
+            shutil.copytree(hub.fetch(spec, name), folder / name, copy_function=share)
+    for name in _EXPERT_FOLDERS.keys() & (index.keys() | spec.transformers.keys()):
+        index[name] = _transformer_entry(spec) if name in spec.transformers else [None, None]
+    if (boundary := getattr(spec, "boundary", None)) is not None:  # the encoders' pipeline may have had one expert
+        index["boundary_ratio"] = boundary
+    _write_json(folder / "model_index.json", index)
+    if (spec.folder / hub.HINTS_FILE).is_file():
+        shutil.copyfile(spec.folder / hub.HINTS_FILE, folder / hub.HINTS_FILE)
+
+
+def _model_index(spec: Spec) -> dict[str, Any]:
+    return hub.read_json(spec.folder / "model_index.json")
+
+
+def _transformer_entry(spec: Spec) -> list[str]:
+    """The transformers' library and class, as model_index.json lists them."""
+    index = _model_index(spec)
+    return next(index[name] for name in _EXPERT_FOLDERS if index.get(name) and index[name][0])
+
+
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,163 @@
+"""Finding a pipeline's files, in a folder or on the Hub. Configs come first, and weights only when they are needed."""
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+
+from reeltune.common.errors import UserError
+from reeltune.common.models.spec import Spec
+from reeltune.common.weights.tensor_files import json_object
+
+HINTS_FILE, HINTS_VERSION = "reeltune.json", 1
+_AGAIN = "Copy or download it again; in a Git clone, run `git lfs pull`."
+
+
+class Pipeline(NamedTuple):
+    folder: Path
+    hub_id: str | None
+    model_index: dict[str, Any]
+
+    def transformers(self, class_name: str) -> dict[str, Path]:
+        """The folders of its transformers of that class, by component."""
+        names = ("transformer", "transformer_2")
+        return {name: self.folder / name for name in names if class_name in (self.model_index.get(name) or ())}
+
+
+def locate(model: str, base_model: str | None) -> Pipeline:
+    """The pipeline that has the encoders. Of a Hub model, only configs are fetched."""
+    flag, name = ("--base-model", base_model) if base_model else ("--model", model)
+    path, hub_id = Path(name).expanduser(), None
+    if not base_model and path.is_file():
+        raise UserError(f"--model {name} is only a transformer. Name the pipeline with its encoders as --base-model.")
+    if not path.exists():
+        configs = ["*config.json", "model_index.json", HINTS_FILE]
+        path = from_hub(name, flag, "a diffusers pipeline folder or a Hub id", allow_patterns=configs)
+        hub_id = name.partition("@")[0]
+    if not (path / "model_index.json").is_file():
+        raise UserError(
+            f"{flag} {name} is not a diffusers pipeline folder: it has no model_index.json. Use the model's diffusers "
+            "version, or download its transformer (the folder with high_noise_model/ for Fun-Control) and pass that "
+            "as --model, with a diffusers pipeline as --base-model."
+        )
+    return Pipeline(path.resolve(), hub_id, read_json(path / "model_index.json"))
+
+
+def from_hub(name: str, flag: str, kinds: str, **options: Any) -> Path:
+    """The snapshot of `owner/repository`, or of `owner/repository@revision`. `kinds` says what `flag` takes."""
+    missing = f"{flag} {name}: no such folder or file"
+    if not (match := re.fullmatch(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", name)):
+        raise UserError(f"{missing}. Give {kinds}.")
+    if Path(owner := match["owner"]).is_dir():
+        raise UserError(f"{missing}. Give {kinds}. For a Hub id, start from a folder that has no {owner}/ in it.")
+    try:
+        return Path(snapshot_download(match["id"], revision=match["revision"], **options))
+    except Exception as error:  # its HTTP client, and so the errors, differ by version
+        raise UserError(
+            f"{missing}, and the Hub did not supply it ({_cause(error)}). "
+            "Check the spelling and the connection; for a private or gated one, run `hf auth login`."
+        ) from None
+
+
+def fetch(spec: Spec, component: str) -> Path:
+    """The folder of one part of the pipeline, such as `vae`, downloaded first if the model is on the Hub."""
+    if spec.hub_id:
+        _download(spec.hub_id, spec.folder, component)
+    folder = _folder(spec, component)
+    if component.startswith("tokenizer"):  # without its vocabulary, transformers builds one that knows no word
+        if vocabulary := next((p for p in (folder / "tokenizer.json", folder / "vocab.json") if p.is_file()), None):
+            read_json(vocabulary)
+        elif not any(folder.glob("*.model")):
+            raise UserError(f"{folder} has no vocabulary, such as tokenizer.json. {_AGAIN}")
+    return folder
+
+
+@functools.cache  # the VAE is fetched for every sample, and each call draws progress bars
+def _download(hub_id: str, snapshot: Path, component: str) -> None:
+    try:
+        snapshot_download(hub_id, revision=snapshot.name, allow_patterns=[f"{component}/*"])
+    except Exception as error:
+        raise UserError(f"Downloading {component} of {hub_id} failed ({_cause(error)}). Run again to resume.") from None
+
+
+def _folder(spec: Spec, component: str) -> Path:
+    if not (spec.folder / component).is_dir():
+        raise UserError(
+            f"{spec.hub_id or spec.folder} has no {component} folder, which this transformer needs. "
+            "Use its own pipeline, and copy or download all of it."
+        )
+    return spec.folder / component
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json_object(path.read_bytes(), path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path} ({error.strerror}). {_AGAIN}") from None
+
+
+def read_hints(folder: Path) -> dict[str, Any]:
+    """A pipeline's optional `reeltune.json`: its own sizes, sampling settings and flag `defaults`."""
+    path = folder / HINTS_FILE
+    hints = read_json(path) if path.is_file() else {}
+    if hints.pop("version", HINTS_VERSION) != HINTS_VERSION:
+        raise UserError(f"{path} comes from a newer reeltune. Upgrade reeltune to use this model.")
+    known = {"fps", "height", "width", "frames", "shift", "sample_steps", "guidance", "defaults"}
+    if unknown := sorted(hints.keys() - known):
+        raise UserError(f"{path} has unknown keys {unknown}. It takes {sorted(known)}.")
+    return hints
+
+
+def fingerprint(*paths: Path) -> str:
+    """Names files by their content, wherever they lie. Of a large file, 256 evenly spaced pieces stand for it."""
+    digest, piece, pieces = hashlib.blake2b(digest_size=16), 2**14, 256
+    for path in paths:
+        for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
+            if file.is_file():
+                size = file.stat().st_size
+                digest.update(size.to_bytes(8, "little"))
+                with file.open("rb") as stream:
+                    for offset in range(0, size, max(piece, size // pieces)):
+                        stream.seek(offset)
+                        digest.update(stream.read(piece))
+    return digest.hexdigest()
+
+
+def component_identity(spec: Spec, *components: str) -> str:
+    """Changes when these parts of the pipeline do. It needs no download."""
+    if spec.hub_id:
+        parts = "+".join(_folder(spec, component).name for component in components)  # each has a config by now
+        return f"{spec.hub_id}@{spec.folder.name}/{parts}"
+    return fingerprint(*(fetch(spec, component) for component in components))
+
+
+def load_tokenizer(spec: Spec, component: str = "tokenizer") -> Any:
+    """As its tokenizer.json has it. transformers 5 would rebuild it by the class that the released folders name:
+    as Llama 2's, which drops Llama 3's spaces, and as T5's, which gives unknown characters another id than UMT5's.
+    """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    folder = fetch(spec, component)
+    reader = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
+    return reader.from_pretrained(folder, padding_side="right")
+
+
+def load_whole(cls: Any, spec: Spec, component: str, dtype: torch.dtype, tolerate: tuple[str, ...] = ()) -> Any:
+    """A frozen diffusers or transformers model. Both libraries only warn of a missing weight; here it is an error."""
+    folder = fetch(spec, component)
+    try:
+        model, report = cls.from_pretrained(folder, output_loading_info=True, dtype=dtype)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"Cannot load {folder} ({_cause(error)}). {_AGAIN}") from error
+    if missing := sorted(set(report["missing_keys"]) - set(tolerate)):
+        raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {_AGAIN}")
+    return model.eval().requires_grad_(False)
