@@ -1,4 +1,6 @@
-"""Aliases of one part of the library."""
+"""Earlier names of the distributed code, the run and its checkpoints."""
+
+from typing import Any
 
 MODULES: dict[str, str] = {
     "parallel": "distributed.world",
@@ -13,7 +15,7 @@ MODULES: dict[str, str] = {
 NAMES: dict[str, dict[str, str]] = {
     "distributed.backend": {"Piece": "ParameterShard"},
     "run.metrics": {"Logbook": "MetricsLogger"},
-    "distributed.startup": {"together": "sync_errors"},
+    "distributed.startup": {"together": "compat.run:sync_errors", "sync_errors": "compat.run:sync_errors"},
 }
 MEMBERS: dict[str, dict[str, str]] = {
     "distributed.world:World": {"alive": "heartbeat", "unhurried": "no_timeout"},
@@ -21,3 +23,8 @@ MEMBERS: dict[str, dict[str, str]] = {
     "run.role:Role": {"rehearsing": "probing"},
 }
 KEYWORDS: dict[str, dict[str, str]] = {}
+
+
+def sync_errors(world: Any, phase: str) -> Any:
+    """The function that became `World.sync_errors`."""
+    return world.sync_errors(phase)

@@ -55,21 +55,6 @@ def start(cfg: TrainConfig) -> Setup:
 
 
 @contextmanager
-def sync_errors(world: World, phase: str) -> Iterator[None]:
-    """Work without collectives that may fail on some ranks only. All ranks then go on, or all raise."""
-    failure = None
-    world.heartbeat(phase)
-    try:
-        yield
-    except UserError as error:
-        failure = str(error)
-    except OSError as error:
-        failure = f"{phase.capitalize()} failed: {error}. Mend that, and the same command continues the run."
-    for message in filter(None, world.gather_objects(failure, phase)):
-        raise UserError(message)
-
-
-@contextmanager
 def explaining_lost_contact(world: World) -> Iterator[None]:
     try:
         yield

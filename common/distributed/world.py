@@ -1,6 +1,7 @@
-"""The processes of a run, and how they agree on things."""
+"""The processes of a run: their ranks and groups, and how they share Python objects and errors."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.distributed.watchdog import Watchdog, describe
+from reeltune.common.errors import UserError
 
 T = TypeVar("T")
 
@@ -35,6 +37,7 @@ class World:
 
     @classmethod
     def single(cls, device: torch.device | str) -> "World":
+        """A world of one process, which needs no process group."""
         return cls(torch.device(device))
 
     @classmethod
@@ -51,10 +54,12 @@ class World:
 
     @property
     def dp_rank(self) -> int:
+        """The data-parallel rank: the index of this process's sequence group."""
         return self.rank // self.sequence.size
 
     @property
     def dp_size(self) -> int:
+        """The data-parallel size: the number of sequence groups."""
         return self.size // self.sequence.size
 
     def heartbeat(self, phase: str) -> None:
@@ -66,6 +71,7 @@ class World:
         return self.watchdog.during(phase, "no_timeout")
 
     def barrier(self, phase: str) -> None:
+        """Wait for all ranks, and check that all are in `phase`."""
         self.gather_objects(None, phase)
 
     def gather_objects(self, obj: T, phase: str) -> list[T]:
@@ -79,3 +85,30 @@ class World:
         if len(set(phases)) > 1:
             raise RanksDisagree(f"the processes took different branches: {describe(dict(enumerate(phases)))}")
         return list(objects)
+
+    @contextmanager
+    def sync_errors(self, phase: str) -> Iterator[None]:
+        """Run a block that may fail on some ranks only. Afterwards all ranks go on, or all raise the same error.
+
+        The block must have no collectives. A `UserError` keeps its class, and an `OSError` becomes a `UserError`.
+        """
+        failure = None
+        self.heartbeat(phase)
+        try:
+            yield
+        except UserError as error:
+            failure = error
+        except OSError as error:
+            action = phase[0].upper() + phase[1:]
+            failure = UserError(f"{action} failed: {error}. Fix that, and the same command continues the run.")
+        for shared in self.gather_objects(failure, phase):
+            if shared is not None:
+                raise shared
+
+    def on_first_rank(self, phase: str, work: Callable[[], T]) -> T:
+        """Call `work` on rank 0 only. Every rank gets its result, which must be picklable, or raises its error."""
+        result: Any = None
+        with self.sync_errors(phase):
+            if self.rank == 0:
+                result = work()
+        return self.gather_objects(result, phase)[0]

@@ -18,7 +18,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from reeltune.common import console, files
-from reeltune.common.distributed.startup import sync_errors
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.run import exports, tensors
@@ -125,7 +124,7 @@ def save(
     path, phase = folder / "checkpoints" / step_name(step), f"saving step {step}"
     with _draft(path, world, phase) as draft:
         written = _write_state(draft, _pieces(state.roles), state.kept, world, phase)
-        with sync_errors(world, phase):
+        with world.sync_errors(phase):
             if world.rank == 0:
                 exports.write(draft, _reader(draft, written), state.roles, world, metadata)
                 about = {role.name: {"updates": role.updates, "shapes": role.shapes} for role in state.roles}
@@ -139,7 +138,7 @@ def save_weights(folder: Path, step: int, roles: Sequence[Role], world: World, m
     path, phase = folder / "exports" / step_name(step), f"exporting step {step}"
     with _draft(path, world, phase) as draft:
         written = _write_state(draft, _pieces(roles, exported_only=True), {}, world, phase)
-        with sync_errors(world, phase):
+        with world.sync_errors(phase):
             if world.rank == 0:
                 exports.write(draft, _reader(draft, written), roles, world, metadata)
                 shutil.rmtree(draft / "state")
@@ -156,7 +155,7 @@ def _draft(path: Path, world: World, phase: str) -> Iterator[Path]:
     draft = path.with_name(f".draft-{path.name}")
     try:
         yield draft
-        with sync_errors(world, phase):
+        with world.sync_errors(phase):
             if world.rank == 0:
                 with files.atomic(path) as final:
                     draft.rename(final)
@@ -168,7 +167,7 @@ def _draft(path: Path, world: World, phase: str) -> Iterator[Path]:
 def _write_state(
     draft: Path, pieces: Iterator[tuple[str, Tensor]], kept: Mapping[str, Kept], world: World, phase: str
 ) -> tensors.Files:
-    with sync_errors(world, phase):
+    with world.sync_errors(phase):
         mine = tensors.write(draft / "state", f"rank{world.rank:04}", pieces, world, phase)
         for name, holder in kept.items():
             mine |= tensors.write(draft / "state", _kept_stem(name, world), holder.state().items(), world, phase)

@@ -12,7 +12,6 @@ import yaml
 
 import reeltune
 from reeltune.common import console, files
-from reeltune.common.distributed.startup import sync_errors
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
@@ -80,7 +79,7 @@ class RunFolder:
     @contextmanager
     def on_first_rank(self, phase: str) -> Iterator[bool]:
         """Whether this rank does the work. The others wait for it, and share its failure."""
-        with sync_errors(self._world, phase), self._world.no_timeout(phase):
+        with self._world.sync_errors(phase), self._world.no_timeout(phase):
             yield self._world.rank == 0
 
     def _check_unused(self, about: Mapping[str, Any]) -> None:
