@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from reeltune.common.data.config import DataConfig
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range
 from reeltune.common.models.spec import Spec
 
 SCENE_CUT_PREFIX = "The scene transitions. "
@@ -33,7 +34,7 @@ def video_frames(latent_frames: int, spec: Spec) -> int:
 
 @dataclass(frozen=True)
 class ShotConfig(DataConfig):
-    block_frames: int = 3
+    block_frames: Annotated[int, Range(at_least=1)] = 3
     """Latent frames in a block, the unit that is generated at once."""
     independent_first_frame: bool = False
     """The first latent frame is a block of its own."""
@@ -41,13 +42,13 @@ class ShotConfig(DataConfig):
     """Image-to-video: each clip's first frame is given."""
     scene_cut_prefix: str = SCENE_CUT_PREFIX
     """Goes before the prompt of the first block of each shot but the first."""
-    max_blocks_per_shot: int = 0
+    max_blocks_per_shot: Annotated[int, Range(at_least=0)] = 0
     """After this many blocks of one shot, skip a second of it and call that a cut; 0 never does."""
-    min_blocks: int = 1
+    min_blocks: Annotated[int, Range(at_least=1)] = 1
     """Samples with fewer blocks are rejected. Those short of --frames are padded, and the padding has no loss."""
     encode_on_the_fly: bool = False
     """Cache no latents: draw a new start at each visit, and let each process of --sp-size encode its own stretch."""
-    sample_frames: int | None = None
+    sample_frames: Annotated[int | None, Range(at_least=1)] = None
     """The length of sample videos, rounded up to whole blocks. Default: twice --frames."""
 
     @property
@@ -61,10 +62,6 @@ class ShotConfig(DataConfig):
     def check(self, spec: Spec) -> None:
         folder = self.prompts is not None and Path(self.prompts).is_dir()
         DataConfig.check(replace(self, prompts=None) if folder else self, spec)
-        least = {"block_frames": 1, "max_blocks_per_shot": 0, "min_blocks": 1, "sample_frames": 1}
-        for name, bound in least.items():
-            if (value := getattr(self, name)) is not None and value < bound:
-                raise UserError(f"--{name.replace('_', '-')} is {value}; it must be {bound} or more.")
         frames, sizes = self.clip_size(spec)[0], self.sizes(spec)
         if frames != video_frames(sum(sizes), spec):
             near = [str(video_frames(sum(some), spec)) for some in (sizes[:-1], sizes) if some]

@@ -3,10 +3,12 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from reeltune import ASSETS
 from reeltune.common.data.rows import MAX_PIXELS
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range, check_ranges
 from reeltune.common.models.spec import Spec
 
 
@@ -42,13 +44,13 @@ class DataConfig:
     """Clip length in frames, at the model's frame rate. Default: the model's."""
     buckets: bool = False
     """Keep each clip's aspect ratio within height x width pixels, and cut long clips into several windows."""
-    batch_size: int = 1
+    batch_size: Annotated[int, Range(at_least=1)] = 1
     """Clips in one forward pass of one process."""
-    grad_accum: int = 1
+    grad_accum: Annotated[int, Range(at_least=1)] = 1
     """Forward passes in one step."""
     seed: int = 0
     """Decides the order of the clips, the noise and the initial weights."""
-    caption_dropout: float = 0.0
+    caption_dropout: Annotated[float, Range(at_least=0, at_most=1)] = 0.0
     """The share of samples trained with an empty caption."""
     cache: Path | None = None
     """Where encoded clips and captions are kept. Default: $REELTUNE_CACHE, or ~/.cache/reeltune."""
@@ -56,7 +58,7 @@ class DataConfig:
     """The run folder. The same command again resumes it."""
     dry_run: bool = False
     """Report on the data and the plan, and load no weights."""
-    sample_every: int = 250
+    sample_every: Annotated[int, Range(at_least=0)] = 250
     """Steps between sample videos; 0 makes none."""
 
     def sources(self) -> list[tuple[str, int]]:
@@ -81,17 +83,13 @@ class DataConfig:
 
     def check(self, spec: Spec) -> None:
         """Refuse what can be seen to be wrong without opening the data."""
+        check_ranges(self)
         check_size(spec, *self.clip_size(spec))
         for source in [name for name, _ in self.sources()] + [self.val_data] * bool(self.val_data):
             if os.path.realpath(os.path.expanduser(str(source))) == os.path.realpath(self.output):
                 raise UserError(
                     f"--output {self.output} is a data folder: its samples would become data. Pick another."
                 )
-        for flag, value in (("--batch-size", self.batch_size), ("--grad-accum", self.grad_accum)):
-            if value < 1:
-                raise UserError(f"{flag} must be at least 1, not {value}.")
-        if not 0 <= self.caption_dropout <= 1:
-            raise UserError(f"--caption-dropout is a share from 0 to 1, not {self.caption_dropout}.")
         if not (0 <= self.holdout < 1 or (self.holdout >= 1 and float(self.holdout).is_integer())):
             raise UserError(f"--holdout is a whole number of clips or a share below 1, not {self.holdout}.")
         if self.holdout and self.val_data:

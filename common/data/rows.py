@@ -166,6 +166,12 @@ class MediaInfo(NamedTuple):
     """A `video.Info`, or the shape of latents."""
 
 
+class CsvCell(str):
+    """A cell of a CSV file. The format has no types, so the text may stand for a number or a list of numbers."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True)
 class Row:
     name: str
@@ -184,6 +190,10 @@ class Row:
     """Shared by the shots of one scene, whose rows are consecutive and in order."""
     blocks: int | None = None
     """How long a shot is to last, where the source says."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """The cells of the extra columns that the recipe asked for, unchecked. A column that the row lacks has no key."""
+    origin: str = ""
+    """Where `extra` was read, for messages: `metadata.csv, row 3`."""
 
     def caption(self, draw: float) -> str:
         return self.captions[int(draw * len(self.captions))]
