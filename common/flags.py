@@ -9,19 +9,22 @@ from reeltune.common.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class Range:
-    """The finite values that a numeric flag may take. None is always allowed, and a tuple is checked item by item."""
+    """The values that a numeric flag may take. None is always allowed, and a tuple is checked item by item."""
 
     at_least: float = -math.inf
     above: float = -math.inf
     at_most: float = math.inf
     below: float = math.inf
+    allow_inf: bool = False
 
     def __contains__(self, value: float) -> bool:
+        if value == math.inf:
+            return self.allow_inf
         return self.at_least <= value <= self.at_most and self.above < value < self.below
 
     def __str__(self) -> str:
-        limits = (f"{name.replace('_', ' ')} {x:g}" for name, x in vars(self).items() if math.isfinite(x))
-        return " and ".join(limits) or "a finite number"
+        limits = {"at least": self.at_least, "above": self.above, "at most": self.at_most, "below": self.below}
+        return " and ".join(f"{words} {x:g}" for words, x in limits.items() if math.isfinite(x)) or "a finite number"
 
 
 def flag(name: str) -> str:

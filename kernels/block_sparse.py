@@ -42,7 +42,7 @@ OTHERS = {"forward": Tuning(64, 3), "backward_queries": Tuning(32, 3), "backward
 
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether `attention` and the kernels in `block_sparse_tiles` can run. If not, their twins serve."""
+    """Whether `attention` and the kernels in `block_sparse_tiles` can run. If not, their references serve."""
     return HAS_TRITON and device.type == "cuda" and dtype in (torch.bfloat16, torch.float16) and head_size in HEAD_SIZES
 
 

@@ -2,18 +2,28 @@
 
 import importlib.util
 import os
-from typing import TYPE_CHECKING
-from unittest.mock import MagicMock
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+
+class _NoTriton:
+    """Stands in for Triton where it is not installed, so that decorators such as `triton.jit` still evaluate."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if TYPE_CHECKING or HAS_TRITON:
     import triton
     import triton.language as tl
-else:  # macOS and Windows: kernel files take both names from here, so they still import, and only the twins run
-    triton = tl = MagicMock()
+else:  # macOS and Windows: kernel files take both names from here, so they still import, and only the references run
+    triton = tl = _NoTriton()
 
 __all__ = ["tl", "triton"]
 
@@ -24,7 +34,7 @@ SUMMED_ROWS = 32
 
 
 def uses_triton(x: Tensor) -> bool:
-    """Triton serves GPUs, and its interpreter serves tests. Everything else takes the plain PyTorch twins."""
+    """Triton serves GPUs, and its interpreter serves tests. Everything else takes the plain PyTorch references."""
     return HAS_TRITON and (x.is_cuda or INTERPRETED)
 
 
@@ -49,7 +59,7 @@ def by_group(parameter: Tensor) -> Tensor:
 
 
 def per_token(parameter: Tensor, x: Tensor) -> Tensor:
-    """The twins' reading of the same shapes: the parameter in at least fp32, ready to broadcast over x."""
+    """For the references: a parameter of one of those shapes in at least fp32, ready to broadcast over x."""
     if parameter.ndim == 3 and parameter.shape[1] > 1:
         parameter = parameter.repeat_interleave(x.shape[1] // parameter.shape[1], 1)
     return parameter.to(torch.promote_types(x.dtype, torch.float32))

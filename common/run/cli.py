@@ -1,29 +1,36 @@
-"""The command line: flags and --config in; a short message, never a traceback, for a user's mistake."""
+"""The command line: parsing flags and --config, grouping --help, and showing a user's mistake without a traceback."""
 
 import difflib
 import errno
+import inspect
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import field, fields, is_dataclass, make_dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar, get_type_hints
 
 import torch
 import torch.distributed as dist
 import tyro
 import yaml
+from tyro.conf import OmitArgPrefixes, Suppress
 
 from reeltune.common import console
+from reeltune.common.data import DataConfig
 from reeltune.common.distributed.world import RanksDisagree
 from reeltune.common.errors import UserError, out_of_memory
+from reeltune.common.flags import flag
 from reeltune.common.memory import devices
-from reeltune.common.run import usage
-from reeltune.common.run.config import TrainConfig, flag
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.run.config import TrainConfig
 
 Config = TypeVar("Config")
+
+_HELP_GROUPS = {ModelConfig: "model", DataConfig: "data", TrainConfig: "training"}
+_NO_HINT = tyro.conf.arg(help_behavior_hint="")  # where the default is None, the flag's own text says what that means
 
 
 def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
@@ -47,9 +54,9 @@ def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
 
 
 def parse(config_class: type[Config], args: Sequence[str]) -> Config:
-    """Flags override the file named by --config, which overrides the dataclass's defaults."""
+    """Build a config from command-line words. Flags override the file named by --config, then the defaults."""
     if issubclass(config_class, TrainConfig) and {"-h", "--help"} & set(args):
-        usage.show(config_class)
+        _show_help(config_class)
     names = _flag_names(config_class)
     words = [word[2:].partition("=")[0].replace("-", "_") for word in args if word.startswith("--")]
     given = {word if word in names else word.removeprefix("no_") for word in words}
@@ -65,27 +72,27 @@ def parse(config_class: type[Config], args: Sequence[str]) -> Config:
         if stop.code and from_file:
             console.warn(f"the keys of {path} count as flags, so the mistake may be there")
         if stop.code:
-            _let_first_process_speak()
+            _wait_for_first_process()
         raise
-    values = {name: _at_home(getattr(cfg, name)) for name in names}
+    values = {name: _expand_user(getattr(cfg, name)) for name in names}
     return replace(cfg, **values, **({"given": frozenset(given)} if hasattr(cfg, "given") else {}))
 
 
-def _at_home(value: Any) -> Any:
-    """No shell expands the ~ of a path in a YAML file, or after `--flag=`."""
+def _expand_user(value: Any) -> Any:
+    """Expand a path's ~, which no shell does in a YAML file or after `--flag=`."""
     if isinstance(value, tuple):
-        return tuple(map(_at_home, value))
+        return tuple(map(_expand_user, value))
     return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
 
 def _flag_names(config_class: Any) -> set[str]:
-    return {field.name for field in fields(config_class)} - {"given"}
+    return {entry.name for entry in fields(config_class)} - {"given"}
 
 
 def _config_path(args: Sequence[str]) -> Path | None:
     words = [part for word in args for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     paths = [value for word, value in pairwise(words) if word == "--config"]
-    return _at_home(Path(paths[-1])) if paths else None
+    return _expand_user(Path(paths[-1])) if paths else None
 
 
 def _read_config(path: Path, names: set[str]) -> dict[str, Any]:
@@ -114,22 +121,51 @@ def _as_arguments(name: str, value: Any) -> list[str]:
     """A YAML entry as command-line words, so that one parser checks both."""
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]
-    return [flag(name), *_flat(value)] if isinstance(value, list) else [f"{flag(name)}={value}"]
+    return [flag(name), *_flatten(value)] if isinstance(value, list) else [f"{flag(name)}={value}"]
 
 
-def _flat(values: list[Any]) -> Iterator[str]:
+def _flatten(values: list[Any]) -> Iterator[str]:
     for value in values:
-        yield from _flat(value) if isinstance(value, list) else [str(value)]
+        yield from _flatten(value) if isinstance(value, list) else [str(value)]
+
+
+def _show_help(config_class: type) -> None:
+    """Print a training recipe's flags in groups, one for each config class that declares some, and exit."""
+    classes = [cls for cls in config_class.__mro__ if is_dataclass(cls)]
+    owners = {name: cls for cls in reversed(classes) for name in inspect.get_annotations(cls)}
+    groups: dict[str, type] = {}
+    for cls in dict.fromkeys([*_HELP_GROUPS, *classes]):
+        title = _HELP_GROUPS.get(cls) or cls.__name__.removesuffix("Config").lower() or "recipe"
+        groups[f"more_{title}" if title in groups else title] = _only_own_flags(cls, owners)
+    tyro.cli(
+        make_dataclass("Flags", groups.items()),
+        args=["--help"],
+        description=config_class.__doc__,
+        config=(OmitArgPrefixes,),
+        console_outputs=console.is_first_process(),
+    )
+
+
+def _only_own_flags(cls: Any, owners: dict[str, Any]) -> type:
+    """A subclass of `cls` that hides the flags which another class declared."""
+    types = get_type_hints(cls, include_extras=True)
+    changed: list[Any] = []
+    for entry in fields(cls):
+        if owners[entry.name] is not cls:
+            changed.append((entry.name, Suppress[object], field(default=None, kw_only=True)))
+        elif entry.default is None:
+            changed.append((entry.name, Annotated[types[entry.name], _NO_HINT], field(default=None)))
+    return make_dataclass(cls.__name__, changed, bases=(cls,), frozen=True, namespace={"__doc__": " "})
 
 
 def _fail(message: str) -> NoReturn:
-    _let_first_process_speak()
+    _wait_for_first_process()
     where = "" if console.is_first_process() else f" on rank {os.environ['RANK']}"
     print(f"error{where}: {console.plain(message)}", file=sys.stderr, flush=True)
     sys.exit(1)
 
 
-def _let_first_process_speak() -> None:
-    """Most mistakes hit all ranks, and the launcher ends them all when one exits: so the message appears once."""
+def _wait_for_first_process() -> None:
+    """Let rank 0 print its error and exit first. The launcher then ends the others, so a shared error appears once."""
     if not console.is_first_process():
         time.sleep(5)

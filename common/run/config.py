@@ -4,54 +4,56 @@ import math
 import os
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tyro.conf import Suppress
 
 from reeltune.common.data import DataConfig
 from reeltune.common.errors import UserError
-from reeltune.common.flags import flag
+from reeltune.common.flags import Range, flag
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 
 
 @dataclass(frozen=True)
 class TrainConfig(ModelConfig, DataConfig):
+    """The flags of a training run. A recipe subclasses it to add its own."""
+
     config: Path | None = None
     """A YAML file of flags, such as a run's config.yaml. Flags on the command line override it."""
-    steps: int = 1000
+    steps: Annotated[int, Range(at_least=0)] = 1000
     """Optimizer updates. A larger number continues a finished run."""
-    lr: float = 1e-4
+    lr: Annotated[float, Range(above=0)] = 1e-4
     """The learning rate."""
     lr_schedule: Literal["constant", "cosine"] = "constant"
     """What the learning rate does after the warm-up."""
-    warmup_steps: int = 0
+    warmup_steps: Annotated[int, Range(at_least=0)] = 0
     """Steps over which the learning rate rises from zero."""
-    min_lr_ratio: float = 0.0
+    min_lr_ratio: Annotated[float, Range(at_least=0, at_most=1)] = 0.0
     """The share of --lr that the cosine falls toward."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: Annotated[tuple[float, float], Range(at_least=0, below=1)] = (0.9, 0.999)
     """AdamW's decay rates."""
-    eps: float = 1e-8
+    eps: Annotated[float, Range(above=0)] = 1e-8
     """AdamW's epsilon."""
-    weight_decay: float = 0.01
+    weight_decay: Annotated[float, Range(at_least=0)] = 0.01
     """AdamW's weight decay."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: Annotated[float, Range(at_least=0, allow_inf=True)] = 1.0
     """Clip the gradient to this norm; 0 does not clip."""
-    ema_decay: float = 0.0
+    ema_decay: Annotated[float, Range(at_least=0, below=1)] = 0.0
     """Above 0, evaluation, samples and exports use a moving average of the weights with this decay per update."""
-    ema_start: int = 0
+    ema_start: Annotated[int, Range(at_least=0)] = 0
     """Up to this step the moving average equals the live weights."""
-    eval_every: int = 250
-    """Steps between losses at fixed noise levels; 0 measures none."""
-    save_every: int = 250
+    eval_every: Annotated[int, Range(at_least=0)] = 250
+    """Steps between evaluations of the loss at fixed noise levels; 0 turns them off."""
+    save_every: Annotated[int, Range(at_least=0)] = 250
     """Steps between checkpoints. The last step is always saved."""
-    keep_checkpoints: int = 3
+    keep_checkpoints: Annotated[int, Range(at_least=0)] = 3
     """How many of the newest checkpoints stay; 0 keeps all."""
-    sp_size: int = 1
+    sp_size: Annotated[int, Range(at_least=1)] = 1
     """Split each clip's tokens over this many processes."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the forward and backward pass; auto is bf16 on a GPU and fp32 on a CPU. Trained weights are always fp32."""
-    timeout: float = 600.0
+    """What the passes compute in; auto is bf16 on a GPU and fp32 on a CPU. Trained weights are always fp32."""
+    timeout: Annotated[float, Range(above=0)] = 600.0
     """With several processes: end the run after this many seconds without progress."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
@@ -62,7 +64,7 @@ class TrainConfig(ModelConfig, DataConfig):
     """Flags that make it another run: a resume may not change them."""
 
     def for_model(self, spec: Spec, section: str | None = None) -> Self:
-        """Fill in what the user left open from the model, and check the result.
+        """Fill in the flags that the user did not set from the model's own defaults, and check all flags.
 
         The model folder's suggestions are flat; those under the key `section` take precedence, and those under `demo`
         apply to the bundled clips only.
@@ -71,12 +73,12 @@ class TrainConfig(ModelConfig, DataConfig):
         suggested |= spec.defaults.get(section or "", {})
         if not self.data and not self.val_data:
             suggested |= spec.defaults.get("demo", {})
-        open_flags = {f.name for f in fields(self) if f.name not in self.given and getattr(self, f.name) == f.default}
-        open_flags |= {name for name in ("height", "width", "frames") if getattr(self, name) is None}
+        unset = {f.name for f in fields(self) if f.name not in self.given and getattr(self, f.name) == f.default}
+        unset |= {name for name in ("height", "width", "frames") if getattr(self, name) is None}
         changes: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in suggested.items()
-            if name in open_flags
+            if name in unset
         }
         cfg = replace(self, **changes)
         cfg.check(spec)
@@ -121,7 +123,7 @@ class TrainConfig(ModelConfig, DataConfig):
 
 
 def _absolute(value: Any) -> Any:
-    """A name that may be a local path or a Hub id."""
+    """Make a local path absolute, and leave a Hub id as it is."""
     if isinstance(value, list):
         return [_absolute(item) for item in value]
     return os.path.abspath(value) if isinstance(value, str) and os.path.exists(value) else value

@@ -1,13 +1,13 @@
-"""One run at a time in a folder, which every rank must see."""
+"""The lock that keeps two runs out of one folder."""
 
-import errno
-import fcntl
 import os
 import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import filelock
 
 from reeltune.common import console
 from reeltune.common.distributed.startup import sync_errors
@@ -17,35 +17,31 @@ from reeltune.common.errors import UserError
 
 @contextmanager
 def locked(folder: Path, world: World) -> Iterator[None]:
-    """Hold the folder until the block ends or the process dies, and check that every rank sees it."""
-    path, token, descriptor = folder / ".lock", uuid.uuid4().hex, None
-    try:
+    """Hold the folder until the block ends or the process dies, and check that every rank sees the same folder.
+
+    Rank 0 takes the lock, and writes its process id and a random token to a file that the other ranks look for.
+    """
+    owner, token = folder / ".owner.lock", uuid.uuid4().hex
+    with ExitStack() as stack:
         with sync_errors(world, f"opening --output {folder}"):
             if world.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                _lock(descriptor, folder)
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n{token}".encode())
-                os.fsync(descriptor)
+                try:
+                    stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+                except filelock.Timeout:
+                    name = owner.read_text().partition("\n")[0] if owner.is_file() else "just starting"
+                    raise UserError(
+                        f"Another run ({name}) is using {folder}. Stop it, or pick another --output."
+                    ) from None
+                except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+                    console.warn(f"{folder} cannot be locked ({error}): take care that no other run uses it")
+                owner.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{token}")
+                stack.callback(owner.unlink, missing_ok=True)
         token = world.gather_objects(token, "opening the run folder")[0]
         with sync_errors(world, "opening the run folder"):
-            if world.rank > 0 and not (path.is_file() and token in path.read_text()):
+            if not (owner.is_file() and token in owner.read_text()):
                 raise UserError(
                     f"Rank {world.rank} on {socket.gethostname()} sees another {folder} than rank 0. "
                     "Put --output on a file system that all machines share."
                 )
         yield
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-def _lock(descriptor: int, folder: Path) -> None:
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by forked workers
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            holder = os.read(descriptor, 200).decode(errors="replace").partition("\n")[0]
-            raise UserError(f"Another run ({holder}) is using {folder}. Stop it, or pick another --output.") from None
-        console.warn(f"{folder} cannot be locked ({error.strerror}): take care that no other run uses it")

@@ -1,4 +1,4 @@
-"""Where a run's numbers go: metrics.jsonl, the terminal and any tracker. Rank 0 keeps it."""
+"""Logging a run's metrics, on rank 0: to metrics.jsonl, the terminal and Weights & Biases."""
 
 import json
 import math
@@ -7,32 +7,68 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 import psutil
 import torch
 from tqdm import tqdm
 
 from reeltune.common import console, files
+from reeltune.common.errors import UserError
 from reeltune.common.memory.devices import GIB
 from reeltune.common.run.config import TrainConfig
-from reeltune.common.run.tracker import Tracker
 
 _QUIET_SECONDS = 30  # between progress lines where there is no terminal for a bar
 
 
+class Tracker:
+    """A Weights & Biases run. A resume passes the same `run_id`, and so continues the same curves."""
+
+    def __init__(self, cfg: TrainConfig, run_id: str) -> None:
+        import wandb  # takes a second or two, which only its users should pay
+
+        self._video, folder = wandb.Video, Path(cfg.output)
+        try:
+            self._run = wandb.init(project=cfg.wandb, id=run_id, resume="allow", name=folder.resolve().name, dir=folder)
+        except wandb.Error as error:
+            raise UserError(
+                f"--wandb {cfg.wandb} cannot start: {str(error).rstrip('.')}. It takes a project's name (a team goes "
+                "in WANDB_ENTITY), and needs `wandb login` or WANDB_MODE=offline."
+            ) from None
+        self._run.config.update(cfg.settings(), allow_val_change=True)
+        self._next_step = self._run.step
+        if self._next_step:
+            console.say(f"Weights & Biases keeps what it has up to step {self._next_step - 1}.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._run.finish(exit_code=int(error is not None))
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if step >= self._next_step:  # it would drop each step that is redone after a crash, with a warning
+            self._run.log(dict(values), step=step)
+
+    def videos(self, step: int, name: str, captions: Mapping[Path, str]) -> None:
+        self.log(step, {name: [self._video(str(path), caption, format="mp4") for path, caption in captions.items()]})
+
+
 class MetricsLogger:
+    """Writes one line a step to metrics.jsonl, and shows progress in the terminal."""
+
     def __init__(self, cfg: TrainConfig, resumed_step: int, tracker: Tracker | None) -> None:
         self._folder, self._tracker, self._steps = Path(cfg.output), tracker, cfg.steps
         path = self._folder / "metrics.jsonl"
-        self._line_start = self._size = _cut_after(path, resumed_step)
+        self._line_start = self._size = _truncate_after(path, resumed_step)
         self._file = path.open("r+b")
         self._record: dict[str, Any] = {}
         self._bar = tqdm(total=cfg.steps, initial=resumed_step, unit="step", disable=None, dynamic_ncols=True)
-        self._last_said, self._notable = -math.inf, {1, cfg.steps}
+        self._last_printed, self._notable = -math.inf, {1, cfg.steps}
 
     def log(self, step: int, values: Mapping[str, float], notable: bool) -> None:
-        """Add to the step's one line. The terminal always shows that of a `notable` step."""
+        """Add values to the step's line. The terminal always shows the line of a `notable` step."""
         values = {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
         if notable:
             self._notable.add(step)
@@ -54,20 +90,20 @@ class MetricsLogger:
             self._tracker.log(step, values)
 
     def show(self, step: int) -> None:
-        """Tell the terminal that `step` is done."""
+        """Advance the progress bar to `step`, or print a progress line now and then where there is no terminal."""
         shown = {k: v for k, v in self._record.items() if k not in ("step", "lr") and self._record["step"] == step}
         text = ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
         if not self._bar.disable:
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
-        overdue = self._bar.disable and time.monotonic() - self._last_said > _QUIET_SECONDS
+        overdue = self._bar.disable and time.monotonic() - self._last_printed > _QUIET_SECONDS
         if text and (step in self._notable or overdue):
             with tqdm.external_write_mode(sys.stdout):
                 console.say(f"step {step}/{self._steps}: {text}")
-            self._last_said = time.monotonic()
+            self._last_printed = time.monotonic()
 
     def sync(self) -> None:
-        """Before a checkpoint: its steps will never be logged again."""
+        """Flush to disk. Call it before a checkpoint, whose steps will never be logged again."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -76,14 +112,14 @@ class MetricsLogger:
 
 
 def peak_gib(device: torch.device) -> float:
-    """The most that this process has reserved of a GPU; on a CPU, its resident memory."""
+    """The peak GPU memory that this process has reserved, in GiB; on a CPU, its resident memory."""
     if device.type == "cuda":  # as max_memory_reserved, without flattening and sorting every statistic at every step
         return torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["peak"] / GIB
     return psutil.Process().memory_info().rss / GIB
 
 
-def _cut_after(path: Path, step: int) -> int:
-    """Drop the lines of steps that will run again, and a torn last one. Returns the file's new size."""
+def _truncate_after(path: Path, step: int) -> int:
+    """Drop the lines of steps that will run again, and a half-written last one. Returns the file's new size."""
     size = 0
     with path.open("a+b") as file:
         file.seek(0)

@@ -1,4 +1,4 @@
-"""Sample videos during training. The sequence groups share the prompts out."""
+"""Sample videos during training. The prompts are divided among the data-parallel groups."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +21,8 @@ Measure = Callable[[Tensor], Mapping[str, float]]
 
 
 class Sampler(Protocol):
+    """What `Run.sample` needs: a call that denoises a prompt to latents, and `decode` to turn those into frames."""
+
     def __call__(
         self, conditioning: Any, negative: Any, latent_shape: Any, generator: torch.Generator, steps: int | None = None
     ) -> Tensor: ...
@@ -28,7 +30,9 @@ class Sampler(Protocol):
     def decode(self, latents: Tensor) -> Tensor: ...
 
 
-class Sample(NamedTuple):
+class WrittenSample(NamedTuple):
+    """A sample's file, its prompt and what was measured on it."""
+
     path: Path
     caption: str
     measures: dict[str, float]
@@ -44,7 +48,9 @@ def _rounds(prompts: Sequence[data.Prompt], groups: int) -> Iterator[list[int]]:
 
 
 @dataclass(frozen=True)
-class Job:
+class SampleWriter:
+    """Makes one step's samples and writes them to `folder`, as videos or, with `latents`, as tensors."""
+
     folder: Path
     sampler: Sampler
     seed: int
@@ -53,10 +59,10 @@ class Job:
     suffix: str
     latents: bool
 
-    def run(self, prompts: Sequence[data.Prompt], world: World, signals: Signals) -> list[Sample]:
+    def run(self, prompts: Sequence[data.Prompt], world: World, signals: Signals) -> list[WrittenSample]:
         """Sample until the prompts run out or the run is told to stop. Returns all ranks' samples, on every rank."""
         phase = f"sampling {self.folder.name}"
-        made: list[Sample] = []
+        made: list[WrittenSample] = []
         for indices in _rounds(prompts, world.dp_size):
             if signals.received(phase):
                 break
@@ -64,11 +70,14 @@ class Job:
             made += filter(None, world.gather_objects(mine, phase))
         return sorted(made)
 
-    def means(self, made: list[Sample]) -> dict[str, float]:
+    def means(self, made: list[WrittenSample]) -> dict[str, float]:
+        """Each measure's mean over the samples."""
         names = made[0].measures if made else ()
         return {name + self.suffix: fmean(sample.measures[name] for sample in made) for name in names}
 
-    def _make(self, prompts: Sequence[data.Prompt], indices: list[int], world: World, phase: str) -> Sample | None:
+    def _make(
+        self, prompts: Sequence[data.Prompt], indices: list[int], world: World, phase: str
+    ) -> WrittenSample | None:
         world.heartbeat(phase)
         index = indices[min(world.dp_rank, len(indices) - 1)]  # a group with no prompt of its own repeats the last
         prompt, made = prompts[index], None
@@ -80,7 +89,7 @@ class Job:
                 with files.atomic(path.with_suffix(".txt")) as draft:
                     draft.write_text(prompt.caption, encoding="utf-8")
                 with world.no_timeout(f"decoding {self.folder.name}"):
-                    made = Sample(path, prompt.caption, self._write(path, sample))
+                    made = WrittenSample(path, prompt.caption, self._write(path, sample))
         return made
 
     def _write(self, path: Path, sample: Tensor) -> dict[str, float]:
@@ -93,10 +102,10 @@ class Job:
         return dict(self.measure(frames)) if self.measure else {}
 
 
-def rehearse(sampler: Sampler, prompts: Sequence[data.Prompt], world: World) -> dict[str, float]:
-    """One solver step and the decoding of the largest prompt, for the memory that they take."""
+def probe_memory(sampler: Sampler, prompts: Sequence[data.Prompt], world: World) -> dict[str, float]:
+    """Run one solver step and the decoder on the largest prompt, to find out now whether samples fit in memory."""
     for prompt in sorted(prompts, key=lambda prompt: math.prod(prompt.latent_shape))[-1:]:
         latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(0), steps=1)
-        with world.no_timeout("rehearsing a sample"):
+        with world.no_timeout("probing a sample's memory"):
             sampler.decode(latents)
     return {}

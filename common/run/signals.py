@@ -10,14 +10,16 @@ from reeltune.common.distributed.world import World
 
 
 class Signals:
+    """Holds back stop signals, so that the run can save a checkpoint first."""
+
     def __init__(self, world: World) -> None:
         self._world, self._number = world, 0
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Only note the signals that arrive in here."""
+        """Within the block, a stop signal is recorded instead of ending the process."""
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        before = {number: signal.signal(number, self._record) for number in numbers}
         try:
             yield
         finally:
@@ -25,11 +27,11 @@ class Signals:
                 signal.signal(number, handler)
 
     def received(self, phase: str) -> signal.Signals | None:
-        """What any rank has noted. All ranks ask together, and get the same answer."""
+        """The stop signal that any rank has recorded, if any. A collective: all ranks get the same answer."""
         number = max(self._world.gather_objects(self._number, phase))
         return signal.Signals(number) if number else None
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _record(self, number: int, frame: FrameType | None) -> None:
         if number == self._number == signal.SIGINT:  # a second Ctrl-C does not wait; launchers repeat SIGTERM
             raise KeyboardInterrupt
         self._number = number

@@ -1,5 +1,5 @@
 # LongLive 2.0's NVFP4 settings: all weights of TI2V-5B, on 64-second multi-shot clips. The FP4 matmuls are emulated,
-# so this has NVFP4's numerics but not its speed; see docs/precision.md. At sp_size 4 a card needs about 78 GiB.
+# so this has NVFP4's numerics but not its speed; see docs/memory.md. At sp_size 4 a GPU needs about 78 GiB.
 #   accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 8 recipes/causal_forcing.py \
 #       --config recipes/configs/causal_longlive_5b_nvfp4.yaml --sp-size 8 --data scenes/
 model: Wan-AI/Wan2.2-TI2V-5B-Diffusers

@@ -1,4 +1,4 @@
-# A four-step LoRA for each expert of Wan 2.2 text-to-video, on one 80 GB card. The idle expert waits in host memory.
+# A four-step LoRA for each expert of Wan 2.2 text-to-video, on one 80 GB GPU. The idle expert waits in host memory.
 #   accelerate launch recipes/dmd_distill.py --config recipes/configs/dmd_wan22_t2v_a14b.yaml --data clips/
 model: Wan-AI/Wan2.2-T2V-A14B-Diffusers
 frames: 61

@@ -1,4 +1,4 @@
-# A three-step LoRA of Wan 2.1 14B on one 80 GB card. --data takes clips, or a text file of prompts.
+# A three-step LoRA of Wan 2.1 14B on one 80 GB GPU. --data takes clips, or a text file of prompts.
 #   accelerate launch recipes/dmd_distill.py --config recipes/configs/dmd_wan_14b.yaml --data clips/
 model: Wan-AI/Wan2.1-T2V-14B-Diffusers
 frames: 61

@@ -1,4 +1,4 @@
-# A LoRA for each expert of Wan 2.2 Fun-Control, on one 80 GB card. docs/wan22.md says how to download it.
+# A LoRA for each expert of Wan 2.2 Fun-Control, on one 80 GB GPU. docs/models.md says how to download it.
 #   accelerate launch recipes/wan22_moe_low_high_noise.py --config recipes/configs/wan22_fun_control.yaml \
 #       --model fun-control --data clips.csv
 frames: 81

@@ -1,4 +1,4 @@
-# A sparse-attention LoRA for the low-noise expert of Wan 2.2 Fun-Control. docs/wan22.md says how to download it.
+# A sparse-attention LoRA for the low-noise expert of Wan 2.2 Fun-Control. docs/models.md says how to download it.
 #   accelerate launch recipes/wan22_moe_low_high_noise.py --config recipes/configs/wan22_fun_control_sparse.yaml \
 #       --model fun-control --data clips.csv
 experts: low

@@ -14,7 +14,7 @@ from tests.docs import launcher
 from tests.docs.launcher import ROOT
 
 CONFIGS = sorted((ROOT / "recipes" / "configs").iterdir())
-CARD_GIB = 75  # what an 80 GB card leaves
+GPU_GIB = 75  # what an 80 GB GPU leaves
 
 
 def command(config):
@@ -72,7 +72,7 @@ def test_a_config_fits_its_model_and_its_launch(config, workplace, monkeypatch, 
 
     plans, choose = [], planner.choose
     monkeypatch.setattr(planner, "choose", lambda *args, **more: plans.append(choose(*args, **more)) or plans[-1])
-    start.run("--dry-run", "--sp-size", 1, "--precision", "bf16", "--memory-gb", CARD_GIB)
+    start.run("--dry-run", "--sp-size", 1, "--precision", "bf16", "--memory-gb", GPU_GIB)
     said = capsys.readouterr()
     print(said.out, said.err)
 
@@ -86,7 +86,7 @@ def test_a_config_fits_its_model_and_its_launch(config, workplace, monkeypatch, 
     assert "Dry run" in said.out
     assert "Data: 48 kept" not in said.out, "its command names no --data, so it would train on the demo clips"
     if start.processes == 1:
-        assert plans[0].device_bytes <= CARD_GIB * devices.GIB and "warning" not in said.err.lower()
+        assert plans[0].device_bytes <= GPU_GIB * devices.GIB and "warning" not in said.err.lower()
 
 
 @pytest.mark.parametrize("name", architectures.TRANSFORMERS)

@@ -1,4 +1,4 @@
-"""The row-wise kernels against their twins in float64. Without a GPU, `test_rows.py` runs this in the interpreter."""
+"""The row-wise kernels against their float64 references. Without a GPU, `test_rows.py` interprets them."""
 
 import pytest
 import torch
@@ -27,10 +27,10 @@ def normal(*shape, dtype=torch.float32, grad=True, scale=1.0):
     return (scale * (torch.randn(shape) + 0.5)).to(DEVICE, dtype).requires_grad_(grad)
 
 
-def check(kernel, twin, tensors, *rest):
+def check(kernel, reference, tensors, *rest):
     assert launch.uses_triton(tensors[0])
     exact = [None if x is None else x.detach().double().requires_grad_(x.requires_grad) for x in tensors]
-    found, expected = kernel(*tensors, *rest), twin(*exact, *rest)
+    found, expected = kernel(*tensors, *rest), reference(*exact, *rest)
     upstream = torch.randn_like(found.transpose(0, 1).contiguous()).transpose(0, 1)  # need not be contiguous
     found.backward(upstream)
     expected.backward(upstream.double())

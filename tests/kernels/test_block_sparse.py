@@ -72,11 +72,11 @@ def test_kernels_compile_and_fit_each_card(head_size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", ["this card's", "older cards'"])
+@pytest.mark.parametrize("settings", ["this GPU's", "older GPUs'"])
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("name", CASES)
 def test_bf16(name, head_size, settings, monkeypatch):
-    if settings == "older cards'":
+    if settings == "older GPUs'":
         monkeypatch.setattr(block_sparse, "HOPPER", block_sparse.OTHERS)
     check(block_sparse.attention, CASES[name], head_size, torch.bfloat16, "cuda")
 
