@@ -21,11 +21,11 @@ HEAD_SIZES = (32, 64, 128)
 @dataclass(frozen=True)
 class Tuning:
     step: int
-    """Rows walked at a time."""
+    """Rows that the inner loop loads at a time."""
     stages: int
-    """Depth of the pipeline."""
+    """Triton's `num_stages`: the depth of the software pipeline."""
     tma: bool = False
-    """Whether whole tiles come through Hopper's copy engine."""
+    """Whether whole tiles are loaded by Hopper's Tensor Memory Accelerator."""
 
     def options(self) -> dict[str, int]:
         return {"STEP": self.step, "num_stages": self.stages, "num_warps": 4}
@@ -36,9 +36,9 @@ HOPPER = {
     "backward_queries": Tuning(64, 3, tma=True),
     "backward_keys": Tuning(64, 2, tma=True),
 }
-"""Each is the deepest pipeline with which two programs fit on a multiprocessor."""
+"""Settings for Hopper: each has the deepest pipeline with which two programs fit on a multiprocessor."""
 OTHERS = {"forward": Tuning(64, 3), "backward_queries": Tuning(32, 3), "backward_keys": Tuning(32, 3)}
-"""Within the 99 KiB of shared memory that sm_86 and sm_89 give a program."""
+"""Settings for other GPUs, within the 99 KiB of shared memory that sm_86 and sm_89 give a program."""
 
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -62,7 +62,7 @@ def attention_reference(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tiles: 
 
 
 class _Attention(torch.autograd.Function):
-    """The copies in tile order and the walks take a few percent of the time, so they are made again, not saved."""
+    """Autograd for the kernels. Tile-ordered copies and index lists are cheap, so the backward pass remakes them."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tiles: Tiles) -> Tensor:
@@ -105,7 +105,7 @@ def _tunings(device: torch.device) -> dict[str, Tuning]:
 
 
 def _paired(chosen: Tensor) -> Tensor:
-    """[batch, heads, query tiles, key tiles], 1 where chosen."""
+    """The block mask [batch, heads, query tiles, key tiles], 1 where chosen."""
     paired = chosen.new_zeros(*chosen.shape[:3], chosen.shape[2], dtype=torch.int8)
     return paired.scatter_(3, chosen.long(), 1)
 
@@ -122,7 +122,7 @@ def _walks(paired: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor, int]:
 
 
 def _walked(a: Tensor, b: Tensor, tuning: Tuning) -> tuple[Any, ...]:
-    """Two tensors in tile order, then their descriptors for the copy engine."""
+    """Two tensors in tile order, then their TMA descriptors."""
     from triton.tools.tensor_descriptor import TensorDescriptor  # not at the top: Triton may be absent
 
     block = [tuning.step, a.shape[-1]]

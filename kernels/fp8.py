@@ -1,4 +1,4 @@
-"""What surrounds an fp8 matmul: rounding its input row by row, and turning its weights for the backward pass."""
+"""An fp8 matmul, the row-wise quantisation of its input, and the transpose of its weights for the backward pass."""
 
 from collections.abc import Sequence
 

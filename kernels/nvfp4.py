@@ -56,7 +56,7 @@ def round_weight_reference(weight: Tensor, scale: Tensor) -> Tensor:
 
 
 def round_rows_reference(x: Tensor, scale: Tensor, seed: int | None = None) -> Tensor:
-    """Its random numbers are not the kernel's."""
+    """`round_rows` in plain PyTorch. Stochastic rounding draws other random numbers than the kernel does."""
     blocks = x.float().reshape(-1, BLOCK) / scale
     largest = blocks.abs().amax(1, keepdim=True)
     six, four = _block_scale(largest, 6), _block_scale(largest, 4)
@@ -76,7 +76,7 @@ def unpack_reference(packed: Tensor, tiles: Tensor, dtype: torch.dtype) -> Tenso
 
 
 def _tensor_scale(x: Tensor, largest_block_scale: float) -> Tensor:
-    """NaN and infinity pass into the scale, and so into the layer's whole result: a fault is never rounded away."""
+    """The per-tensor scale. NaN and infinity pass into it, so that rounding never hides them."""
     return torch.linalg.vector_norm(x, torch.inf).float().clamp(min=1e-30).view(1) / (6 * largest_block_scale)
 
 

@@ -1,4 +1,4 @@
-"""The end of a quantised linear layer in one pass over its output: both scales, the LoRA update and the bias."""
+"""The epilogue of a quantised linear layer, in one pass over its output: both scales, the LoRA update and the bias."""
 
 import torch
 from torch import Tensor
