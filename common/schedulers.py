@@ -1,11 +1,14 @@
-"""Flow matching (Esser et al., "Scaling Rectified Flow Transformers for High-Resolution Image Synthesis").
+"""Flow matching (Esser et al., "Scaling Rectified Flow Transformers for High-Resolution Image Synthesis"): noise
+levels, the three denoising loops, and classifier-free guidance.
 
-Sigma runs from 0, a clean clip, to 1, pure noise. It is always fp32, always already shifted, and computed
-directly: nothing looks it up in a table.
+The noise level sigma runs from 0, a clean clip, to 1, pure noise. It is always fp32 and already shifted. A diffusers
+timestep is 1000 * sigma.
 """
 
 import math
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +16,14 @@ from torch import Tensor
 Density = Literal["uniform", "logit-normal"]
 Level = TypeVar("Level", float, Tensor)
 
+Velocity = Callable[[Tensor, Tensor], Tensor]
+"""A model with its conditioning bound: (noisy latents, sigma [batch]) to the velocity."""
+Predictor = Callable[[Tensor, float], Tensor]
+"""What a denoising loop calls at each step: (noisy latents, one sigma for the whole batch) to a prediction."""
+
 
 def shift(u: Level, amount: float) -> Level:
-    """Move noise levels toward 1 when `amount` is above 1. `1 / amount` undoes it."""
+    """The timestep shift: move noise levels toward 1 when `amount` is above 1. `1 / amount` undoes it."""
     return amount * u / (1 + (amount - 1) * u)
 
 
@@ -42,13 +50,80 @@ def bell_weight(sigma: Tensor, amount: float) -> Tensor:
 
 
 def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-    """The point at `sigma` on the line from `clean` to `noise`."""
+    """The noisy latents at `sigma`, on the straight line from `clean` to `noise`."""
     return torch.lerp(clean, noise, _per_frame(sigma))
 
 
 def predict_clean(noisy: Tensor, velocity: Tensor, sigma: Tensor) -> Tensor:
-    """Follow `velocity` from `noisy` back to sigma 0."""
+    """The clean latents (x0) that a predicted velocity implies."""
     return noisy - _per_frame(sigma) * velocity
+
+
+def batch_sigma(latents: Tensor, sigma: float) -> Tensor:
+    """One noise level as the [batch] tensor that a model takes."""
+    return latents.new_full((len(latents),), sigma)
+
+
+def solver_loop(velocity: Predictor, latents: Tensor, solver: Any) -> Tensor:
+    """Denoise with a diffusers scheduler, such as UniPC, whose timesteps are set."""
+    for timestep in solver.timesteps:
+        latents = solver.step(velocity(latents, timestep.item() / 1000), timestep, latents).prev_sample
+    return latents
+
+
+def euler_loop(velocity: Predictor, latents: Tensor, sigmas: Iterable[float]) -> Tensor:
+    """Denoise with Euler steps. `latents` are at the first of `sigmas`, and the result is at the last."""
+    for sigma, next_sigma in pairwise(sigmas):
+        latents = latents + (next_sigma - sigma) * velocity(latents, sigma)
+    return latents
+
+
+def few_step_loop(denoise: Predictor, sigmas: Sequence[float], noises: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """A distilled student's loop: predict the clean latents, then add fresh noise up to the next of `sigmas`.
+
+    It takes one of `noises` for each step. Returns the last step's input and its prediction. Only that step has
+    gradients.
+    """
+    noise = iter(noises)
+    noisy = next(noise)
+    with torch.no_grad():
+        for sigma, next_sigma in pairwise(sigmas):
+            noisy = torch.lerp(denoise(noisy, sigma), next(noise), next_sigma)
+    return noisy, denoise(noisy, sigmas[-1])
+
+
+def classifier_free_guidance(
+    conditional: Callable[..., Tensor], unconditional: Callable[..., Tensor], scale: float
+) -> Callable[..., Tensor]:
+    """Combine two predictors that take the same arguments (Ho and Salimans, "Classifier-Free Diffusion Guidance").
+
+    As in diffusers, a scale of 1 or less is no guidance, and `unconditional` is then never called.
+    """
+
+    def predict(*arguments: object) -> Tensor:
+        prediction = conditional(*arguments)
+        return prediction if scale <= 1 else torch.lerp(unconditional(*arguments), prediction, scale)
+
+    return predict
+
+
+def guided(
+    network: Callable[..., Tensor], conditioning: Mapping[str, Tensor], negative: Mapping[str, Tensor], scale: float
+) -> Velocity:
+    """A model of (latents, sigma, conditioning) under classifier-free guidance.
+
+    In the unconditional pass, the tensors of `negative`, a batch of one, replace those of the same names in
+    `conditioning`. The others, such as a start image, stay.
+    """
+    unconditional = dict(conditioning)
+    for name in conditioning.keys() & negative.keys():
+        value = negative[name].to(conditioning[name].device)
+        unconditional[name] = value.expand(len(conditioning[name]), *value.shape[1:])
+    return classifier_free_guidance(
+        lambda latents, sigma: network(latents, sigma, conditioning),
+        lambda latents, sigma: network(latents, sigma, unconditional),
+        scale,
+    )
 
 
 def _per_frame(sigma: Tensor) -> Tensor:

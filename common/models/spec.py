@@ -1,4 +1,4 @@
-"""What the rest of the project may know about a model without knowing its family or loading its weights."""
+"""The interfaces that all model families share: a model's description (`Spec`), its encoder and its sampler."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -9,22 +9,28 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from reeltune.common.models.user_code import Source
+
 Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """A model's files, latent geometry and sampling defaults, read from its configs without loading weights."""
+
     family: str
-    """`wan` or `hunyuan`."""
+    """`wan`, `hunyuan`, or the name of a family outside the package."""
+    source: Source | None = None
+    """Where an outside family is defined. A run records it for generate.py."""
     folder: Path
-    """The local diffusers pipeline folder. A Hub model's weights may not be in it yet: see `sources.fetch`."""
+    """The local diffusers pipeline folder. A Hub model's weights may not be in it yet: see `hub.fetch`."""
     hub_id: str | None
     config: Mapping[str, Any]
     """The transformer's diffusers config."""
     transformers: Mapping[str, Path]
     """Where each transformer's weights are (a folder or one file), by diffusers component name."""
     identity: str
-    """Equal for the same model wherever it is stored; a resume under another identity is refused."""
+    """Equal for the same model wherever it is stored. A run refuses to resume with another identity."""
     needs_image: bool
     """Whether a sample needs a start image."""
     latent_channels: int
@@ -39,41 +45,59 @@ class Spec:
     width: int
     frames: int
     shift: float
+    """The timestep shift for sampling."""
     sample_steps: int
     guidance: float
     defaults: Mapping[str, Any]
     """Flag defaults that the model folder suggests, from its optional `reeltune.json`."""
 
     stream_decoder_bytes: ClassVar[int] = 0
-    """What decoding a causal stream takes on a GPU, for each pixel of a frame. It cannot work in tiles."""
+    """GPU memory that the streaming VAE decoder takes for each pixel of a frame."""
 
     def is_on_hub(self, component: str) -> bool:
         """Whether opening that transformer's weights may start a download."""
         return bool(self.hub_id) and self.transformers[component] == self.folder / component
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+        """The [channels, frames, height, width] of a clip's latents."""
         scale = self.spatial_scale
         return self.latent_channels, (frames - 1) // self.temporal_scale + 1, height // scale, width // scale
 
+    def component_at(self, sigma: float) -> str:
+        """The name of the transformer that serves a noise level."""
+        return next(iter(self.transformers))
+
+    def lora_subfolder(self, component: str) -> str:
+        """The folder under `lora/` for a transformer's files. A model with one transformer needs none."""
+        return component if len(self.transformers) > 1 else ""
+
+    def index_entries(self) -> dict[str, Any]:
+        """Entries to set in the model_index.json of an exported pipeline."""
+        return {}
+
 
 class Encoder(Protocol):
-    """A family's VAE and text encoders. Making one loads nothing; each `with` block loads, then frees, one of them."""
+    """A family's VAE and text encoders. Making one loads nothing; each `with` block loads a model, then frees it."""
 
     @property
     def spec(self) -> Spec: ...
 
     text_identity: str
     video_identity: str
-    """Change whenever the same input would encode differently."""
+    """Cache keys: they change whenever the same input would be encoded differently."""
     required_media: tuple[str, ...]
     optional_media: tuple[str, ...]
     """Columns beside `video` that the model takes, such as `control_video` and `reference_image`."""
 
     def text(self, device: torch.device) -> AbstractContextManager[Callable[[list[str]], list[Tensors]]]:
-        """Captions to `text` [real tokens, width], without padding, and any fixed-size extras such as `pooled`."""
+        """Load the text encoder, as a function from captions to each one's tensors.
+
+        A tensor named `text` is [tokens, width] without padding: a batch pads it and adds `text_lengths`. Tensors
+        with other names must have the same shape for every caption.
+        """
 
     def video(self, device: torch.device) -> AbstractContextManager[Callable[[Tensors], Tensors]]:
-        """Media by column, each uint8 [frames, height, width, 3], to tensors on `device`.
+        """Load the VAE, as a function from media by column, each uint8 [frames, height, width, 3], to tensors.
 
         With `video`, the result has `latents` (normalised fp32 [channels, frames, height, width]) and the model's
         conditioning. For a sample, pass `image` (one frame) and `frames` (a scalar) instead of `video`, or
@@ -81,4 +105,25 @@ class Encoder(Protocol):
         """
 
     def normalise(self, latents: Tensor) -> Tensor:
-        """The VAE's raw posterior mean [channels, frames, height, width] as `video` would have returned it."""
+        """Normalise the VAE's raw posterior mean [channels, frames, height, width], as `video` does."""
+
+
+class Sampler(Protocol):
+    """A family's denoising loop and VAE decoder."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def __call__(
+        self,
+        conditioning: Tensors,
+        negative: Tensors,
+        latent_shape: tuple[int, ...],
+        generator: torch.Generator,
+        steps: int | None = None,
+        guidance: float | None = None,
+    ) -> Tensor:
+        """Sample latents [batch, *latent_shape]. `steps` and `guidance` default to the model's."""
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Decode one clip's latents to uint8 [frames, height, width, 3] on the CPU."""

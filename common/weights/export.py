@@ -8,23 +8,34 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from reeltune.common import files
-from reeltune.common.models.spec import Spec
 from reeltune.common.weights import hub, lora_files, tensor_files
-from reeltune.common.weights.key_maps import Link, Naming, Shapes, split_name
 from reeltune.common.weights.lora_files import Factors, Lora
-from reeltune.common.weights.weight_files import open_weights
+from reeltune.common.weights.weight_files import KeyMap, KeyMapEntry, Shapes, open_weights, split_name
 
-_EXPERT_FOLDERS = {"transformer": "high_noise", "transformer_2": "low_noise"}
 _ADAPTER_KEY = re.compile(r"(?P<layer>.+)\.lora_[AB]\.(?P<adapter>[^.]+)\.weight")
 _SHARD_ELEMENTS = 2**30  # 4 GiB in fp32; one shard is in memory at a time
 _LINK_BYTES = 2**26  # smaller files are copied, so that editing an exported config leaves the original alone
+
+
+class Spec(hub.Located, Protocol):
+    """What an export needs from a model's `models.spec.Spec`."""
+
+    @property
+    def config(self) -> Mapping[str, Any]: ...
+
+    @property
+    def transformers(self) -> Mapping[str, Path]: ...
+
+    def lora_subfolder(self, component: str) -> str: ...
+
+    def index_entries(self) -> dict[str, Any]: ...
 
 
 def write(
@@ -56,13 +67,14 @@ def write(
 
 
 def lora_folder(folder: Path, spec: Spec, component: str = "transformer") -> Path:
-    """Where `write` puts a transformer's LoRA files. Two experts have the same keys, so each has a folder."""
-    return folder / "lora" / _EXPERT_FOLDERS[component] if len(spec.transformers) > 1 else folder / "lora"
+    """The folder in which `write` puts a transformer's LoRA files."""
+    return folder / "lora" / spec.lora_subfolder(component)
 
 
 def write_diffusers(path: Path, lora: Lora) -> None:
+    """Write a LoRA for diffusers' `load_lora_weights`."""
     assert not lora.deltas, "diffusers' format has no place for deltas"
-    tensors = {lora_files.WHOLE_PREFIX + name: tensor for name, tensor in lora.tensors.items()}
+    tensors = {lora_files.FULL_TENSOR_PREFIX + name: tensor for name, tensor in lora.tensors.items()}
     for layer, (down, up) in lora.layers.items():
         tensors[f"transformer.{layer}.lora_A.weight"] = down
         tensors[f"transformer.{layer}.lora_B.weight"] = up
@@ -70,15 +82,15 @@ def write_diffusers(path: Path, lora: Lora) -> None:
     tensor_files.save(path, tensors, lora.metadata | (note if lora.tensors else {}))
 
 
-def write_comfyui(path: Path, lora: Lora, shapes: Shapes, naming: Naming) -> None:
-    """Original names, with fused layers fused again. ComfyUI has no layer for `lora.tensors`, so they stay out."""
+def write_comfyui(path: Path, lora: Lora, shapes: Shapes, key_map: KeyMap) -> None:
+    """Write a LoRA for ComfyUI, under the original layer names. `lora.tensors` have no layer there and stay out."""
     tensors = {}
-    for link in dict.fromkeys(naming.from_diffusers(layer) for layer in lora.layers):
+    for link in dict.fromkeys(key_map.from_diffusers(layer) for layer in lora.layers):
         down, up = _fused(link, lora.layers, shapes)
         tensors[f"diffusion_model.{link.spellings[0]}.lora_A.weight"] = down
         tensors[f"diffusion_model.{link.spellings[0]}.lora_B.weight"] = link.reorder(up)
     for layer, leaf in map(split_name, lora.deltas):
-        link = naming.from_diffusers(layer)
+        link = key_map.from_diffusers(layer)
         parts = [lora.deltas.get(part + leaf, torch.zeros(shapes[part + leaf])) for part in link.parts]
         ending = "diff_b" if leaf == ".bias" else "diff"
         tensors[f"diffusion_model.{link.spellings[0]}.{ending}"] = link.reorder(torch.cat(parts))
@@ -88,13 +100,13 @@ def write_comfyui(path: Path, lora: Lora, shapes: Shapes, naming: Naming) -> Non
 def write_pipeline(
     folder: Path,
     spec: Spec,
-    naming: Naming,
+    key_map: KeyMap,
     component: str,
     shapes: Shapes,
     weight: Callable[[str], Tensor],
     metadata: Mapping[str, Any],
 ) -> None:
-    """Make `folder` the pipeline of `spec` with one transformer replaced. If it exists, the rest of it stays."""
+    """Write the pipeline of `spec` with one transformer replaced. In an existing pipeline, only that is written."""
     if (folder / "model_index.json").is_file():
         with files.atomic(folder / component) as draft:
             _write_transformer(draft, spec, shapes, weight, metadata)
@@ -106,13 +118,13 @@ def write_pipeline(
             if source == spec.folder / other:
                 shutil.copytree(hub.fetch(spec, other), draft / other, copy_function=share)
             else:
-                base = open_weights(source, naming)
+                base = open_weights(source, key_map)
                 _write_transformer(draft / other, spec, base.shapes, base.__getitem__, base.metadata)
         _write_encoders(draft, spec)
 
 
 def share(source: str, target: str, links: Sequence[Callable[[str, str], None]] = (os.link, os.symlink)) -> None:
-    """Give a large file a second name rather than copy it. A hard link lasts, but cannot leave its file system."""
+    """Link a large file instead of copying it: by a hard link if the file system allows, or else a symbolic one."""
     source = os.path.realpath(source)
     for link in links if os.path.getsize(source) >= _LINK_BYTES else ():
         with suppress(OSError):
@@ -121,6 +133,7 @@ def share(source: str, target: str, links: Sequence[Callable[[str, str], None]] 
 
 
 def _collect(model: Any, weights: Mapping[str, Tensor], adapters: tuple[str, ...], metadata: dict[str, Any]) -> Lora:
+    """Join the trained adapters into one LoRA, by stacking their ranks."""
     matches = {name: _ADAPTER_KEY.fullmatch(name) for name in weights}
     if missing := set(adapters) - {match["adapter"] for match in matches.values() if match}:
         raise ValueError(f"no weights were passed for the adapters {sorted(missing)}")
@@ -132,11 +145,11 @@ def _collect(model: Any, weights: Mapping[str, Tensor], adapters: tuple[str, ...
             torch.cat([weights[f"{layer}.lora_A.{adapter}.weight"].float() for adapter in present]),
             torch.cat([weights[f"{layer}.lora_B.{a}.weight"].float() * scaling[a] for a in present], dim=1),
         )
-    whole = {name.replace("base_layer.", ""): weights[name] for name, match in matches.items() if not match}
-    return Lora(layers, whole, metadata=metadata)
+    full = {name.replace("base_layer.", ""): weights[name] for name, match in matches.items() if not match}
+    return Lora(layers, full, metadata=metadata)
 
 
-def _fused(link: Link, layers: Mapping[str, Factors], shapes: Shapes) -> Factors:
+def _fused(link: KeyMapEntry, layers: Mapping[str, Factors], shapes: Shapes) -> Factors:
     """One exact LoRA for a fused layer: the downs stacked and the ups block-diagonal, unless they share a down."""
     first = next(layers[part].down for part in link.parts if part in layers)
     shared = all(torch.equal(layers[part].down, first) for part in link.parts if part in layers)
@@ -169,16 +182,14 @@ def _write_transformer(
 
 
 def _write_encoders(folder: Path, spec: Spec) -> None:
-    """Everything of the pipeline but its transformers."""
+    """Write everything of the pipeline but its transformers."""
     index = _model_index(spec)
     for name, entry in index.items():
-        if isinstance(entry, list) and entry[0] and name not in _EXPERT_FOLDERS:
+        if isinstance(entry, list) and entry[0] and name not in hub.TRANSFORMERS:
             shutil.copytree(hub.fetch(spec, name), folder / name, copy_function=share)
-    for name in _EXPERT_FOLDERS.keys() & (index.keys() | spec.transformers.keys()):
+    for name in set(hub.TRANSFORMERS) & (index.keys() | spec.transformers.keys()):
         index[name] = _transformer_entry(spec) if name in spec.transformers else [None, None]
-    if (boundary := getattr(spec, "boundary", None)) is not None:  # the encoders' pipeline may have had one expert
-        index["boundary_ratio"] = boundary
-    _write_json(folder / "model_index.json", index)
+    _write_json(folder / "model_index.json", index | spec.index_entries())
     if (spec.folder / hub.HINTS_FILE).is_file():
         shutil.copyfile(spec.folder / hub.HINTS_FILE, folder / hub.HINTS_FILE)
 
@@ -190,7 +201,7 @@ def _model_index(spec: Spec) -> dict[str, Any]:
 def _transformer_entry(spec: Spec) -> list[str]:
     """The transformers' library and class, as model_index.json lists them."""
     index = _model_index(spec)
-    return next(index[name] for name in _EXPERT_FOLDERS if index.get(name) and index[name][0])
+    return next(index[name] for name in hub.TRANSFORMERS if index.get(name) and index[name][0])
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:

@@ -1,40 +1,56 @@
-"""Finding a pipeline's files, in a folder or on the Hub. Configs come first, and weights only when they are needed."""
+"""Finding and loading a diffusers pipeline's components, from a folder or the Hugging Face Hub.
+
+Of a Hub model, the configs are downloaded first, and each component's weights only when they are needed.
+"""
 
 import functools
 import hashlib
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 
 from reeltune.common.errors import UserError
-from reeltune.common.models.spec import Spec
 from reeltune.common.weights.tensor_files import json_object
 
+TRANSFORMERS = ("transformer", "transformer_2")
+"""The component names under which diffusers pipelines keep their transformers."""
 HINTS_FILE, HINTS_VERSION = "reeltune.json", 1
 _AGAIN = "Copy or download it again; in a Git clone, run `git lfs pull`."
 
 
+class Located(Protocol):
+    """Where a pipeline is. A `Pipeline` and a model's `Spec` both say so."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def hub_id(self) -> str | None: ...
+
+
 class Pipeline(NamedTuple):
+    """A diffusers pipeline's local folder, its Hub id if it has one, and its model_index.json."""
+
     folder: Path
     hub_id: str | None
     model_index: dict[str, Any]
 
     def transformers(self, class_name: str) -> dict[str, Path]:
         """The folders of its transformers of that class, by component."""
-        names = ("transformer", "transformer_2")
-        return {name: self.folder / name for name in names if class_name in (self.model_index.get(name) or ())}
+        names = [name for name in TRANSFORMERS if class_name in (self.model_index.get(name) or ())]
+        return {name: self.folder / name for name in names}
 
 
-def locate(model: str, base_model: str | None) -> Pipeline:
-    """The pipeline that has the encoders. Of a Hub model, only configs are fetched."""
-    flag, name = ("--base-model", base_model) if base_model else ("--model", model)
+def locate(model: str, base_model: str | None, flag: str = "--model") -> Pipeline:
+    """Find the pipeline that has the encoders: --base-model, or else --model. No weights are downloaded."""
+    flag, name = ("--base-model", base_model) if base_model else (flag, model)
     path, hub_id = Path(name).expanduser(), None
     if not base_model and path.is_file():
-        raise UserError(f"--model {name} is only a transformer. Name the pipeline with its encoders as --base-model.")
+        raise UserError(f"{flag} {name} is only a transformer. Name the pipeline with its encoders as --base-model.")
     if not path.exists():
         configs = ["*config.json", "model_index.json", HINTS_FILE]
         path = from_hub(name, flag, "a diffusers pipeline folder or a Hub id", allow_patterns=configs)
@@ -49,7 +65,7 @@ def locate(model: str, base_model: str | None) -> Pipeline:
 
 
 def from_hub(name: str, flag: str, kinds: str, **options: Any) -> Path:
-    """The snapshot of `owner/repository`, or of `owner/repository@revision`. `kinds` says what `flag` takes."""
+    """Download a snapshot of `owner/repository[@revision]`. For error messages, `kinds` says what `flag` takes."""
     missing = f"{flag} {name}: no such folder or file"
     if not (match := re.fullmatch(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", name)):
         raise UserError(f"{missing}. Give {kinds}.")
@@ -64,8 +80,8 @@ def from_hub(name: str, flag: str, kinds: str, **options: Any) -> Path:
         ) from None
 
 
-def fetch(spec: Spec, component: str) -> Path:
-    """The folder of one part of the pipeline, such as `vae`, downloaded first if the model is on the Hub."""
+def fetch(spec: Located, component: str) -> Path:
+    """The folder of one component of the pipeline, such as `vae`, downloaded first if the model is on the Hub."""
     if spec.hub_id:
         _download(spec.hub_id, spec.folder, component)
     folder = _folder(spec, component)
@@ -85,7 +101,7 @@ def _download(hub_id: str, snapshot: Path, component: str) -> None:
         raise UserError(f"Downloading {component} of {hub_id} failed ({_cause(error)}). Run again to resume.") from None
 
 
-def _folder(spec: Spec, component: str) -> Path:
+def _folder(spec: Located, component: str) -> Path:
     if not (spec.folder / component).is_dir():
         raise UserError(
             f"{spec.hub_id or spec.folder} has no {component} folder, which this transformer needs. "
@@ -98,7 +114,13 @@ def _cause(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
 
 
+def read_config(spec: Located, component: str) -> dict[str, Any]:
+    """The config.json of a component, such as `vae`. It needs no download."""
+    return read_json(spec.folder / component / "config.json")
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a pipeline's JSON files."""
     try:
         return json_object(path.read_bytes(), path)
     except OSError as error:
@@ -118,31 +140,33 @@ def read_hints(folder: Path) -> dict[str, Any]:
 
 
 def fingerprint(*paths: Path) -> str:
-    """Names files by their content, wherever they lie. Of a large file, 256 evenly spaced pieces stand for it."""
-    digest, piece, pieces = hashlib.blake2b(digest_size=16), 2**14, 256
+    """A hash of files' content, independent of their paths. Of a large file, 256 evenly spaced chunks are read."""
+    digest, chunk, chunks = hashlib.blake2b(digest_size=16), 2**14, 256
     for path in paths:
         for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
             if file.is_file():
                 size = file.stat().st_size
                 digest.update(size.to_bytes(8, "little"))
                 with file.open("rb") as stream:
-                    for offset in range(0, size, max(piece, size // pieces)):
+                    for offset in range(0, size, max(chunk, size // chunks)):
                         stream.seek(offset)
-                        digest.update(stream.read(piece))
+                        digest.update(stream.read(chunk))
     return digest.hexdigest()
 
 
-def component_identity(spec: Spec, *components: str) -> str:
-    """Changes when these parts of the pipeline do. It needs no download."""
+def component_identity(spec: Located, *components: str) -> str:
+    """A cache key that changes when these components do. It needs no download."""
     if spec.hub_id:
         parts = "+".join(_folder(spec, component).name for component in components)  # each has a config by now
         return f"{spec.hub_id}@{spec.folder.name}/{parts}"
     return fingerprint(*(fetch(spec, component) for component in components))
 
 
-def load_tokenizer(spec: Spec, component: str = "tokenizer") -> Any:
-    """As its tokenizer.json has it. transformers 5 would rebuild it by the class that the released folders name:
-    as Llama 2's, which drops Llama 3's spaces, and as T5's, which gives unknown characters another id than UMT5's.
+def load_tokenizer(spec: Located, component: str = "tokenizer") -> Any:
+    """Load a tokenizer exactly as its tokenizer.json defines it.
+
+    transformers 5 would rebuild it from the class that the released folders name: as Llama 2's, which drops Llama 3's
+    spaces, and as T5's, which gives unknown characters another id than UMT5's.
     """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -151,13 +175,23 @@ def load_tokenizer(spec: Spec, component: str = "tokenizer") -> Any:
     return reader.from_pretrained(folder, padding_side="right")
 
 
-def load_whole(cls: Any, spec: Spec, component: str, dtype: torch.dtype, tolerate: tuple[str, ...] = ()) -> Any:
-    """A frozen diffusers or transformers model. Both libraries only warn of a missing weight; here it is an error."""
+def load_scheduler(spec: Located, shift: float | None = None) -> Any:
+    """Make the pipeline's diffusers scheduler, with another timestep shift if one is given."""
+    import diffusers
+
+    config = read_json(spec.folder / "scheduler" / "scheduler_config.json")
+    if shift is not None:
+        config["flow_shift" if "flow_shift" in config else "shift"] = shift
+    return getattr(diffusers, config["_class_name"]).from_config(config)
+
+
+def load_component(cls: Any, spec: Located, component: str, dtype: torch.dtype, may_lack: tuple[str, ...] = ()) -> Any:
+    """Load a frozen diffusers or transformers model. A missing weight, of which they only warn, is an error."""
     folder = fetch(spec, component)
     try:
         model, report = cls.from_pretrained(folder, output_loading_info=True, dtype=dtype)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"Cannot load {folder} ({_cause(error)}). {_AGAIN}") from error
-    if missing := sorted(set(report["missing_keys"]) - set(tolerate)):
+    if missing := sorted(set(report["missing_keys"]) - set(may_lack)):
         raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {_AGAIN}")
     return model.eval().requires_grad_(False)

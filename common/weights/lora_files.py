@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from reeltune.common import console
 from reeltune.common.errors import UserError
 from reeltune.common.weights import tensor_files
-from reeltune.common.weights.key_maps import Link, Naming, Shapes, split_name
+from reeltune.common.weights.weight_files import KeyMap, KeyMapEntry, Shapes, split_name
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui.safetensors"
 # Stock diffusers insists on "lora" in every key, and passes over keys that do not start with "transformer.".
-WHOLE_PREFIX = "beside_lora."
+FULL_TENSOR_PREFIX = "beside_lora."
 
 _PREFIX = re.compile(r"(base_model\.model\.|(model\.)?diffusion_model\.|transformer(_2)?\.|lora_unet_+|model\.)*")
-_ROLES = {
+_SUFFIXES = {
     "down": r"(lora_A(\.\w+)?|lora[._]down)\.weight",
     "up": r"(lora_B(\.\w+)?|lora[._]up)\.weight",
     "up_bias": r"lora_B(\.\w+)?\.bias",
@@ -30,11 +30,11 @@ _ROLES = {
     "diff": "diff",
     "diff_b": "diff_b",
 }
-_KEY = re.compile(r"(?P<layer>.+?)\.(" + "|".join(f"(?P<{role}>{ending})" for role, ending in _ROLES.items()) + ")")
+_KEY = re.compile(r"(?P<layer>.+?)\.(" + "|".join(f"(?P<{kind}>{ending})" for kind, ending in _SUFFIXES.items()) + ")")
 
 
 class Factors(NamedTuple):
-    """A layer's weight changes by `up @ down`: alpha / rank is already in `up`."""
+    """One layer's LoRA matrices. Its weight changes by `up @ down`: alpha / rank is already in `up`."""
 
     down: Tensor
     up: Tensor
@@ -42,16 +42,17 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Lora:
-    """A change to a transformer, in fp32 under diffusers names."""
+    """The content of a LoRA file, in fp32 under diffusers names."""
 
     layers: dict[str, Factors]
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Parameters that were trained whole beside the adapters. The base model need not have them."""
+    """Parameters that were fully trained beside the adapters, such as sparse attention's gates."""
     deltas: dict[str, Tensor] = field(default_factory=dict)
     """Amounts to add to parameters: biases, norms and convolutions, in some ComfyUI files."""
     metadata: dict[str, Any] = field(default_factory=dict)
 
     def scaled(self, strength: float) -> "Lora":
+        """This LoRA with its effect multiplied by `strength`."""
         layers = {layer: Factors(down, strength * up) for layer, (down, up) in self.layers.items()}
         return replace(self, layers=layers, deltas={name: strength * delta for name, delta in self.deltas.items()})
 
@@ -68,13 +69,13 @@ class Lora:
         return weight
 
 
-def read(path: Path, model: nn.Module | Shapes, naming: Naming) -> Lora:
+def read(path: Path, model: nn.Module | Shapes, key_map: KeyMap) -> Lora:
     """Read a LoRA file, or the one in a folder, for this model. Every key must fit it."""
     path = find(path)
     shapes = shapes_of(model) if isinstance(model, nn.Module) else model
     stored, header = tensor_files.open_file(path)
     lora = Lora({}, metadata=tensor_files.stamped_metadata(path, header))
-    links = _links(shapes, naming)
+    links = _links(shapes, key_map)
 
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     unmatched = []
@@ -84,15 +85,15 @@ def read(path: Path, model: nn.Module | Shapes, naming: Naming) -> Lora:
             raise UserError(f"{path} holds NaN or infinity in {key}. Use an earlier checkpoint of that LoRA.")
         plain = key.replace("_fsdp_wrapped_module.", "").replace(".diff_m", ".modulation.diff")  # LightX2V's spelling
         match = _KEY.fullmatch(_PREFIX.sub("", plain, count=1))
-        if key.startswith(WHOLE_PREFIX):
-            name = key.removeprefix(WHOLE_PREFIX)
+        if key.startswith(FULL_TENSOR_PREFIX):
+            name = key.removeprefix(FULL_TENSOR_PREFIX)
             _check_shape(path, name, tensor.shape, shapes.get(name, entry.shape))
             lora.tensors[name] = tensor
-        elif match and _flat(match["layer"]) in links:
-            role = next(role for role in _ROLES if match[role])
-            if role in groups[match["layer"]]:
+        elif match and _kohya_name(match["layer"]) in links:
+            kind = next(kind for kind in _SUFFIXES if match[kind])
+            if kind in groups[match["layer"]]:
                 raise UserError(f"{path} holds several adapters for {match['layer']}. Save each in its own file.")
-            groups[match["layer"]][role] = tensor
+            groups[match["layer"]][kind] = tensor
         else:
             unmatched.append(key)
     if unmatched or not stored:
@@ -100,14 +101,14 @@ def read(path: Path, model: nn.Module | Shapes, naming: Naming) -> Lora:
 
     config = _peft_config(path, header)
     for layer, group in groups.items():
-        _add(lora, path, layer, group, links[_flat(layer)], shapes, config)
+        _add_layer(lora, path, layer, group, links[_kohya_name(layer)], shapes, config)
     if left_out := lora.metadata.get("left_out"):
         console.warn(f"{path} lacks {left_out} tensors that were trained with it. {DIFFUSERS_FILE} has them.")
     return lora
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """How one of our LoRAs was trained, such as a student's timesteps, from the header alone."""
+    """The training settings in the header of a LoRA that reeltune wrote, such as a student's timesteps."""
     path = find(path)
     return tensor_files.stamped_metadata(path, tensor_files.open_file(path)[1])
 
@@ -129,7 +130,7 @@ def find(path: Path) -> Path:
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """The shapes of the base parameters, as files have them. A quantised layer may store another."""
+    """The shapes of a model's base parameters, as files have them. A quantised layer may store another."""
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear):
@@ -137,22 +138,28 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name.replace("base_layer.", ""): shape for name, shape in shapes.items() if ".lora_" not in name}
 
 
-def _flat(layer: str) -> str:
+def _kohya_name(layer: str) -> str:
     return layer.replace(".", "_")  # kohya's spelling, which cannot be turned back
 
 
-def _links(shapes: Shapes, naming: Naming) -> dict[str, Link]:
+def _links(shapes: Shapes, key_map: KeyMap) -> dict[str, KeyMapEntry]:
     """Every name under which a file may address one of this model's layers."""
-    links: dict[str, Link] = {}
+    links: dict[str, KeyMapEntry] = {}
     for layer in {split_name(name)[0] for name in shapes}:
-        link = naming.from_diffusers(layer)
-        links |= {_flat(spelling): link for spelling in link.spellings}
-        links[_flat(layer)] = Link((layer,), (layer,), swapped=False)
+        link = key_map.from_diffusers(layer)
+        links |= {_kohya_name(spelling): link for spelling in link.spellings}
+        links[_kohya_name(layer)] = KeyMapEntry((layer,), (layer,), swapped=False)
     return links
 
 
-def _add(
-    lora: Lora, path: Path, layer: str, group: dict[str, Tensor], link: Link, shapes: Shapes, config: Mapping[str, Any]
+def _add_layer(
+    lora: Lora,
+    path: Path,
+    layer: str,
+    group: dict[str, Tensor],
+    link: KeyMapEntry,
+    shapes: Shapes,
+    config: Mapping[str, Any],
 ) -> None:
     """Put one of the file's layers into `lora`, split if it is fused."""
     leaf = ".weight" if f"{link.parts[0]}.weight" in shapes else ""
@@ -172,7 +179,7 @@ def _add(
         add_delta(".bias", group["diff_b"], shape[:1])
     if group.keys() <= {"diff", "diff_b"}:
         return
-    if not all(role in group and group[role].ndim >= 2 and group[role].numel() for role in ("down", "up")):
+    if not all(kind in group and group[kind].ndim >= 2 and group[kind].numel() for kind in ("down", "up")):
         raise UserError(f"{path} lacks one of the two LoRA matrices of {layer}. Export it again from its trainer.")
 
     down, up = group["down"].flatten(1), group["up"].flatten(1)

@@ -1,4 +1,4 @@
-"""Safetensors files and pickles of tensors: opened lazily, and stamped with a version when we write them."""
+"""Reading safetensors files and torch pickles lazily, and writing safetensors with versioned metadata."""
 
 import json
 import pickle
@@ -32,7 +32,7 @@ class Stored:
 
 
 class Lazy(Mapping[str, Tensor]):
-    """Tensors that are read when asked for, so that a large model is never whole in memory."""
+    """A mapping that reads each tensor on lookup, so that a large model is never all in memory."""
 
     def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
         self._readers = readers
@@ -51,7 +51,7 @@ class Lazy(Mapping[str, Tensor]):
 
 
 def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
-    """A file's tensors and its header."""
+    """Open a file without reading its tensors. Returns them by name, and the safetensors header."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. Check the path, or download the file again.")
     if is_pickle(path):
@@ -69,18 +69,19 @@ def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
 
 
 def is_pickle(path: Path) -> bool:
-    """By content: in the Hub's cache, a file's real name is its hash."""
-    start = _start(path)
+    """Whether a file is a torch pickle, judged by content: in the Hub's cache, a file's real name is its hash."""
+    start = _first_bytes(path)
     return start[8:9] != b"{" and start.startswith((b"PK", b"\x80"))
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    """Write a safetensors file, with `metadata` as JSON in its header."""
     stamp = json.dumps({"version": VERSION, "metadata": dict(metadata)})
-    seen, separate = set(), {}
+    addresses, separate = set(), {}
     for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
         address = tensor.untyped_storage().data_ptr()
-        separate[name] = (tensor.clone() if address in seen else tensor).detach().contiguous()
-        seen.add(address)
+        separate[name] = (tensor.clone() if address in addresses else tensor).detach().contiguous()
+        addresses.add(address)
     try:
         save_file(separate, path, {"format": "pt", _STAMP: stamp})
     except SafetensorError as error:  # its name for a full disk, too
@@ -88,7 +89,7 @@ def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any])
 
 
 def stamped_metadata(path: Path, header: Mapping[str, str]) -> dict[str, Any]:
-    """What `save` was given; nothing for another program's file."""
+    """The metadata that `save` stored in a header. Another program's file has none."""
     if _STAMP not in header:
         return {}
     stamp = json_object(header[_STAMP], path)
@@ -98,6 +99,7 @@ def stamped_metadata(path: Path, header: Mapping[str, str]) -> dict[str, Any]:
 
 
 def json_object(text: str | bytes, source: Path) -> dict[str, Any]:
+    """Parse a JSON object. The error for anything else names `source`."""
     try:
         value = json.loads(text)
     except ValueError:
@@ -126,7 +128,7 @@ def _dtype_name(tensor: Tensor) -> str:
     return f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.element_size()}"
 
 
-def _start(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(32)
@@ -135,7 +137,7 @@ def _start(path: Path) -> bytes:
 
 
 def _advice(path: Path) -> str:
-    start = _start(path)
+    start = _first_bytes(path)
     if start.startswith(b"version https://git-lfs"):
         return "It is a Git LFS pointer: run `git lfs pull`."
     if start.startswith(b"GGUF"):

@@ -1,8 +1,12 @@
-"""A transformer's checkpoint under diffusers names, whichever layout it is stored in."""
+"""Reading a transformer's checkpoint under diffusers names, whichever layout it is stored in.
+
+A key map translates layer names between diffusers and a family's original code, whose names ComfyUI and kohya use.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +15,9 @@ from torch import Tensor
 
 from reeltune.common.errors import UserError
 from reeltune.common.weights import tensor_files
-from reeltune.common.weights.key_maps import Link, Naming, split_name
 from reeltune.common.weights.tensor_files import Stored
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 _PREFIXES = ("model.diffusion_model.", "model.model.", "diffusion_model.", "model.")
 _WEIGHT_SCALES = ("scale_weight", "weight_scale")
@@ -20,8 +25,81 @@ _FP8_NOTES = ("scaled_fp8", "scale_input", "input_scale", "comfy_quant")  # thes
 _UNQUANTISED = "Use the bf16 or fp16 file, or ComfyUI's fp8 one."
 
 
+@dataclass(frozen=True)
+class KeyMapEntry:
+    """One entry of a key map: an original layer, and the diffusers layers that hold its rows."""
+
+    spellings: tuple[str, ...]
+    """The original layer's names in different programs. Exports use the first."""
+    parts: tuple[str, ...]
+    """The diffusers layers: several where the original fuses them, as in qkv. All but the last are square."""
+    swapped: bool
+    """Whether the two halves of the rows are in the other order in diffusers."""
+
+    def rows(self, part: str, weight_shape: Sequence[int]) -> slice:
+        """The rows of the original layer that belong to `part`, given the shape of that layer's weight."""
+        if len(self.parts) == 1:
+            return slice(None)
+        start = self.parts.index(part) * weight_shape[1]
+        return slice(start, None if part == self.parts[-1] else start + weight_shape[1])
+
+    def reorder(self, tensor: Tensor) -> Tensor:
+        """Put rows in the other layout's order. Applying it twice restores them."""
+        return tensor.roll(len(tensor) // 2, 0) if self.swapped else tensor
+
+
+class KeyMap:
+    """A family's key map: its original layer names and their diffusers names.
+
+    Each entry maps `original | other spelling` to `diffusers layer + next fused layer`; `#` stands for a block's
+    number. Layers that the table leaves out have the same name on both sides.
+    """
+
+    def __init__(self, table: Mapping[str, str], *, swapped: Sequence[str] = (), unused: Sequence[str] = ()) -> None:
+        """`swapped` lists diffusers layers; `unused` ones are in released checkpoints but in no forward pass."""
+        links = [
+            KeyMapEntry(tuple(originals.split(" | ")), tuple(parts.split(" + ")), parts in swapped)
+            for originals, parts in table.items()
+        ]
+        self._by_original = {name: link for link in links for name in link.spellings}
+        self._by_diffusers = {name: link for link in links for name in link.parts}
+        self._unused = set(unused)
+
+    def from_original(self, layer: str) -> KeyMapEntry:
+        """Look up a layer by its original name."""
+        return _find(self._by_original, layer)
+
+    def from_diffusers(self, layer: str) -> KeyMapEntry:
+        """Look up a layer by its diffusers name."""
+        return _find(self._by_diffusers, layer)
+
+    def is_unused(self, layer: str) -> bool:
+        """Whether released checkpoints hold this diffusers layer though no forward pass reads it."""
+        return _pattern(layer)[0] in self._unused
+
+
+def split_name(parameter: str) -> tuple[str, str]:
+    """Split `a.b.weight` into (`a.b`, `.weight`). A bare parameter, such as a modulation table, counts as a layer."""
+    layer, _, leaf = parameter.rpartition(".")
+    return (layer, f".{leaf}") if leaf in ("weight", "bias") else (parameter, "")
+
+
+def _pattern(layer: str) -> tuple[str, str]:
+    """A layer's name with `#` for its block's number, and that number."""
+    number = re.search(r"(?<=blocks\.)\d+", layer)
+    return (f"{layer[: number.start()]}#{layer[number.end() :]}", number[0]) if number else (layer, "")
+
+
+def _find(links: Mapping[str, KeyMapEntry], layer: str) -> KeyMapEntry:
+    pattern, number = _pattern(layer)
+    if (link := links.get(pattern)) is None:
+        return KeyMapEntry((layer,), (layer,), swapped=False)
+    spellings, parts = (tuple(name.replace("#", number) for name in names) for names in (link.spellings, link.parts))
+    return KeyMapEntry(spellings, parts, link.swapped)
+
+
 class Weights(tensor_files.Lazy):
-    """Each lookup reads one tensor. It may be a view of the mapped file, so copy it before changing it."""
+    """A lazy state dict. A tensor may be a view of the memory-mapped file, so copy it before changing it."""
 
     def __init__(self, stored: Mapping[str, Stored], metadata: dict[str, Any]) -> None:
         super().__init__({name: tensor.load for name, tensor in stored.items()})
@@ -29,7 +107,7 @@ class Weights(tensor_files.Lazy):
         self.metadata = metadata
 
 
-def open_weights(path: Path, naming: Naming) -> Weights:
+def open_weights(path: Path, key_map: KeyMap) -> Weights:
     """Open a folder, sharded or not, or a single file, reading only headers. Unknown keys keep their names."""
     stored: dict[str, Stored] = {}
     metadata: dict[str, Any] = {}
@@ -41,7 +119,7 @@ def open_weights(path: Path, naming: Naming) -> Weights:
         if twice := stored.keys() & tensors.keys():
             raise UserError(f"{path} holds several copies of {min(twice)}. Pass the one file that you mean.")
         stored |= tensors
-    return Weights(_renamed(_dequantised(_unwrapped(stored), path), naming, path), metadata)
+    return Weights(_renamed(_dequantised(_unwrapped(stored), path), key_map, path), metadata)
 
 
 def _files(path: Path) -> list[Path]:
@@ -70,6 +148,7 @@ def _unwrapped(stored: Mapping[str, Stored]) -> dict[str, Stored]:
 
 
 def _dequantised(stored: Mapping[str, Stored], path: Path) -> dict[str, Stored]:
+    """Fold the scales of ComfyUI's fp8 files into their weights, and refuse other quantised files."""
     stored = {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _FP8_NOTES}
     result = dict(stored)
     for name, tensor in stored.items():
@@ -96,16 +175,17 @@ def _widened(tensor: Stored) -> Tensor:
     return tensor.load().bfloat16()  # exact: bf16 holds every fp8 value
 
 
-def _renamed(stored: Mapping[str, Stored], naming: Naming, path: Path) -> dict[str, Stored]:
+def _renamed(stored: Mapping[str, Stored], key_map: KeyMap, path: Path) -> dict[str, Stored]:
+    """Give the tensors their diffusers names, splitting fused layers."""
     result = {}
     for name, tensor in stored.items():
         layer, leaf = split_name(name.replace("_norm.scale", "_norm.weight"))  # ComfyUI's RMS norms say `scale`
-        link = naming.from_original(layer)
+        link = key_map.from_original(layer)
         weight_shape = stored.get(f"{layer}.weight", tensor).shape
         if len(link.parts) > 1 and len(weight_shape) != 2:
             raise UserError(f"{path} lacks a usable {layer}.weight. Download it again.")
         for part in link.parts:
-            if naming.is_unused(part):
+            if key_map.is_unused(part):
                 continue
             if part + leaf in result:
                 raise UserError(f"{path} holds {part + leaf} under two names. Pass a file with one model in it.")
@@ -115,6 +195,6 @@ def _renamed(stored: Mapping[str, Stored], naming: Naming, path: Path) -> dict[s
     return result
 
 
-def _part(tensor: Stored, link: Link, rows: slice) -> Tensor:
-    whole = link.reorder(tensor.load())
-    return whole[rows] if len(link.parts) > 1 else whole
+def _part(tensor: Stored, link: KeyMapEntry, rows: slice) -> Tensor:
+    fused = link.reorder(tensor.load())
+    return fused[rows] if len(link.parts) > 1 else fused

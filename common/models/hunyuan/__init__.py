@@ -1,4 +1,4 @@
-"""HunyuanVideo, text-to-video."""
+"""The HunyuanVideo family, text-to-video. This package implements `families.Family`."""
 
 from reeltune.common.models import lora
 from reeltune.common.models.config import ModelConfig
@@ -12,5 +12,5 @@ __all__ = ["Encoder", "Sampler", "build", "read_spec"]
 
 
 def build(spec: Spec, cfg: ModelConfig, component: str = "transformer") -> HunyuanTransformer:
-    """The model that `cfg` trains, checked but still without weights."""
+    """Build the transformer on the meta device, with the LoRA that `cfg` asks for."""
     return lora.make_trainable(HunyuanTransformer.meta_model(spec, component, cfg.attention), cfg)

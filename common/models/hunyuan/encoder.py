@@ -1,23 +1,38 @@
-"""Captions and clips as HunyuanVideo's transformer takes them, made the way that diffusers' pipeline makes them."""
+"""HunyuanVideo's VAE and text encoders (Llama and CLIP), used as diffusers' pipeline uses them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
-from reeltune.common.models import encoding
-from reeltune.common.models.hunyuan.vae import Vae, encoder_dtype, scaling_factor
+from reeltune.common.models.pipeline import BaseVae, check_embeddings
 from reeltune.common.models.spec import Spec, Tensors
 from reeltune.common.weights import hub
 
 LLAMA_TOKENS, CLIP_TOKENS = 256, 77
 
 
+class Vae(BaseVae):
+    """HunyuanVideo's VAE. It works on blended tiles of 17 frames by 256 pixels, so its memory is constant."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        super().__init__(AutoencoderKLHunyuanVideo, spec, device, encoder_dtype(device))
+        self.model.enable_tiling()
+        self.scale = scaling_factor(spec)
+
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        return self.model.encode(pixels).latent_dist.mode().float() * self.scale
+
+    def decode_latents(self, latents: Tensor) -> Tensor:
+        return self.model.decode((latents / self.scale).to(self.dtype)).sample
+
+
 class Encoder:
-    """See `spec.Encoder` for the contract."""
+    """Encodes captions and clips for HunyuanVideo. It implements `spec.Encoder`."""
 
     required_media: tuple[str, ...] = ()
     optional_media: tuple[str, ...] = ()
@@ -31,7 +46,7 @@ class Encoder:
 
     @contextmanager
     def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
-        """`text` is Llama's reading of the caption inside the pipeline's template; `pooled` is CLIP's summary."""
+        """Load both text encoders. `text` is Llama's hidden states for the templated caption; `pooled` is CLIP's."""
         from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
         from transformers import AutoTokenizer, CLIPTextModel, LlamaModel
 
@@ -43,10 +58,10 @@ class Encoder:
                 f"{self.spec.folder / 'tokenizer'} spells the prompt template in fewer than the {crop} tokens that "
                 "the pipeline cuts off, so captions would lose their start. Use HunyuanVideo's own tokenizer."
             )
-        llama = hub.load_whole(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))
-        clip = hub.load_whole(CLIPTextModel, self.spec, "text_encoder_2", encoder_dtype(device)).to(device)
+        llama = hub.load_component(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))
+        clip = hub.load_component(CLIPTextModel, self.spec, "text_encoder_2", encoder_dtype(device)).to(device)
         for name, model in (("text_encoder", llama), ("text_encoder_2", clip)):
-            encoding.check_embeddings(model.get_input_embeddings().weight, self.spec.folder / name)
+            check_embeddings(model.get_input_embeddings().weight, self.spec.folder / name)
         devices.place_encoder(llama, device)
 
         @torch.no_grad()
@@ -66,9 +81,21 @@ class Encoder:
 
     @contextmanager
     def video(self, device: torch.device) -> Iterator[Callable[[Tensors], Tensors]]:
+        """Load the VAE. A clip becomes `latents`, with no other conditioning."""
         vae = Vae(self.spec, device)
         with devices.freeing(vae.model):
             yield lambda media: {"latents": vae.encode(media["video"])} if "video" in media else {}
 
     def normalise(self, latents: Tensor) -> Tensor:
+        """Scale raw VAE latents."""
         return latents * self._scale
+
+
+def scaling_factor(spec: Spec) -> float:
+    """The factor from the VAE's latents to the transformer's."""
+    return hub.read_config(spec, "vae")["scaling_factor"]
+
+
+def encoder_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of the VAE and both text encoders: fp16 on a GPU, as is usual for sampling."""
+    return torch.float16 if device.type == "cuda" else torch.float32

@@ -1,11 +1,11 @@
-"""Which HunyuanVideo model a folder holds, read from its configs alone."""
+"""HunyuanVideo's `Spec`, read from a pipeline's configs."""
 
 from pathlib import Path
 from typing import Any
 
 from reeltune import ASSETS
 from reeltune.common.errors import UserError
-from reeltune.common.models.hunyuan import names
+from reeltune.common.models.hunyuan import key_map
 from reeltune.common.models.spec import Spec
 from reeltune.common.weights import hub, weight_files
 
@@ -13,6 +13,7 @@ _RELEASED = {"fps": 24, "height": 480, "width": 832, "frames": 49, "sample_steps
 
 
 def read_spec(model: str | None, base_model: str | None = None, start_image: bool = False) -> Spec:
+    """Describe the HunyuanVideo model that --model and --base-model name, or the bundled toy."""
     if start_image:
         raise UserError("HunyuanVideo is a text-to-video model and takes no start image. Use a Wan I2V model.")
     model = model or str(ASSETS / "toy-hunyuan")
@@ -28,7 +29,7 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
         path = Path(model).expanduser().resolve()
         if not path.exists():
             raise UserError(f"--model {model}: no such file. With --base-model, it names a local transformer.")
-        config = names.infer_config(weight_files.open_weights(path, names.NAMING).shapes, config)
+        config = key_map.infer_config(weight_files.open_weights(path, key_map.KEY_MAP).shapes, config)
 
     vae = hub.read_json(folder / "vae" / "config.json")
     if config.get("image_condition_type") or config["in_channels"] != vae["latent_channels"]:

@@ -1,25 +1,52 @@
-"""Captions and clips as Wan's transformer takes them, made the way that diffusers' pipelines make them."""
+"""Wan's VAE, text encoder (UMT5) and image encoder (CLIP), used as diffusers' pipelines use them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
+from diffusers import AutoencoderKLWan
 from PIL import Image
 from torch import Tensor
 
+from reeltune.common import console
 from reeltune.common.memory import devices
-from reeltune.common.models import encoding
-from reeltune.common.models.spec import Tensors
+from reeltune.common.models.pipeline import BaseVae, check_embeddings
+from reeltune.common.models.spec import Spec, Tensors
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.common.models.wan.transformer import TEXT_TOKENS
-from reeltune.common.models.wan.vae import Vae, statistics
 from reeltune.common.weights import hub
 
 
+class Vae(BaseVae):
+    """Wan's VAE, in fp32. It turns to tiling only when it runs out of memory."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        super().__init__(AutoencoderKLWan, spec, device)
+        self.mean, self.std = (values.to(device) for values in statistics(spec))
+
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        return (self._run("encode", pixels).latent_dist.mode() - self.mean) / self.std
+
+    def decode_latents(self, latents: Tensor) -> Tensor:
+        return self._run("decode", latents * self.std + self.mean).sample
+
+    def _run(self, task: Literal["encode", "decode"], clip: Tensor) -> Any:
+        """The VAE's memory grows with a frame's area, not with the clip's length, so spatial tiles bound it."""
+        method = getattr(self.model, task)
+        try:
+            return method(clip)
+        except torch.OutOfMemoryError:
+            if self.model.use_tiling:
+                raise
+        _warn_of_tiles(task)
+        self.model.enable_tiling()
+        return method(clip)
+
+
 class Encoder:
-    """See `spec.Encoder` for the contract."""
+    """Encodes captions, clips, start images and control videos for Wan. It implements `spec.Encoder`."""
 
     required_media: tuple[str, ...] = ()
     optional_media: tuple[str, ...] = ()
@@ -38,15 +65,17 @@ class Encoder:
 
     @contextmanager
     def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
+        """Load UMT5. A caption becomes `text`, the last hidden state of its real tokens."""
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
         from transformers import UMT5EncoderModel
 
         tokenizer = hub.load_tokenizer(self.spec)
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         # Files store the embedding table once. Some versions of transformers leave its second name unfilled.
-        model = hub.load_whole(UMT5EncoderModel, self.spec, "text_encoder", dtype, ("encoder.embed_tokens.weight",))
+        tied = ("encoder.embed_tokens.weight",)
+        model = hub.load_component(UMT5EncoderModel, self.spec, "text_encoder", dtype, may_lack=tied)
         model.encoder.embed_tokens = model.shared
-        encoding.check_embeddings(model.shared.weight, self.spec.folder / "text_encoder")
+        check_embeddings(model.shared.weight, self.spec.folder / "text_encoder")
         devices.place_encoder(model, device)
 
         @torch.no_grad()
@@ -62,12 +91,13 @@ class Encoder:
 
     @contextmanager
     def video(self, device: torch.device) -> Iterator[Callable[[Tensors], Tensors]]:
+        """Load the VAE, and CLIP if the model takes it. `WanTransformer.forward` describes the conditioning."""
         vae = Vae(self.spec, device)
 
         def encode(media: Tensors) -> Tensors:
             encoded: Tensors = {}
             if "video" in media:
-                encoded["latents"] = _latents(vae, media["video"])
+                encoded["latents"] = vae.encode(media["video"])
             if self.spec.control:
                 return encoded | self._control(vae, media)
             if not self.spec.needs_image:
@@ -77,15 +107,16 @@ class Encoder:
             if self.spec.image_channels:
                 encoded["condition"] = self._image_channels(vae, image, frames)
             elif frames > 1:  # a still that is its own first frame would leave nothing to learn
-                encoded["first_frame"] = _latents(vae, image)
-            if see is not None:
-                encoded["image_embeds"] = see(image[0])
+                encoded["first_frame"] = vae.encode(image)
+            if embed_image is not None:
+                encoded["image_embeds"] = embed_image(image[0])
             return encoded
 
-        with devices.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as see:
+        with devices.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as embed_image:
             yield lambda media: encode(media) | ({"tiled": torch.tensor(True)} if vae.model.use_tiling else {})
 
     def normalise(self, latents: Tensor) -> Tensor:
+        """Normalise raw VAE latents by each channel's mean and standard deviation."""
         mean, std = self._statistics
         return (latents - mean.to(latents.device)) / std.to(latents.device)
 
@@ -94,15 +125,15 @@ class Encoder:
         return statistics(self.spec)
 
     def _image_channels(self, vae: Vae, image: Tensor, frames: int) -> Tensor:
-        """A mask that marks frame 0, then the latents of the image followed by mid-grey frames."""
-        latents = vae.encode(F.pad(encoding.to_pixels(image, vae.device), (0, 0, 0, 0, 0, frames - 1)))
+        """The extra input channels for a start image: a mask that marks frame 0, and the padded image's latents."""
+        latents = vae.encode(image, pad_to=frames)
         mask = latents.new_zeros(self.spec.temporal_scale, *latents.shape[1:])
         mask[:, 0] = 1
         return torch.cat([mask, latents])
 
     def _control(self, vae: Vae, media: Tensors) -> Tensors:
         """The control video's latents, then the start image's channels, which are zero without one."""
-        control = _latents(vae, media["control_video"])
+        control = vae.encode(media["control_video"])
         image = media.get("image", media.get("video") if self.spec.needs_image else None)
         if image is None:
             start = control.new_zeros(self.spec.temporal_scale + len(control), *control.shape[1:])
@@ -110,25 +141,32 @@ class Encoder:
             start = self._image_channels(vae, image[:1], len(media["control_video"]))
         encoded = {"condition": torch.cat([control, start])}
         if "reference_image" in media:
-            encoded["reference"] = _latents(vae, media["reference_image"])
+            encoded["reference"] = vae.encode(media["reference_image"])
         return encoded
 
     @contextmanager
     def _clip(self, device: torch.device) -> Iterator[Callable[[Tensor], Tensor]]:
-        """CLIP's second-to-last hidden state of one frame, for Wan 2.1 image-to-video."""
+        """Load CLIP, which gives the second-to-last hidden state of one frame, for Wan 2.1 image-to-video."""
         from transformers import CLIPImageProcessor, CLIPVisionModel
 
         processor = CLIPImageProcessor.from_pretrained(hub.fetch(self.spec, "image_processor"))
-        model = hub.load_whole(CLIPVisionModel, self.spec, "image_encoder", torch.float32).to(device)
+        model = hub.load_component(CLIPVisionModel, self.spec, "image_encoder", torch.float32).to(device)
 
         @torch.no_grad()
-        def see(frame: Tensor) -> Tensor:
+        def embed_image(frame: Tensor) -> Tensor:
             pixels = processor(images=Image.fromarray(frame.cpu().numpy()), return_tensors="pt").pixel_values
             return model(pixel_values=pixels.to(device), output_hidden_states=True).hidden_states[-2][0]
 
         with devices.freeing(model):
-            yield see
+            yield embed_image
 
 
-def _latents(vae: Vae, frames: Tensor) -> Tensor:
-    return vae.encode(encoding.to_pixels(frames, vae.device))
+def statistics(spec: Spec) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of each latent channel, [channels, 1, 1, 1]."""
+    config = hub.read_config(spec, "vae")
+    return torch.tensor(config["latents_mean"]).view(-1, 1, 1, 1), torch.tensor(config["latents_std"]).view(-1, 1, 1, 1)
+
+
+@cache  # warn once, though each sample loads the VAE anew
+def _warn_of_tiles(task: str) -> None:
+    console.warn(f"The VAE has too little memory to {task} whole frames. It uses blended tiles, which differ slightly.")

@@ -1,7 +1,7 @@
-"""Which Wan model a folder holds, read from its configs alone."""
+"""Wan's `Spec`: which model and task a folder holds, read from its configs, and Wan 2.2's two experts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,12 +9,36 @@ from reeltune import ASSETS
 from reeltune.common import console
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Spec
-from reeltune.common.models.wan import names
+from reeltune.common.models.wan import key_map
 from reeltune.common.weights import hub, weight_files
+
+
+@dataclass(frozen=True)
+class Expert:
+    """One of Wan 2.2's two transformers. The noise level picks between them; there is no router."""
+
+    name: str
+    """The name of its role, its metrics and its folder of LoRA files."""
+    component: str
+    """Its name in the diffusers pipeline."""
+
+    def own_lora(self, path: Path) -> Path | None:
+        """This expert's LoRA folder in a run, checkpoint or `lora` folder, if it has one."""
+        return next((own for own in (path / "lora" / self.name, path / self.name) if own.is_dir()), None)
+
+
+EXPERTS = {"high": Expert("high_noise", "transformer"), "low": Expert("low_noise", "transformer_2")}
+
+
+def has_expert_loras(path: Path) -> bool:
+    """Whether a run, checkpoint or `lora` folder keeps its LoRAs by expert."""
+    return any(expert.own_lora(path) for expert in EXPERTS.values())
 
 
 @dataclass(frozen=True, kw_only=True)
 class WanSpec(Spec):
+    """A Wan model's description: the common fields, its kind of image conditioning, and its experts' boundary."""
+
     image_channels: bool
     """The start image comes in as extra input channels (the 14B image-to-video models)."""
     control: bool
@@ -33,6 +57,16 @@ class WanSpec(Spec):
             return next(iter(self.transformers))
         return "transformer" if sigma >= self.boundary else "transformer_2"
 
+    def lora_subfolder(self, component: str) -> str:
+        """The folder under `lora/` for an expert's files. Both experts have the same keys, so each needs its own."""
+        if len(self.transformers) == 1:
+            return ""
+        return next(expert.name for expert in EXPERTS.values() if expert.component == component)
+
+    def index_entries(self) -> dict[str, Any]:
+        """The experts' boundary, which the pipeline that supplied the encoders may lack."""
+        return {} if self.boundary is None else {"boundary_ratio": self.boundary}
+
     def noise_range(self, component: str) -> tuple[float, float]:
         """The shifted noise levels that a transformer serves. The boundary itself is the high-noise expert's."""
         if self.boundary is None:
@@ -40,7 +74,7 @@ class WanSpec(Spec):
         return (self.boundary, 1.0) if component == "transformer" else (0.0, self.boundary)
 
     def check_partner(self, other: "WanSpec") -> "WanSpec":
-        """`other`, if one of its experts can take over a clip from one of this model's."""
+        """Check that an expert of `other` can continue a sample from an expert of this model. Returns `other`."""
         ours, theirs = (
             (spec.boundary, spec.spatial_scale, spec.config["in_channels"], spec.config["text_dim"])
             for spec in (self, other)
@@ -53,22 +87,29 @@ class WanSpec(Spec):
         return other
 
     def training_shift(self, flag: float | None, size: tuple[int, int, int]) -> float:
-        """--shift, or without it the sampling shift for clips of this many frames, rows and columns."""
+        """The timestep shift for training: --shift, or else the sampling shift for (frames, height, width)."""
         if flag is not None and not 0 < flag < math.inf:
             raise UserError(f"--shift is {flag}; it must be above 0. 1 shifts nothing.")
         return flag or self.shift_at(*size[1:])
 
     def shift_at(self, height: int, width: int) -> float:
+        """The timestep shift for sampling at this resolution."""
         return self.large_shift if height * width >= 640 * 1024 else self.shift
 
 
-def read_spec(model: str | None, base_model: str | None = None, start_image: bool = False) -> WanSpec:
-    """`start_image` makes TI2V-5B or Fun-Control, which can do without one, an image-to-video model."""
+def read_spec(
+    model: str | None, base_model: str | None = None, start_image: bool = False, *, flag: str = "--model"
+) -> WanSpec:
+    """Describe the Wan model that --model and --base-model name, or the bundled toy.
+
+    `start_image` makes TI2V-5B or Fun-Control, which can do without one, an image-to-video model. Error messages
+    call the model `flag`.
+    """
     model = model or str(ASSETS / "toy-wan")
-    local = _local_transformers(model)
+    local = _local_transformers(model, flag)
     if len(local) == 2 and base_model is None:
-        base_model = _released_base(model, local["transformer"])
-    folder, hub_id, index = pipeline = hub.locate(model, base_model)
+        base_model = _released_base(model, local["transformer"], flag)
+    folder, hub_id, index = pipeline = hub.locate(model, base_model, flag)
     if not (transformers := pipeline.transformers("WanTransformer3DModel")):
         raise UserError(
             f"{base_model or model} is a {index.get('_class_name')}, not a Wan text- or image-to-video model. "
@@ -77,9 +118,9 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
     config = hub.read_json(next(iter(transformers.values())) / "config.json")
     if base_model:
         if not local:
-            raise UserError(f"--model {model}: no such file. With --base-model, it names a local transformer.")
-        transformers, shapes = local, weight_files.open_weights(local["transformer"], names.NAMING).shapes
-        config = names.infer_config(shapes, config["attention_head_dim"])
+            raise UserError(f"{flag} {model}: no such file. With --base-model, it names a local transformer.")
+        transformers, shapes = local, weight_files.open_weights(local["transformer"], key_map.KEY_MAP).shapes
+        config = key_map.infer_config(shapes, config["attention_head_dim"], flag)
 
     vae = hub.read_json(folder / "vae" / "config.json")
     channels, scale = vae.get("z_dim", 16), vae.get("scale_factor_spatial", 8)
@@ -89,7 +130,7 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
     if not (image_channels or config["in_channels"] == channels) or config.get("pos_embed_seq_len"):
         raise UserError(
             f"{model} takes {config['in_channels']} input channels beside a VAE of {channels}, or a last frame, so it "
-            "is no T2V, I2V or Wan 2.2 Fun-Control model for that VAE. Check --model and --base-model."
+            f"is no T2V, I2V or Wan 2.2 Fun-Control model for that VAE. Check {flag} and --base-model."
         )
     both_tasks = bool(index.get("expand_timesteps"))
     if start_image and not (image_channels or both_tasks):
@@ -126,32 +167,44 @@ def read_spec(model: str | None, base_model: str | None = None, start_image: boo
     )
 
 
+def with_experts(spec: Spec) -> WanSpec:
+    """A spec with two experts. A model with one transformer, such as the toy, uses it as the start of both."""
+    if not isinstance(spec, WanSpec) or (spec.needs_image and not spec.image_channels):
+        raise UserError(f"The model in {spec.folder} has no experts. Use a Wan 2.2 A14B model.")
+    if len(spec.transformers) == 2:
+        return spec
+    (path,) = spec.transformers.values()
+    boundary = released_boundary(spec.image_channels)
+    return replace(spec, transformers={expert.component: path for expert in EXPERTS.values()}, boundary=boundary)
+
+
 def released_boundary(image: bool) -> float:
+    """The sigma at which the released A14B models change experts, for image- or text-to-video."""
     return 0.9 if image else 0.875
 
 
-def _local_transformers(model: str) -> dict[str, Path]:
-    """What `model` holds if it is no pipeline: two experts in the layout of Wan's authors, or one transformer."""
+def _local_transformers(model: str, flag: str) -> dict[str, Path]:
+    """The transformers at a local path that is no pipeline: two experts in the original layout, or a single one."""
     path = Path(model).expanduser().resolve()
-    experts = {"transformer": path / "high_noise_model", "transformer_2": path / "low_noise_model"}
+    experts = {expert.component: path / f"{expert.name}_model" for expert in EXPERTS.values()}
     missing = [folder for folder in experts.values() if not folder.is_dir()]
     if len(missing) == 1:
-        raise UserError(f"--model {model} lacks {missing[0].name}/. Download both experts, even to train one.")
+        raise UserError(f"{flag} {model} lacks {missing[0].name}/. Download both experts, even to train one.")
     return experts if not missing else {"transformer": path} if path.exists() else {}
 
 
-def _released_base(model: str, expert: Path) -> str:
-    """The authors' layout keeps its VAE and text encoder in formats of its own. This pipeline has the same two."""
-    config = names.infer_config(weight_files.open_weights(expert, names.NAMING).shapes, head_dim=1)
+def _released_base(model: str, expert: Path, flag: str) -> str:
+    """The Hub pipeline with the VAE and text encoder of an original-layout model, whose own are in another format."""
+    config = key_map.infer_config(weight_files.open_weights(expert, key_map.KEY_MAP).shapes, head_dim=1, flag=flag)
     if (config["out_channels"], config["text_dim"]) != (16, 4096):
-        raise UserError(f"--model {model} has no released model's sizes. Name its VAE's pipeline as --base-model.")
+        raise UserError(f"{flag} {model} has no released model's sizes. Name its VAE's pipeline as --base-model.")
     base = f"Wan-AI/Wan2.2-{'T2V' if config['in_channels'] == 16 else 'I2V'}-A14B-Diffusers"
     console.say(f"The VAE and text encoder come from {base}; --base-model names another pipeline.")
     return base
 
 
 def _released_settings(both_tasks: bool, image: bool, experts: bool) -> dict[str, Any]:
-    """How Wan's authors sample each model. The published diffusers folders do not all record it."""
+    """The sampling settings of Wan's authors. The published diffusers folders do not record them all."""
     usual = {"fps": 16, "height": 480, "width": 832, "frames": 81, "defaults": {}}
     if both_tasks:
         return usual | {

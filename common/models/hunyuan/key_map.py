@@ -1,16 +1,17 @@
-"""HunyuanVideo's original layer names, and its architecture as read from a checkpoint's shapes."""
+"""HunyuanVideo's key map between original and diffusers layer names, and its config as inferred from shapes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from reeltune.common.errors import UserError
-from reeltune.common.weights.key_maps import Naming, Shapes
+from reeltune.common.weights.weight_files import KeyMap, Shapes
 
 # Where ComfyUI renames a layer inside its model, both spellings are listed. The first is one that its LoRA
 # loader matches: Tencent's for the blocks, its own for the embedders.
 
 
 def _stream(name: str, norm: str, ff: str, qkv: str, out: str, qk_norm: str) -> dict[str, str]:
+    """The entries for the video (`img`) or text (`txt`) half of a dual-stream block."""
     return {
         f"{name}_mod.linear | {name}_mod.lin": f"{norm}.linear",
         f"{name}_attn_qkv | {name}_attn.qkv": " + ".join(f"attn.{qkv.format(part)}" for part in "qkv"),
@@ -22,7 +23,8 @@ def _stream(name: str, norm: str, ff: str, qkv: str, out: str, qk_norm: str) -> 
     }
 
 
-def _within(original: str, diffusers: str, table: Mapping[str, str]) -> dict[str, str]:
+def _prefixed(original: str, diffusers: str, table: Mapping[str, str]) -> dict[str, str]:
+    """`table` with its parent module's name in front of every name, on both sides."""
     return {
         f"{original}.{old}".replace(" | ", f" | {original}."): f"{diffusers}.{new}".replace(" + ", f" + {diffusers}.")
         for old, new in table.items()
@@ -51,18 +53,18 @@ _REFINER = {
 }
 _EMBEDDER = {"in_layer | mlp.0 | linear_1": "linear_1", "out_layer | mlp.2 | linear_2": "linear_2"}
 
-NAMING = Naming(
+KEY_MAP = KeyMap(
     {
-        **_within("double_blocks.#", "transformer_blocks.#", _DUAL),
-        **_within("single_blocks.#", "single_transformer_blocks.#", _SINGLE),
-        **_within(
+        **_prefixed("double_blocks.#", "transformer_blocks.#", _DUAL),
+        **_prefixed("single_blocks.#", "single_transformer_blocks.#", _SINGLE),
+        **_prefixed(
             "txt_in.individual_token_refiner.blocks.#", "context_embedder.token_refiner.refiner_blocks.#", _REFINER
         ),
-        **_within("txt_in.t_embedder", "context_embedder.time_text_embed.timestep_embedder", _EMBEDDER),
-        **_within("txt_in.c_embedder", "context_embedder.time_text_embed.text_embedder", _EMBEDDER),
-        **_within("time_in", "time_text_embed.timestep_embedder", _EMBEDDER),
-        **_within("guidance_in", "time_text_embed.guidance_embedder", _EMBEDDER),
-        **_within("vector_in", "time_text_embed.text_embedder", _EMBEDDER),
+        **_prefixed("txt_in.t_embedder", "context_embedder.time_text_embed.timestep_embedder", _EMBEDDER),
+        **_prefixed("txt_in.c_embedder", "context_embedder.time_text_embed.text_embedder", _EMBEDDER),
+        **_prefixed("time_in", "time_text_embed.timestep_embedder", _EMBEDDER),
+        **_prefixed("guidance_in", "time_text_embed.guidance_embedder", _EMBEDDER),
+        **_prefixed("vector_in", "time_text_embed.text_embedder", _EMBEDDER),
         "txt_in.input_embedder": "context_embedder.proj_in",
         "img_in.proj": "x_embedder.proj",
         "final_layer.adaLN_modulation.1": "norm_out.linear",

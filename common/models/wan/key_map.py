@@ -1,14 +1,14 @@
-"""Wan's original layer names, and its architecture as read from a checkpoint's shapes."""
+"""Wan's key map between original and diffusers layer names, and its config as inferred from a checkpoint's shapes."""
 
 from typing import Any
 
 from reeltune.common.errors import UserError
-from reeltune.common.weights.key_maps import Naming, Shapes
+from reeltune.common.weights.weight_files import KeyMap, Shapes
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 
 # patch_embedding, Fun-Control's ref_conv and FastWan's blocks.#.to_gate_compress are named alike on both sides.
-NAMING = Naming(
+KEY_MAP = KeyMap(
     {
         **{f"blocks.#.self_attn.{old}": f"blocks.#.attn1.{new}" for old, new in _ATTENTION.items()},
         **{f"blocks.#.cross_attn.{old}": f"blocks.#.attn2.{new}" for old, new in _ATTENTION.items()},
@@ -36,7 +36,7 @@ NAMING = Naming(
 )
 
 
-def infer_config(shapes: Shapes, head_dim: int = 128) -> dict[str, Any]:
+def infer_config(shapes: Shapes, head_dim: int = 128, flag: str = "--model") -> dict[str, Any]:
     """The diffusers config of the transformer with these parameters.
 
     No shape tells the size of a head. It is 128 in every released model; for others, pass the base model's.
@@ -65,9 +65,9 @@ def infer_config(shapes: Shapes, head_dim: int = 128) -> dict[str, Any]:
         }
     except KeyError as missing:
         raise UserError(
-            f"--model is not a whole Wan transformer: it has no {missing}. A LoRA goes in --init-lora or --lora, "
+            f"{flag} is not a whole Wan transformer: it has no {missing}. A LoRA goes in --init-lora or --lora, "
             "and HunyuanVideo has its own recipe."
         ) from None
     if width % head_dim:
-        raise UserError(f"--model is {width} wide, which heads of {head_dim} do not divide. Pass its own --base-model.")
+        raise UserError(f"{flag} is {width} wide, which heads of {head_dim} do not divide. Pass its own --base-model.")
     return config
