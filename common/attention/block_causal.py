@@ -1,9 +1,11 @@
-"""Block-causal attention without a mask: a few dense calls, joined by their log-sum-exps.
+"""Block-causal attention without a mask: a few dense attention calls, merged by their log-sum-exps.
 
-Tokens lie in runs. Each run sees itself and the shared runs before it. Runs of one length attend to themselves as one
-batch, and all runs that see the same earlier keys go into one call of the dense kernel. So no pair is computed only to
-be masked, and no mask is compiled. The backward pass hands each call the joined output and log-sum-exp, which makes
-its gradients exact.
+The sequence is cut into segments. Each attends to itself (the diagonal) and to the shared segments before it (the
+past). Neighbouring segments of one length do their diagonal as one batch, and all that have the same past go into one
+call. So no score is computed only to be masked, and no mask is compiled. The backward pass hands each call the merged
+output and log-sum-exp, which makes its gradients exact.
+
+This is the one file that calls the private aten kernels behind `scaled_dot_product_attention`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,16 +24,18 @@ History = Callable[[], tuple[Tensor, Tensor]]
 Backward = Callable[..., Sequence[Tensor]]
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
+    """Consecutive tokens that attend to one another."""
+
     tokens: int
     shared: bool
-    """Whether later runs see it."""
+    """Whether later segments attend to it."""
     history: History | None = None
-    """Makes constant keys and values that this run sees too. They are made again for the backward pass, not kept."""
+    """Gives cached keys and values that it attends to as well. It is called again in the backward pass."""
 
 
-class _Own(NamedTuple):
-    """Neighbouring runs of one length, each on its own keys."""
+class _DiagonalCall(NamedTuple):
+    """One batched call for neighbouring segments of one length, each on its own keys."""
 
     rows: slice
     tokens: int
@@ -40,48 +44,55 @@ class _Own(NamedTuple):
         return x[:, self.rows].reshape(-1, self.tokens, *x.shape[2:])
 
 
-class _Earlier(NamedTuple):
+class _PastCall(NamedTuple):
+    """One call for the queries that attend to the same earlier keys."""
+
     rows: slice
     """The queries."""
     keys: int | History
-    """So many of the shared keys, or a history."""
+    """How many of the shared keys, or a history."""
 
 
-def block_causal(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run], dense: Dense) -> Tensor:
-    """Tensors are [batch, tokens, heads, head size]."""
-    own: list[_Own] = []
+def block_causal(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], dense: Dense) -> Tensor:
+    """Block-causal attention over `segments`. Tensors are [batch, tokens, heads, head size]."""
+    diagonal: list[_DiagonalCall] = []
     start = 0
-    for tokens, alike in groupby(run.tokens for run in runs):
-        own.append(_Own(slice(start, start := start + tokens * len(list(alike))), tokens))
+    for tokens, group in groupby(segment.tokens for segment in segments):
+        stop = start + tokens * len(list(group))
+        diagonal.append(_DiagonalCall(slice(start, stop), tokens))
+        start = stop
 
     shared: list[slice] = []
-    earlier: list[_Earlier] = []
-    start = seen = 0
-    for tokens, is_shared, history in runs:
-        rows = slice(start, start := start + tokens)
-        assert history is None or not (seen or is_shared), "a history takes the place of shared runs"
-        if earlier and earlier[-1].keys == seen:
-            earlier[-1] = _Earlier(slice(earlier[-1].rows.start, rows.stop), seen)
-        elif history or seen:
-            earlier.append(_Earlier(rows, history or seen))
-        if is_shared and rows.stop < q.shape[1]:  # nothing sees the last run
+    past: list[_PastCall] = []
+    start = visible = 0
+    for tokens, is_shared, history in segments:
+        rows = slice(start, start + tokens)
+        start = rows.stop
+        assert history is None or not (visible or is_shared), "a history takes the place of shared segments"
+        if past and past[-1].keys == visible:
+            past[-1] = _PastCall(slice(past[-1].rows.start, rows.stop), visible)
+        elif history or visible:
+            past.append(_PastCall(rows, history or visible))
+        if is_shared and rows.stop < q.shape[1]:  # nothing attends to the last segment
             shared.append(rows)
-            seen += tokens
-    return _BlockCausal.apply(q, k, v, own, earlier, shared, dense)
+            visible += tokens
+    return _BlockCausal.apply(q, k, v, diagonal, past, shared, dense)
 
 
 class _BlockCausal(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, own: list[_Own], earlier: list[_Earlier], shared: list[slice],
-        dense: Dense,
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, diagonal: list[_DiagonalCall], past: list[_PastCall],
+        shared: list[slice], dense: Dense,
     ) -> Tensor:  # fmt: skip
-        outs, lses, own_backwards = zip(*(_call(dense, *map(call.batched, (q, k, v))) for call in own), strict=True)
+        outs, lses, diagonal_backwards = zip(
+            *(_call(dense, *map(call.batched, (q, k, v))) for call in diagonal), strict=True
+        )
         out, lse = _unbatched(outs, len(q)), _unbatched(lses, len(q))
         del outs
-        ctx.own, ctx.earlier, ctx.shared = list(zip(own, own_backwards, strict=True)), earlier, shared
+        ctx.diagonal, ctx.past, ctx.shared = list(zip(diagonal, diagonal_backwards, strict=True)), past, shared
         ctx.backwards = []
-        for (rows, _), (keys, values) in zip(earlier, _operands(k, v, shared, earlier), strict=True):
+        for (rows, _), (keys, values) in zip(past, _past_keys_values(k, v, shared, past), strict=True):
             part, part_lse, backward = _call(dense, q[:, rows], keys, values)
             join_attention_(out[:, rows], lse[:, rows], part, part_lse)
             ctx.backwards.append(backward)
@@ -91,11 +102,11 @@ class _BlockCausal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        grads = zip(*(back(*map(call.batched, (d_out, q, k, v, out, lse))) for call, back in ctx.own), strict=True)
+        grads = zip(*(back(*map(call.batched, (d_out, q, k, v, out, lse))) for call, back in ctx.diagonal), strict=True)
         dq, dk, dv = [_unbatched(parts, len(q)) for parts in grads]
         sums = _PairwiseSum(), _PairwiseSum()
-        operands = _operands(k, v, ctx.shared, ctx.earlier)
-        for (rows, source), keys_values, backward in zip(ctx.earlier, operands, ctx.backwards, strict=True):
+        operands = _past_keys_values(k, v, ctx.shared, ctx.past)
+        for (rows, source), keys_values, backward in zip(ctx.past, operands, ctx.backwards, strict=True):
             part, *parts = backward(d_out[:, rows], q[:, rows], *keys_values, out[:, rows], lse[:, rows])
             dq[:, rows].add_(part)
             if isinstance(source, int):
@@ -103,13 +114,13 @@ class _BlockCausal(torch.autograd.Function):
                     total.add(grad)
         if sizes := [rows.stop - rows.start for rows in ctx.shared]:
             for grad, total in zip((dk, dv), sums, strict=True):
-                for rows, piece in zip(ctx.shared, total.result().split(sizes, 1), strict=True):
-                    grad[:, rows].add_(piece)
+                for rows, part in zip(ctx.shared, total.result().split(sizes, 1), strict=True):
+                    grad[:, rows].add_(part)
         return dq, dk, dv, None, None, None, None
 
 
 class _PairwiseSum:
-    """Of gradients for ever more of the first tokens, in place.
+    """Sums the gradients of growing key prefixes, pairwise and in place.
 
     A running sum in bf16 would be rounded once for each term, and one in fp32 moves twice the bytes.
     """
@@ -133,10 +144,10 @@ class _PairwiseSum:
             self._partial[-1][:, : shorter.shape[1]].add_(shorter)
 
 
-def _operands(k: Tensor, v: Tensor, shared: list[slice], calls: list[_Earlier]) -> Iterator[Sequence[Tensor]]:
-    past = [torch.cat([x[:, rows] for rows in shared], 1) for x in (k, v) if shared]
+def _past_keys_values(k: Tensor, v: Tensor, shared: list[slice], calls: list[_PastCall]) -> Iterator[Sequence[Tensor]]:
+    joined = [torch.cat([x[:, rows] for rows in shared], 1) for x in (k, v) if shared]
     for _, keys in calls:
-        yield [x[:, :keys] for x in past] if isinstance(keys, int) else keys()
+        yield [x[:, :keys] for x in joined] if isinstance(keys, int) else keys()
 
 
 def _unbatched(parts: Sequence[Tensor], batch: int) -> Tensor:
@@ -145,7 +156,7 @@ def _unbatched(parts: Sequence[Tensor], batch: int) -> Tensor:
 
 
 def _call(dense: Dense, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Backward]:
-    """`_attend` with tokens before heads."""
+    """`_attend` for tensors that have tokens before heads."""
 
     def heads_first(*tensors: Tensor) -> list[Tensor]:
         return [x.contiguous().transpose(1, 2) for x in tensors]  # in a batch of one, a slice is contiguous already

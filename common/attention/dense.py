@@ -25,17 +25,19 @@ class Attention(Protocol):
 
 @dataclass(frozen=True)
 class Dense:
+    """Full attention through cuDNN, FlashAttention, or whichever kernel PyTorch's SDPA picks."""
+
     backend: Backend = "sdpa"
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, *, grid: Grid | None = None, bias: Tensor | None = None
     ) -> Tensor:
         """`bias` [keys] is added to every query's logits."""
-        special = bias is not None or k.shape[1] == 1  # flash-attn takes no bias, and cuDNN no lone key
-        if self.backend == "flash" and not special:
+        needs_sdpa = bias is not None or k.shape[1] == 1  # flash-attn takes no bias, and cuDNN no single key
+        if self.backend == "flash" and not needs_sdpa:
             return importlib.import_module("flash_attn").flash_attn_func(q, k, v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if self.backend == "cudnn" and not special:
+        if self.backend == "cudnn" and not needs_sdpa:
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
                 return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
         return F.scaled_dot_product_attention(q, k, v, None if bias is None else bias[None]).transpose(1, 2)
@@ -46,20 +48,21 @@ class Dense:
 
 @cache
 def choose(backend: Backend, head_size: int, dtype: torch.dtype, device: torch.device) -> Dense:
-    """The kernel that `--attention` names, tried once so that one that cannot run here is an error at the start.
+    """The kernel that `--attention` names. It is tried at once, so that one that cannot run fails at the start.
 
-    From Hopper on, cuDNN is about 1.7 times as fast as FlashAttention-2; on older cards flash-attn goes first.
+    From Hopper on, cuDNN is about 1.7 times as fast as FlashAttention-2; on older GPUs flash-attn goes first.
     """
     if backend == "auto":
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
         order: tuple[Backend, ...] = ("cudnn", "flash") if hopper else ("flash",)
-        return Dense(next((name for name in order if not _obstacle(name, head_size, dtype, device)), "sdpa"))
-    if obstacle := _obstacle(backend, head_size, dtype, device):
-        raise UserError(f"--attention {backend} cannot run here: {obstacle}. Use --attention auto.")
+        return Dense(next((name for name in order if not _why_unavailable(name, head_size, dtype, device)), "sdpa"))
+    if reason := _why_unavailable(backend, head_size, dtype, device):
+        raise UserError(f"--attention {backend} cannot run here: {reason}. Use --attention auto.")
     return Dense(backend)
 
 
-def _obstacle(backend: Backend, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+def _why_unavailable(backend: Backend, head_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """The reason why a backend cannot run here, or None if a trial call works."""
     if backend == "sdpa":
         return None
     if device.type != "cuda":

@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +17,13 @@ from torch import Tensor
 from reeltune.common import console
 from reeltune.common.attention import Grid
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range, check_ranges
 from reeltune.kernels import block_sparse, block_sparse_tiles
 
 
 @dataclass(frozen=True)
 class Sparse:
-    """An attention object. q, k, v and the gate are [batch, tokens, heads, head size], whole clips in raster order."""
+    """VSA at one sparsity. q, k, v and the gate are [batch, tokens, heads, head size]: whole clips in raster order."""
 
     sparsity: float
 
@@ -39,48 +40,47 @@ class Sparse:
         chosen = scores.topk(self.kept(len(tiles)), sorted=False).indices
         return add_gated(attend(q, k, v, chosen, tiles), gate, coarse, tiles)
 
-    def kind(self, grid: Grid, device: torch.device) -> Hashable:
-        """Equal where the same kernels run. It holds the tiles' tables, which a CUDA graph of them reads."""
+    def graph_key(self, grid: Grid, device: torch.device) -> Hashable:
+        """A key that is equal where the same kernels run. It keeps alive the tile tables that a CUDA graph reads."""
         tiles = block_sparse_tiles.cut(grid, device)
         return tiles, self.kept(len(tiles))
 
     def kept(self, tiles: int) -> int:
         """How many of `tiles` key tiles each query tile attends to."""
-        return max(math.ceil(round((1 - self.sparsity) * tiles, 6)), 1)  # (1 - 0.7) * 10 is a hair above 3
+        return max(math.ceil(round((1 - self.sparsity) * tiles, 6)), 1)  # (1 - 0.7) * 10 is just above 3
 
 
 @dataclass(frozen=True)
 class SparseConfig:
     """The flags of every recipe that can train with sparse attention."""
 
-    sparsity: float | None = None
+    sparsity: Annotated[float | None, Range(at_least=0, below=1)] = None
     """Use Video Sparse Attention, skipping this share of the clip's tiles, such as 0.9. Default: dense attention."""
-    sparsity_ramp: int = 0
+    sparsity_ramp: Annotated[int, Range(at_least=0)] = 0
     """Steps over which the sparsity rises from 0 to --sparsity."""
 
     def sparsity_at(self, step: int) -> float | None:
+        """The sparsity at `step`, on the linear ramp of --sparsity-ramp."""
         if self.sparsity is None or step >= self.sparsity_ramp:
             return self.sparsity
         return self.sparsity * step / self.sparsity_ramp
 
     def check_sparsity(self) -> None:
-        if self.sparsity is not None and not 0 <= self.sparsity < 1:
-            raise UserError(f"--sparsity is {self.sparsity}; it must be at least 0 and below 1, such as 0.9.")
-        if self.sparsity_ramp < 0:
-            raise UserError(f"--sparsity-ramp is {self.sparsity_ramp}; it must be 0 or more.")
+        """Refuse values of the two flags that are out of range or do not go together."""
+        check_ranges(SparseConfig(self.sparsity, self.sparsity_ramp))
         if self.sparsity_ramp and self.sparsity is None:
             raise UserError("--sparsity-ramp needs a sparsity to rise to. Add --sparsity, such as 0.9.")
 
 
 def metadata(sparsity: float | None) -> dict[str, Any]:
-    """What an export says about its attention. generate.py samples at this sparsity."""
+    """The metadata of an export that was trained with sparse attention. generate.py samples at this sparsity."""
     note = "Trained with sparse attention, which stock samplers lack. Sample with reeltune's generate.py."
     return {} if sparsity is None else {"sparsity": sparsity, "note": note}
 
 
 @cache
 def _uses_kernels(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Cached, so that it is said once."""
+    """Whether the Triton kernels can run. It is cached, so that its message is printed once."""
     fused = block_sparse.supports(device, dtype, head_size)
     needs = f"plain PyTorch: the Triton kernels need a GPU, 16-bit numbers and a head size in {block_sparse.HEAD_SIZES}"
     console.say(f"Sparse attention runs on {'the Triton kernels' if fused else needs}.")

@@ -1,1 +1,1 @@
-"""Fitting a run into memory: activation checkpointing, offloading, the planner and CUDA graphs."""
+"""Fitting a run into memory: activation checkpointing, offloading, the memory planner and CUDA graphs."""

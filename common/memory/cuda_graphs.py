@@ -1,171 +1,228 @@
-"""A model's blocks as CUDA graphs, for batches so small that the host cannot launch kernels as fast as they run.
+"""CUDA graphs, for batches so small that the host cannot launch kernels as fast as the GPU runs them.
 
-A pass of a given kind runs plainly the first time, is recorded the second, and is replayed from then on. Recordings
-share their working memory, so many buckets take little more than the largest.
+`GraphedFunction` captures one function without gradients. `CudaGraphs` captures a model's blocks, forward and backward,
+for any number of input shapes in any order, which `torch.cuda.make_graphed_callables` cannot do.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-Blocks = Callable[..., Tensor]
-"""Runs all blocks. It takes every tensor that differs between passes as an argument, and never waits for the GPU."""
+from reeltune.common import console
+from reeltune.common.memory.hooks import HookFinder
 
-MOST_WORK = 10**12
+RunBlocks = Callable[..., tuple[Tensor, ...]]
+"""Runs all blocks, and returns hidden states of its first argument's shape.
+
+Every tensor that differs between passes must be an argument, and it must never synchronise with the GPU.
+"""
+
+MAX_WORK = 10**12
 """Tokens times one block's weights, above which an H100 is slower than its host: 21,000 tokens of Wan 1.3B."""
-MOST_RECORDINGS = 32
+MAX_GRAPHS = 32
 
 
-class Pool:
-    """The working memory of several recordings. It holds the activations of whichever ran last."""
+def capture(work: Callable[[], None], pool: Any = None, stream: torch.cuda.Stream | None = None) -> Callable[[], None]:
+    """Capture the kernels of `work`, which must have been warmed up. Returns the function that launches them again."""
+    graph = torch.cuda.CUDAGraph()
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture would leave its own stream current
+        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),  # other threads may use the GPU
+    ):
+        work()
+    return graph.replay
+
+
+class GraphedFunction:
+    """A function of tensors, without gradients, as a CUDA graph over static copies of them. A CPU just calls it."""
+
+    def __init__(self, function: Callable[..., Tensor], examples: Sequence[Tensor]) -> None:
+        self._inputs = [example.clone() for example in examples]
+        self._function = partial(function, *self._inputs)
+        self._launch: Callable[[], None] | None = None
+        if examples[0].is_cuda:
+            self._function()  # the warm-up compiles kernels and picks cuDNN's plans, which a capture cannot
+            try:
+                self._launch = capture(self._compute_output)
+            except RuntimeError as error:
+                console.warn(f"The pass cannot be captured as a CUDA graph, so it runs kernel by kernel: {error}")
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        for static, value in zip(self._inputs, inputs, strict=True):
+            static.copy_(value)
+        if self._launch is None:
+            return self._function()
+        self._launch()
+        return self._output.clone()
+
+    def _compute_output(self) -> None:
+        self._output = self._function()
+
+
+class GraphPool:
+    """A memory pool that several graphs share. It holds the activations of whichever ran last."""
 
     def __init__(self) -> None:
-        self.holder: object = None
-        """The forward pass whose activations are still there."""
+        self.owner: object = None
+        """The forward pass whose activations are still in the pool."""
         self._handle, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def rehearse(self, work: Callable[[], None]) -> None:
-        """Do, on the stream that records, all that a recording cannot: compiling, planning and making workspaces."""
+    def warm_up(self, work: Callable[[], None]) -> None:
+        """Run `work` on the capturing stream, to do what a capture cannot: compile, plan and allocate workspaces."""
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # one stream cannot use the memory that another has cached
         with torch.cuda.stream(self._stream):
             work()
         torch.cuda.synchronize()
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return capture(work, self._handle, self._stream)
 
 
 class CudaGraphs:
-    """The recordings of one model, whose weights must stay where they are and change only in place."""
+    """The graphs of one model's blocks, whose weights must stay where they are and change only in place.
 
-    def __init__(self, units: Sequence[nn.Module], most_tokens: int) -> None:
-        self.units, self.most_tokens = nn.ModuleList(units), most_tokens
-        self.recordings: dict[Hashable, _Recording] = {}
-        self._seen: set[Hashable] = set()
-        self._pools = {True: Pool(), False: Pool()}  # passes without gradients may come between forward and backward
+    Each kind of pass runs eagerly the first time, and is captured the second. The graphs share their memory, so many
+    buckets take little more than the largest.
+    """
+
+    def __init__(self, blocks: Sequence[nn.Module], max_tokens: int) -> None:
+        self.blocks, self.max_tokens = nn.ModuleList(blocks), max_tokens
+        self.graphs: dict[Hashable, _CapturedPass] = {}
+        self._hooks = HookFinder(self.blocks.named_children())
+        self._ran_eagerly: set[Hashable] = set()
+        # By grad mode: passes without gradients may come between another's forward and backward.
+        self._pools = {True: GraphPool(), False: GraphPool()}
         self._gradients: dict[tuple[int, ...], Tensor] = {}
 
     @cached_property
     def weights(self) -> dict[str, nn.Parameter]:
-        return dict(self.units.named_parameters())
+        return dict(self.blocks.named_parameters())
 
-    def __call__(self, blocks: Blocks, kind: Hashable, *inputs: Tensor | None) -> Tensor:
-        """`blocks(*inputs)`, the first being [batch, tokens, width]. `kind` stands for all else that it depends on."""
+    def __call__(self, run: RunBlocks, key: Hashable, *inputs: Tensor | None, outputs: int = 1) -> tuple[Tensor, ...]:
+        """`run(*inputs)`, the first input being [batch, tokens, width]. `key` stands for all else that it reads."""
         assert inputs[0] is not None
-        hooked = any(unit._forward_pre_hooks or unit._forward_hooks for unit in self.units)  # a replay would skip them
-        if hooked or inputs[0].shape[:2].numel() > self.most_tokens:
-            return blocks(*inputs)
+        if inputs[0].shape[:2].numel() > self.max_tokens or self._hooks.any_hook():  # a graph would skip hooks
+            return run(*inputs)
         layouts = tuple(x if x is None else (x.shape, x.dtype, x.requires_grad) for x in inputs)
         trained = tuple(weight.requires_grad for weight in self.weights.values())
-        key = kind, layouts, trained, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        if key not in self.recordings:
-            if key not in self._seen or len(self.recordings) >= MOST_RECORDINGS:
-                self._seen.add(key)
-                return blocks(*inputs)
-            self.recordings[key] = _Recording(self, self._pools[torch.is_grad_enabled()], blocks, inputs)
-        recording = self.recordings[key]
-        return _Replay.apply(recording, *(x for x in inputs if x is not None), *recording.weights)
+        key = key, layouts, trained, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        if key not in self.graphs:
+            if key not in self._ran_eagerly or len(self.graphs) >= MAX_GRAPHS:
+                self._ran_eagerly.add(key)
+                return run(*inputs)
+            self.graphs[key] = _CapturedPass(self, self._pools[torch.is_grad_enabled()], run, inputs, outputs)
+        graph = self.graphs[key]
+        return _LaunchGraphs.apply(graph, *(x for x in inputs if x is not None), *graph.weights)
 
     def gradient_buffer(self, weights: Sequence[Tensor]) -> Tensor:
-        """Flat, and shared by the recordings that train the same weights."""
-        if (key := tuple(map(id, weights))) not in self._gradients:
+        """A flat buffer for these weights' gradients, shared by all graphs that train the same weights."""
+        key = tuple(map(id, weights))
+        if key not in self._gradients:
             self._gradients[key] = weights[0].new_empty(sum(weight.numel() for weight in weights))
         return self._gradients[key]
 
 
 def worthwhile(tokens: int, block_weights: int, activations: int, gradients: int, budget: int) -> bool:
-    """Whether to record batches up to this size. The last three are in bytes, and nothing is recomputed.
+    """Whether graphs pay for batches of `tokens`, and fit. The last three are in bytes, with nothing recomputed.
 
-    Recordings keep their memory, so there must be room for a plain pass beside them.
+    Graphs never free their memory, so there must be room for an eager pass beside them.
     """
-    return tokens * block_weights <= MOST_WORK and 2.25 * activations + 3 * gradients <= budget
+    return tokens * block_weights <= MAX_WORK and 2.25 * activations + 3 * gradients <= budget
 
 
-class _Recording(nn.Module):
-    """One kind of pass, forward and backward, from and to tensors that stay in place."""
+class _CapturedPass(nn.Module):
+    """The forward graph and the backward graph of one kind of pass, with their static inputs and outputs."""
 
-    def __init__(self, owner: CudaGraphs, pool: Pool, blocks: Blocks, inputs: Sequence[Tensor | None]) -> None:
+    def __init__(
+        self, model: CudaGraphs, pool: GraphPool, run: RunBlocks, inputs: Sequence[Tensor | None], outputs: int
+    ) -> None:
         super().__init__()
-        self.units, self.pool, self.blocks = owner.units, pool, blocks
+        self.blocks, self.pool, self.run = model.blocks, pool, run
         self.arguments = [x if x is None else x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
         self.inputs = [x for x in self.arguments if x is not None]
-        self.output, self.d_output = torch.empty_like(self.inputs[0]), torch.zeros_like(self.inputs[0])
-        # Autograd ties a weight to the stream of any graph that is still alive, so aliases stand in while recording.
-        trained = {name: w for name, w in owner.weights.items() if w.requires_grad and torch.is_grad_enabled()}
-        self.aliases = {f"units.{name}": weight.detach().requires_grad_() for name, weight in trained.items()}
+        self.outputs = [torch.empty_like(self.inputs[0]) for _ in range(outputs)]
+        self.d_outputs = [torch.zeros_like(output) for output in self.outputs]
+        # Autograd ties a weight to the stream of any graph that is still alive, so aliases stand in during capture.
+        trained = {name: w for name, w in model.weights.items() if w.requires_grad and torch.is_grad_enabled()}
+        self.aliases = {f"blocks.{name}": weight.detach().requires_grad_() for name, weight in trained.items()}
         self.leaves = [x for x in (*self.inputs, *self.aliases.values()) if x.requires_grad]
-        self.result: Tensor | None = None
-        reached: list[Tensor] = []
+        self.pending: list[tuple[Tensor, Tensor]] = []
+        """The results that await their backward pass, each with its static gradient."""
 
-        def whole_pass() -> None:
-            self._forward()
-            if self.result is not None:
-                reached.extend(x for x, grad in zip(self.leaves, self._gradients(), strict=True) if grad is not None)
+        pool.owner = None
+        pool.warm_up(self._find_used_leaves)
+        used = set(map(id, self.leaves))
+        aliased = zip(trained.values(), self.aliases.values(), strict=True)
+        self.weights = [weight for weight, alias in aliased if id(alias) in used]
+        self.d_inputs = [torch.empty_like(x) if id(x) in used else None for x in self.inputs]
+        self.d_weights = model.gradient_buffer(self.weights) if self.weights else self.inputs[0].new_empty(0)
+        self.launch_forward = pool.capture(self._forward)
+        self.launch_backward = pool.capture(self._backward) if self.leaves else lambda: None
 
-        pool.holder = None
-        pool.rehearse(whole_pass)
-        self.leaves, ids = reached, set(map(id, reached))
-        self.weights = [w for w, alias in zip(trained.values(), self.aliases.values(), strict=True) if id(alias) in ids]
-        self.d_inputs = [torch.empty_like(x) if id(x) in ids else None for x in self.inputs]
-        self.d_weights = owner.gradient_buffer(self.weights) if self.weights else self.output.new_empty(0)
-        self.replay_forward = pool.record(self._forward)
-        self.replay_backward = pool.record(self._backward) if reached else lambda: None
+    def forward(self) -> tuple[Tensor, ...]:
+        return self.run(*self.arguments)
 
-    def forward(self) -> Tensor:
-        return self.blocks(*self.arguments)
-
-    def run(self, inputs: Sequence[Tensor], holder: object) -> None:
-        for place, x in zip(self.inputs, inputs, strict=True):
-            place.detach().copy_(x)
-        self.replay_forward()
-        self.pool.holder = holder
+    def launch(self, inputs: Sequence[Tensor], owner: object) -> None:
+        """Run the forward graph on these inputs, and mark the pool's activations as `owner`'s."""
+        for static, x in zip(self.inputs, inputs, strict=True):
+            static.detach().copy_(x)
+        self.launch_forward()
+        self.pool.owner = owner
 
     def by_weight(self, flat: Tensor) -> list[Tensor]:
+        """Views of a flat gradient in the weights' shapes. A Python loop over them would cost a small step's gain."""
         return torch._utils._unflatten_dense_tensors(flat, self.weights) if self.weights else []
 
+    def _find_used_leaves(self) -> None:
+        """Run a whole pass, and drop the inputs and weights that get no gradient, such as an idle adapter's."""
+        self._forward()
+        grads = self._gradients() if self.pending else [None] * len(self.leaves)
+        self.leaves = [leaf for leaf, grad in zip(self.leaves, grads, strict=True) if grad is not None]
+
     def _forward(self) -> None:
-        result = torch.func.functional_call(self, self.aliases, tie_weights=False)
-        self.output.copy_(result.detach())
-        self.result = result if result.requires_grad else None
+        results = torch.func.functional_call(self, self.aliases, tie_weights=False)
+        for output, result in zip(self.outputs, results, strict=True):
+            output.copy_(result.detach())
+        self.pending = [pair for pair in zip(results, self.d_outputs, strict=True) if pair[0].requires_grad]
 
     def _gradients(self) -> Sequence[Tensor]:
-        result, self.result = self.result, None
-        assert result is not None
-        return torch.autograd.grad(result, self.leaves, self.d_output, allow_unused=True)
+        results, d_outputs = zip(*self.pending, strict=True)
+        self.pending = []
+        return torch.autograd.grad(results, self.leaves, d_outputs, allow_unused=True)
 
     def _backward(self) -> None:
-        places = [*(x for x in self.d_inputs if x is not None), *self.by_weight(self.d_weights)]
-        grads, count = list(self._gradients()), len(places) - len(self.weights)
-        for part in (slice(count), slice(count, None)):  # one dtype to a call keeps it to a few kernels
-            if places[part]:
-                torch._foreach_copy_(places[part], grads[part])
+        buffers = [*(x for x in self.d_inputs if x is not None), *self.by_weight(self.d_weights)]
+        grads, input_count = list(self._gradients()), len(buffers) - len(self.weights)
+        for part in (slice(input_count), slice(input_count, None)):  # one dtype to a call keeps it to a few kernels
+            if buffers[part]:
+                torch._foreach_copy_(buffers[part], grads[part])
 
 
-class _Replay(torch.autograd.Function):
+class _LaunchGraphs(torch.autograd.Function):
+    """A captured pass as one node of autograd's graph. It takes the pass's inputs, then its trained weights."""
+
     @staticmethod
-    def forward(ctx: Any, recording: _Recording, *tensors: Tensor) -> Tensor:
-        inputs = tensors[: len(recording.inputs)]
-        ctx.recording, ctx.ticket = recording, object()
+    def forward(ctx: Any, graph: _CapturedPass, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = tensors[: len(graph.inputs)]
+        ctx.graph, ctx.identity = graph, object()
         ctx.save_for_backward(*inputs)
-        recording.run(inputs, ctx.ticket)
-        return recording.output.clone()
+        graph.launch(inputs, ctx.identity)
+        return tuple(output.clone() for output in graph.outputs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        recording = ctx.recording
-        if recording.pool.holder is not ctx.ticket:  # another pass has used the memory since
-            recording.run(ctx.saved_tensors, None)
-        recording.d_output.copy_(d_output)
-        recording.replay_backward()
-        recording.pool.holder = None
-        d_inputs = (x if x is None else x.clone() for x in recording.d_inputs)
-        return None, *d_inputs, *recording.by_weight(recording.d_weights.clone())
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        graph = ctx.graph
+        if graph.pool.owner is not ctx.identity:  # another pass has overwritten the activations
+            graph.launch(ctx.saved_tensors, None)
+        for static, d_output in zip(graph.d_outputs, d_outputs, strict=True):
+            static.copy_(d_output)
+        graph.launch_backward()
+        graph.pool.owner = None
+        d_inputs = (x if x is None else x.clone() for x in graph.d_inputs)
+        return None, *d_inputs, *graph.by_weight(graph.d_weights.clone())

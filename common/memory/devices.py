@@ -1,4 +1,4 @@
-"""How much memory the GPU and the host have to give, and fitting the encoders into it."""
+"""Measuring and capping the memory of the GPU and the host, and fitting the encoders into it."""
 
 import os
 from collections.abc import Iterator
@@ -8,23 +8,24 @@ from pathlib import Path
 import psutil
 import torch
 from accelerate import cpu_offload
+from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 from reeltune.common import console
 
 GIB = 2**30
 USABLE = 0.92
-"""Of a memory limit; the rest is for the allocator's slack, batches and libraries' workspaces."""
+"""The share of a memory limit that plans may use. The rest is for fragmentation, batches and libraries' workspaces."""
 
 
 def avoid_fragmentation() -> None:
-    """Let CUDA's allocator grow its segments, so that clips of changing size strand no memory. Call it first."""
+    """Turn on expandable segments, so that clips of changing size do not fragment memory. Call it before using CUDA."""
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def in_use() -> torch.device:
-    """Where this process works: its GPU once it has touched one. A model's weights may be elsewhere."""
+    """The device that this process computes on: its GPU once it has used one. Offloaded weights are elsewhere."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 
@@ -32,24 +33,30 @@ def cap(device: torch.device, gib: float | None) -> None:
     """Make the allocator refuse to reserve more than `gib`. None lifts the cap."""
     total = torch.cuda.mem_get_info(device)[1]
     if gib and gib * GIB > total:
-        console.warn(f"--memory-gb {gib:g} is more than the card's {total / GIB:.1f} GiB")
+        console.warn(f"--memory-gb {gib:g} is more than the GPU's {total / GIB:.1f} GiB")
     torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / total) if gib else 1.0, _index(device))
 
 
 def limit(device: torch.device) -> int:
-    """The bytes that this process can have of a GPU, those that it has included."""
+    """The bytes of a GPU that this process can use, counting those that it has reserved already."""
     free, total = torch.cuda.mem_get_info(device)
     capped = int(total * torch.cuda.get_per_process_memory_fraction(_index(device)))
     return min(capped, free + torch.cuda.memory_reserved(device))
 
 
 def crowded(device: torch.device, coming: int) -> bool:
-    """Whether `coming` more bytes would take more than half of what this process can have of a GPU."""
+    """Whether allocating `coming` more bytes would take this process beyond half of its `limit`."""
     return device.type == "cuda" and torch.cuda.memory_allocated(device) + coming > limit(device) / 2
 
 
+def activation_room(device: torch.device, limit_gib: float | None, coming: int) -> int:
+    """The bytes of a GPU that are left for activations once `coming` more bytes are allocated."""
+    total = min(limit(device), limit_gib * GIB) if limit_gib else limit(device)
+    return max(0, int(USABLE * total) - torch.cuda.memory_allocated(device) - coming)
+
+
 def host_limit() -> int:
-    """This process's share of `host_free`."""
+    """This process's share of the free host memory, in bytes."""
     return host_free() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
@@ -64,7 +71,7 @@ def host_free() -> int:
 
 
 def place_encoder(model: nn.Module, device: torch.device) -> None:
-    """Have a model work on `device`. If it does not fit, its layers come from the host one at a time."""
+    """Move a model to `device`. If it does not fit, stream its layers from the host one at a time."""
     size = sum(parameter.nbytes for parameter in model.parameters())
     if device.type == "cuda" and size > 0.85 * (limit(device) - torch.cuda.memory_allocated(device)):
         console.say(f"{type(model).__name__} ({size / GIB:.1f} GiB) is streamed from host memory.")
@@ -75,12 +82,11 @@ def place_encoder(model: nn.Module, device: torch.device) -> None:
 
 @contextmanager
 def freeing(model: nn.Module) -> Iterator[None]:
-    """Give a model's memory back at the end of the block, whoever still refers to it."""
+    """Free a model's weights at the end of the `with` block, even if something still refers to the model."""
     try:
         yield
     finally:
-        for module in model.modules():
-            vars(module).pop("_hf_hook", None)  # where a streamed model's weights are
+        remove_hook_from_module(model, recurse=True)  # a streamed model's hooks hold its weights
         model.to_empty(device="meta")
         torch.cuda.empty_cache()
 

@@ -1,11 +1,11 @@
-"""Tensors that wait in pinned host memory and visit the GPU: frozen weights, and activations kept for backward.
+"""Offloading to pinned host memory: of frozen weights block by block, and of activations saved for backward.
 
-A tensor that is away keeps its identity and shape, and its storage shrinks to nothing. So autograd's references and
-all views stay valid, and only reading it while it is away is an error. Copies run on a side stream.
+An offloaded tensor keeps its identity and shape, and its storage is resized to zero. So autograd's references and all
+views stay valid, and only reading it while it is offloaded is an error. Copies run on a side stream.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -15,43 +15,43 @@ from torch import Tensor, nn
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
 
-_WAYS_OUT = "Free some memory, choose a narrower --base-precision, or shard the model over several GPUs."
+_ADVICE = "Free some memory, choose a narrower --base-precision, or shard the model over several GPUs."
 _ALIGNMENT = 256  # bytes; matrix kernels are fastest on weights that start at such an address
 
 
 class PinnedBuffer:
-    """Some storages on a device, and their copy on the host. They must not change once it is made."""
+    """A copy in pinned host memory of some storages on a device. They must not change once it is made."""
 
-    def __init__(self, storages: Sequence[torch.UntypedStorage], host_buffer: Callable[[int], Tensor]) -> None:
-        self.device, self.present = storages[0].device, True
-        self._bytes = [torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage) for storage in storages]
-        sizes = [len(values) for values in self._bytes]
+    def __init__(self, storages: Sequence[torch.UntypedStorage], allocate: Callable[[int], Tensor]) -> None:
+        self.device, self.on_device = storages[0].device, True
+        self._device_bytes = [torch.empty(0, dtype=torch.uint8, device=self.device).set_(s) for s in storages]
+        sizes = [len(values) for values in self._device_bytes]
         self.nbytes = sum(sizes)
-        self.host = host_buffer(self.nbytes)
-        self._homes = self.host[: self.nbytes].split(sizes)
+        self.host = allocate(self.nbytes)
+        self._host_bytes = self.host[: self.nbytes].split(sizes)
         self._copied: torch.cuda.Event | None = None
-        self._copy(self._homes, self._bytes)
+        self._copy(self._host_bytes, self._device_bytes)
 
-    def fetch(self) -> None:
-        """Start the copy to the device, beside whatever runs there. Call `wait` before reading."""
-        if not self.present:
-            self.present = True
-            for values in self._bytes:
+    def prefetch(self) -> None:
+        """Start the copy to the device, overlapped with whatever runs there. Call `wait` before reading."""
+        if not self.on_device:
+            self.on_device = True
+            for values in self._device_bytes:
                 values.untyped_storage().resize_(len(values))
-            self._copy(self._bytes, self._homes)
+            self._copy(self._device_bytes, self._host_bytes)
 
     def wait(self) -> None:
-        """Make later work on the device wait for the last copy. The host goes on."""
+        """Make the current stream wait for the last copy. The host does not block."""
         if self._copied is not None:
             torch.cuda.current_stream(self.device).wait_event(self._copied)
             self._copied = None
 
     def release(self) -> None:
-        """Free the device's copy. Nothing is copied back."""
-        if self.present:
+        """Free the storages on the device. Nothing is copied back."""
+        if self.on_device:
             self.wait()
-            self.present = False
-            for values in self._bytes:
+            self.on_device = False
+            for values in self._device_bytes:
                 values.untyped_storage().resize_(0)
 
     def __del__(self) -> None:
@@ -60,7 +60,7 @@ class PinnedBuffer:
 
     def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         stream = _copy_stream(self.device)
-        if stream is not None:  # the memory's writer, or its last user, may still be running
+        if stream is not None:  # the kernel that writes this memory, or its last user, may still be running
             stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             for target, source in zip(targets, sources, strict=True):
@@ -69,25 +69,28 @@ class PinnedBuffer:
 
 
 class BlockOffloader:
-    """Decides, as models run, which of their frozen weights are on the device.
+    """Moves models' frozen weights between host and device as the models run. Trained weights never move.
 
-    Streamed blocks come one ahead of their use, forward and backward, and leave after it. Of the models that take
-    turns, the other blocks come when the model is called and stay until another is. Trained weights never move.
+    A streamed block is prefetched one block ahead of its use, in the forward and the backward pass, and freed after it.
+    Models that take turns, such as two experts, are swapped whole: only the one that was called last is on the device.
+
+    A model needs `block_list` and `load_weights`. Its parts are its blocks and, standing for the weights outside them,
+    the model itself.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._parcels: dict[nn.Module, PinnedBuffer] = {}
-        """By block, or by model for its weights outside the blocks."""
+        self._buffers: dict[nn.Module, PinnedBuffer] = {}
+        """By part, for those that are offloaded."""
         self._unplanned: list[tuple[nn.Module, Any]] = []
-        """The parts, each with its model, that were loaded onto the device and that `stream` has not placed yet."""
+        """The parts, each with its model, that are on the device and that `stream` has not decided about yet."""
         self._takes_turns: dict[Any, bool] = {}
         self._streamed: set[nn.Module] = set()
-        self._visiting: set[nn.Module] = set()
+        self._fetched: set[nn.Module] = set()
 
     def load(self, model: Any, takes_turns: bool = False, heartbeat: Callable[[], None] = lambda: None) -> None:
-        """Load a transformer block by block, leaving half of the device free until `stream` says what stays."""
-        self._keep_only([])
+        """Load a transformer block by block, leaving half of the device free until `stream` says what stays there."""
+        self._fetch_only([])
         self._takes_turns[model] = takes_turns
         for part in (*model.block_list(), model):
             heartbeat()
@@ -96,9 +99,9 @@ class BlockOffloader:
             self.make_room()
 
     def make_room(self, coming: int = 0) -> None:
-        """Send loaded weights to the host, the latest first, until `coming` more bytes leave half the device free."""
+        """Offload loaded weights, the latest first, until `coming` more bytes would leave half of the device free."""
         while self._unplanned and devices.crowded(self.device, coming):
-            self._park(*self._unplanned.pop())
+            self._offload(*self._unplanned.pop())
 
     def stream(self, model: Any, count: int, *, takes_turns: bool = False) -> None:
         """From now on stream `count` evenly spaced blocks. Call it once for each loaded model, before any runs.
@@ -107,120 +110,131 @@ class BlockOffloader:
         """
         self._takes_turns[model] |= takes_turns
         self._unplanned = [(part, owner) for part, owner in self._unplanned if owner is not model]
-        units = model.block_list()
-        streamed = {units[index] for index in evenly(count, len(units))}
+        blocks = model.block_list()
+        streamed = {blocks[index] for index in streamed_indices(count, len(blocks))}
         self._streamed |= streamed
-        for part in sorted((model, *units), key=lambda part: part not in streamed):  # make room before taking it
+        for part in sorted((model, *blocks), key=lambda part: part not in streamed):  # free memory before taking any
             if part in streamed or self._takes_turns[model]:
-                self._park(part, model)
-            elif parcel := self._parcels.pop(part, None):
-                parcel.fetch()
-                parcel.wait()
+                self._offload(part, model)
+            elif buffer := self._buffers.pop(part, None):
+                buffer.prefetch()
+                buffer.wait()
         if count or self._takes_turns[model]:
-            for index, part in enumerate((model, *units), -1):
-                part.register_forward_pre_hook(partial(self._visit, model, index, 1))
-                part.register_forward_hook(partial(self._visit_in_backward, model, index % (len(units) + 1)))
+            # The weights outside the blocks are needed first in both directions: at index -1, and after the last block.
+            for index, part in enumerate((model, *blocks), -1):
+                backward_index = len(blocks) if part is model else index
+                part.register_forward_pre_hook(partial(self._before_part, model, index, 1))
+                part.register_forward_hook(partial(self._hook_backward, model, backward_index))
 
     def absent_bytes(self) -> int:
-        """How much more of the device the weights that come and go can take than they take now."""
-        most = max((self._bytes(self._staying(model)) for model in self._takes_turns), default=0)
-        window = 2 * max((self._bytes([unit]) for unit in self._streamed), default=0)
-        return most + window - self._bytes(self._visiting)
+        """How much more device memory the offloaded weights can take than they take now."""
+        swapped = max((self._bytes(self._swapped_parts(model)) for model in self._takes_turns), default=0)
+        streamed = 2 * max((self._bytes([block]) for block in self._streamed), default=0)
+        return swapped + streamed - self._bytes(self._fetched)
 
-    def _park(self, part: Any, model: Any) -> None:
-        inside = {p for unit in model.block_list() for p in unit.parameters()} if part is model else set()
-        frozen = [p for p in part.parameters() if not p.requires_grad and p not in inside]
-        if frozen and part not in self._parcels:
-            self._parcels[part] = PinnedBuffer([_pack(frozen)], partial(_pinned, device=self.device))
-            self._parcels[part].release()
+    def _offload(self, part: Any, model: Any) -> None:
+        in_blocks = {p for block in model.block_list() for p in block.parameters()} if part is model else set()
+        frozen = [p for p in part.parameters() if not p.requires_grad and p not in in_blocks]
+        if frozen and part not in self._buffers:
+            self._buffers[part] = PinnedBuffer([_pack(frozen)], partial(_pinned, device=self.device))
+            self._buffers[part].release()
 
-    def _staying(self, model: Any) -> list[nn.Module]:
+    def _swapped_parts(self, model: Any) -> list[nn.Module]:
+        """The parts that are on the device for as long as it is this model's turn."""
         parts = (model, *model.block_list()) if self._takes_turns[model] else ()
         return [part for part in parts if part not in self._streamed]
 
-    def _visit(self, model: Any, index: int, direction: int, *_: Any) -> None:
-        """Block `index` is about to run. Outside their range, it is the model's own weights."""
-        units = model.block_list()
-        here = units[index] if 0 <= index < len(units) else model
-        ahead = units[index + 1 :] if direction > 0 else units[:index][::-1]
-        following = [unit for unit in ahead if unit in self._streamed][:1]
+    def _before_part(self, model: Any, index: int, direction: int, *_: Any) -> None:
+        """Fetch block `index`, which is about to run, and prefetch the next. Any other index means the model itself."""
+        blocks = model.block_list()
+        current = blocks[index] if 0 <= index < len(blocks) else model
+        ahead = blocks[index + 1 :] if direction > 0 else blocks[:index][::-1]
+        following = [block for block in ahead if block in self._streamed][:1]
         # Streamed blocks go first in the queue of copies, since they are the next to hold up the work.
-        self._keep_only([here, *following, *self._staying(model)])
-        if here in self._parcels:
-            self._parcels[here].wait()
+        self._fetch_only([current, *following, *self._swapped_parts(model)])
+        if current in self._buffers:
+            self._buffers[current].wait()
 
-    def _visit_in_backward(self, model: Any, index: int, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        before_backward(outputs, partial(self._visit, model, index, -1))
+    def _hook_backward(self, model: Any, index: int, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        _before_backward(outputs, partial(self._before_part, model, index, -1))
 
-    def _keep_only(self, parts: list[nn.Module]) -> None:
-        wanted = [part for part in parts if part in self._parcels]
-        for part in self._visiting.difference(wanted):
-            self._parcels[part].release()
-        self._visiting = set(wanted)
+    def _fetch_only(self, parts: list[nn.Module]) -> None:
+        wanted = [part for part in parts if part in self._buffers]
+        for part in self._fetched.difference(wanted):
+            self._buffers[part].release()
+        self._fetched = set(wanted)
         for part in wanted:
-            self._parcels[part].fetch()
+            self._buffers[part].prefetch()
 
     def _bytes(self, parts: Iterable[nn.Module]) -> int:
-        return sum(self._parcels[part].nbytes for part in parts if part in self._parcels)
+        return sum(self._buffers[part].nbytes for part in parts if part in self._buffers)
 
 
 class ActivationOffloader:
-    """Blocks' kept activations. Each block's leave while the next runs, and return while the next runs backward."""
+    """Offloads each block's saved activations while the next block runs, and prefetches them in the backward pass."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._spare: list[Tensor] = []
-        self._last: Callable[[], PinnedBuffer | None] = lambda: None
+        self._free_buffers: list[Tensor] = []
+        self._previous: Callable[[], PinnedBuffer | None] = lambda: None
 
-    def passed(self, outputs: Any, tensors: Iterable[Tensor]) -> None:
-        """A block has made `outputs`, and `tensors` are idle until its backward pass. Every block reports here."""
-        previous, parcel = self._last(), None
+    def after_block(self, outputs: Any, tensors: Iterable[Tensor]) -> None:
+        """Offload `tensors` until the backward pass reaches `outputs`. Every checkpointed block must call this."""
+        previous, buffer = self._previous(), None
         if previous is not None:
             previous.release()
         if storages := {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors if x.numel()}:
-            parcel = PinnedBuffer(list(storages.values()), self._host_buffer)
-            weakref.finalize(parcel, self._spare.append, parcel.host)
-        self._last = weakref.ref(parcel) if parcel else lambda: None
-        if parcel or previous:
-            before_backward(outputs, partial(self._bring_back, [parcel, previous]))
+            buffer = PinnedBuffer(list(storages.values()), self._allocate)
+            weakref.finalize(buffer, self._free_buffers.append, buffer.host)
+        self._previous = weakref.ref(buffer) if buffer else lambda: None
+        if buffer or previous:
+            _before_backward(outputs, partial(self._fetch, [buffer, previous]))
 
-    def _bring_back(self, parcels: list[PinnedBuffer | None]) -> None:
-        """The block's own parcel, which it needs now, and the one that is needed next."""
-        self._last = lambda: None
-        for parcel in filter(None, parcels):
-            parcel.fetch()
-        if parcels[0]:
-            parcels[0].wait()
-        parcels[:] = [None]  # the graph outlives its backward pass, and must not keep them
+    def _fetch(self, buffers: list[PinnedBuffer | None]) -> None:
+        """Fetch a block's own buffer, which it needs now, and prefetch the buffer of the block before it."""
+        self._previous = lambda: None
+        for buffer in filter(None, buffers):
+            buffer.prefetch()
+        if buffers[0]:
+            buffers[0].wait()
+        buffers[:] = [None]  # autograd's graph outlives its backward pass, and must not keep them
 
-    def _host_buffer(self, size: int) -> Tensor:
-        """Pinning is slow, so buffers are reused. One that is too small makes way, which bounds the pool."""
-        self._spare.sort(key=len)
-        for index, buffer in enumerate(self._spare):
+    def _allocate(self, size: int) -> Tensor:
+        """Pinning is slow, so buffers are reused. A new one replaces one that is too small, which bounds the pool."""
+        self._free_buffers.sort(key=len)
+        for index, buffer in enumerate(self._free_buffers):
             if len(buffer) >= size:
-                return self._spare.pop(index)
-        del self._spare[:1]
+                return self._free_buffers.pop(index)
+        del self._free_buffers[:1]
         return _pinned(size, self._device)
 
 
 activation_offloader = cache(ActivationOffloader)
-"""The one trail of a device. Backward passes run in the reverse order of forward passes, whatever the model."""
+"""A device's one offloader. All models share it, since backward passes run in the reverse order of forward passes."""
 
 
-def evenly(count: int, blocks: int) -> list[int]:
-    """Which blocks are streamed: spread out, so that each copy has the most time."""
+def streamed_indices(count: int, blocks: int) -> list[int]:
+    """Which `count` blocks to stream. They are evenly spaced, so that each copy has the most time."""
     return [index * blocks // count for index in range(count)]
 
 
-def before_backward(outputs: Tensor | Sequence[Tensor], action: Callable[[], None]) -> None:
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in any nesting of tuples, lists and mappings."""
+    if isinstance(value, Tensor):
+        return [value]
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return [tensor for item in items for tensor in tensors_in(item)]
+
+
+def _before_backward(outputs: Any, action: Callable[[], None]) -> None:
     """Run `action` just before the backward pass enters whatever made `outputs`. It may run more than once."""
-    for output in [outputs] if isinstance(outputs, Tensor) else outputs:
+    for output in tensors_in(outputs):
         if output.requires_grad:
             output.register_hook(lambda _: action())
 
 
 def _pack(parameters: list[nn.Parameter]) -> torch.UntypedStorage:
-    """Move parameters into one storage, so that they travel in a single copy."""
+    """Move parameters into one storage, so that a single copy moves them all."""
     sizes = [-(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
     buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=parameters[0].device)
     for parameter, place in zip(parameters, buffer.split(sizes), strict=True):
@@ -229,13 +243,13 @@ def _pack(parameters: list[nn.Parameter]) -> torch.UntypedStorage:
 
 
 def _pinned(size: int, device: torch.device) -> Tensor:
-    """Pinned in place: PyTorch's pinned allocator rounds up to a power of two, half as much again for a 14B block."""
+    """Host bytes, pinned in place. PyTorch's pinned allocator rounds up to a power of two: 50% more for a 14B block."""
     if device.type == "cuda" and size > devices.host_free() - 2 * devices.GIB:  # or the system would kill the process
-        raise UserError(f"The host has too little free memory for what the GPU cannot hold. {_WAYS_OUT}")
-    host = torch.zeros(size, dtype=torch.uint8)  # on all cores; pinning untouched pages takes them one by one
+        raise UserError(f"The host has too little free memory for what the GPU cannot hold. {_ADVICE}")
+    host = torch.zeros(size, dtype=torch.uint8)  # touches the pages on all cores; pinning would do it one by one
     if device.type == "cuda":
         if code := int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), size, 0)):
-            raise UserError(f"Pinning host memory failed (CUDA error {code}). {_WAYS_OUT}")
+            raise UserError(f"Pinning host memory failed (CUDA error {code}). {_ADVICE}")
         weakref.finalize(host, _unpin, host.untyped_storage(), device).atexit = False
     return host
 

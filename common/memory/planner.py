@@ -1,42 +1,41 @@
-"""The ladder of memory plans: the fastest rung on which a run fits GPU and host. No rung changes the precision."""
+"""The memory planner: the fastest mode in which some models fit the device and the host. No mode changes precision."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from reeltune.common.memory import activations, checkpointing, offload
-from reeltune.common.memory.activations import MemoryMode
-from reeltune.common.memory.checkpointing import ActivationSizes
+from reeltune.common.memory import checkpointing, offload
+from reeltune.common.memory.checkpointing import ActivationSizes, CheckpointPolicy, MemoryMode
 from reeltune.common.memory.devices import GIB
 
-_PROCESS = 4 * GIB  # of the host: Python, the libraries, batches and a checkpoint on its way to disk
+_HOST_OVERHEAD = 4 * GIB  # Python, the libraries, batches and a checkpoint on its way to disk
 _TILED_DECODE = 3 * GIB
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What one model asks for, in bytes."""
+    """The memory that one model needs on one device, in bytes."""
 
     fixed: int
-    """Never leaves the device: trained weights, their optimizer's state, and the weights outside the blocks."""
-    movable: Sequence[int]
-    """Each block's frozen weights, if they can wait on the host. Otherwise zeros: they count as fixed."""
+    """What never leaves the device: trained weights, their optimizer's state, and the weights outside the blocks."""
+    streamable: Sequence[int]
+    """Each block's frozen weights. Zeros where they cannot be offloaded, and so count as fixed."""
     block_activations: Sequence[ActivationSizes]
     token_bytes: int
-    """Of one activation for every token of the largest batch."""
+    """The size of one value for every token of the largest batch."""
     trains: bool = True
     takes_turns: bool = False
-    """It may leave the device while another model runs."""
+    """Whether it may be swapped out to the host while another model runs."""
     gradients: int = 0
-    """Those that exist only during this model's update. Gradients that a backend holds for good count as fixed."""
+    """Gradients that exist only during this model's update. Those that a backend always holds count as fixed."""
     accumulates: bool = False
-    """They are there from an earlier micro-batch. Otherwise they grow as the backward pass frees activations."""
-    cached: int = 0
-    """Keys and values that a step's rollouts hold, out of the budget for activations."""
+    """Whether an earlier micro-batch left its gradients. Otherwise they grow as the backward pass frees activations."""
+    kv_cache: int = 0
+    """The KV cache of a step's rollouts, which comes out of the activation budget."""
 
     @property
     def cache_bytes(self) -> int:
-        """Every block's keys and values for these tokens."""
+        """The size of a KV cache for these tokens, over all blocks."""
         return 2 * self.token_bytes * sum(block.width for block in self.block_activations)
 
     @property
@@ -46,17 +45,24 @@ class Estimate:
 
     @property
     def sample_bytes(self) -> int:
-        """Such a pass, or decoding its result in tiles. Only a released model's picture needs whole tiles."""
+        """The larger of such a pass and a tiled VAE decode. A tiny model's frames do not fill a tile."""
         return max(self.forward_bytes, min(_TILED_DECODE, 64 * self.forward_bytes))
+
+    def sharded(self, shards: int, state: int) -> "Estimate":
+        """The estimate under FSDP or ZeRO, which divide the weights and offload none. `state` is divided already."""
+        weights = self.fixed - state + sum(self.streamable)
+        return replace(self, fixed=weights // shards + state, streamable=[0] * len(self.streamable), takes_turns=False)
 
 
 @dataclass(frozen=True)
 class Plan:
-    rung: MemoryMode
+    """A memory mode with its settings, and the peak memory that they are expected to take."""
+
+    mode: MemoryMode
     streamed: tuple[int, ...]
     """For each model, how many of its blocks are streamed."""
     takes_turns: bool
-    """Whether the models that may take turns do."""
+    """Whether the models that may take turns on the device do."""
     budget: int
     """Bytes for activations."""
     device_bytes: int
@@ -64,81 +70,100 @@ class Plan:
     summary: str
 
     @property
-    def at_rest(self) -> bool:
-        """Nothing travels between host and device."""
-        return self.rung == "keep" and not self.takes_turns
+    def all_resident(self) -> bool:
+        """Whether everything stays on the device."""
+        return self.mode == "keep" and not self.takes_turns
 
     def __str__(self) -> str:
         estimate = f"about {self.device_bytes / GIB:.1f} GiB of GPU and {self.host_bytes / GIB:.0f} GiB of host memory"
-        return f"Memory plan {self.rung}: {self.summary}. A step takes {estimate}."
+        return f"Memory plan {self.mode}: {self.summary}. A step takes {estimate}."
 
 
 def choose(
-    demands: Sequence[Estimate], device_room: int, host_room: int, named: MemoryMode | None = None, spare: int = 0
+    estimates: Sequence[Estimate], device_room: int, host_room: int, mode: MemoryMode | None = None, spare: int = 0
 ) -> Plan:
-    """The first plan that fits, or else the nearest: the caller compares its estimates with the limits.
+    """The fastest plan that fits, or else the nearest: the caller compares its sizes with the limits.
 
-    A `named` rung is taken whether or not it is needed, and applies to every block. Between steps, the weights
-    leave `spare` bytes of the device for sampling.
+    A given `mode` is used whether or not it is needed, and applies to every block. Between steps, the weights leave
+    `spare` bytes of the device free for sampling.
     """
-    depth = max(len(demand.movable) for demand in demands)
-    shares = [count / depth for count in range(depth + 1)]
-    steps: list[tuple[MemoryMode, float]] = [("keep", 0.0), ("offload", 0.0)]
-    steps += [("stream", share) for share in shares[1:]] + [("lean", share) for share in shares]
-    if named:
-        steps = [(named, float(named in ("stream", "lean")))]
+    # Each candidate is a mode and the fraction of blocks that are streamed, the fastest first.
+    candidates: list[tuple[MemoryMode, float]]
+    if mode:
+        candidates = [(mode, 1.0 if mode in ("stream", "lean") else 0.0)]
+    else:
+        depth = max(len(estimate.streamable) for estimate in estimates)
+        fractions = [count / depth for count in range(depth + 1)]
+        candidates = [("keep", 0.0), ("offload", 0.0)]
+        candidates += [("stream", fraction) for fraction in fractions[1:]]
+        candidates += [("lean", fraction) for fraction in fractions]
+    save_least = mode not in (None, "keep")
 
-    def ladder(demands: Sequence[Estimate]) -> list[Plan]:
-        return [_plan(demands, rung, share, device_room, named not in (None, "keep")) for rung, share in steps]
+    def plans_for(estimates: Sequence[Estimate]) -> list[Plan]:
+        return [_plan(estimates, *candidate, device_room, save_least) for candidate in candidates]
 
-    plans = ladder(demands)
+    plans = plans_for(estimates)
     leanest = plans[-1]
-    if leanest.takes_turns:  # turns cost host memory, and are worth it only where they save the lower rungs' copies
-        together = ladder([replace(demand, takes_turns=False) for demand in demands])
-        plans = [together[0], *plans, *together[1:]]
+    if leanest.takes_turns:  # swapping costs host memory, and pays only where it spares the slower modes' copies
+        side_by_side = plans_for([replace(estimate, takes_turns=False) for estimate in estimates])
+        plans = [side_by_side[0], *plans, *side_by_side[1:]]
     fitting = [plan for plan in plans if plan.device_bytes <= device_room and plan.budget >= spare] or [leanest]
-    thriftiest = min(fitting, key=lambda plan: plan.host_bytes)
-    return next((plan for plan in fitting if plan.host_bytes <= host_room), thriftiest)
+    least_host = min(fitting, key=lambda plan: plan.host_bytes)
+    return next((plan for plan in fitting if plan.host_bytes <= host_room), least_host)
 
 
-class _Use(NamedTuple):
-    """What one model takes while it runs, besides weights."""
+class _Usage(NamedTuple):
+    """The bytes that one model takes while it runs, besides its weights."""
 
     device: int
     host: int
-    keeps: list[checkpointing.CheckpointPolicy]
+    policies: list[CheckpointPolicy]
 
 
-def _plan(demands: Sequence[Estimate], rung: MemoryMode, share: float, room: int, frugal: bool) -> Plan:
-    streamed = tuple(round(share * len(d.movable)) if any(d.movable) else 0 for d in demands)
-    weights, on_host, visitor, window = sum(d.fixed for d in demands), _PROCESS, 0, 0
-    for demand, count in zip(demands, streamed, strict=True):
-        away = [demand.movable[index] for index in offload.evenly(count, len(demand.movable))]
-        staying = sum(demand.movable) - sum(away)
-        on_host += sum(away) + demand.takes_turns * staying
-        weights += (not demand.takes_turns) * staying
-        visitor, window = max(visitor, demand.takes_turns * staying), max(window, 2 * max(away, default=0))
-    weights += visitor + window
+def _plan(estimates: Sequence[Estimate], mode: MemoryMode, fraction: float, room: int, save_least: bool) -> Plan:
+    counts = tuple(round(fraction * len(e.streamable)) if any(e.streamable) else 0 for e in estimates)
+    weights, on_host = sum(estimate.fixed for estimate in estimates), _HOST_OVERHEAD
+    swapped = in_flight = 0  # one model runs at a time, so the largest counts
+    for estimate, count in zip(estimates, counts, strict=True):
+        streamed = [estimate.streamable[i] for i in offload.streamed_indices(count, len(estimate.streamable))]
+        others = sum(estimate.streamable) - sum(streamed)
+        on_host += sum(streamed)
+        in_flight = max(in_flight, 2 * max(streamed, default=0))  # the running block and the prefetched one
+        if estimate.takes_turns:
+            on_host += others
+            swapped = max(swapped, others)
+        else:
+            weights += others
+    weights += swapped + in_flight
 
-    budget = max(0, room - weights - max(demand.gradients for demand in demands))
-    uses = [_use(demand, 0 if frugal else budget, rung) for demand in demands]  # one model runs at a time
-    most, turns = max(uses, key=lambda use: use.device), any(demand.takes_turns for demand in demands)
-    summary = activations.describe(most.keeps)
-    if any(streamed):
-        summary += f"; {max(streamed)} of {max(len(d.movable) for d in demands)} blocks streamed from the host"
-    elif share:
+    budget = max(0, room - weights - max(estimate.gradients for estimate in estimates))
+    usages = [_usage(estimate, 0 if save_least else budget, mode) for estimate in estimates]
+    largest = max(usages, key=lambda usage: usage.device)
+    summary = checkpointing.describe(largest.policies)
+    if any(counts):
+        summary += f"; {max(counts)} of {max(len(e.streamable) for e in estimates)} blocks streamed from the host"
+    elif fraction:
         summary += "; nothing is streamed, since these weights train or are sharded"
-    if visitor:
+    if swapped:
         summary += "; the experts take turns on the GPU"
-    return Plan(rung, streamed, turns, budget, weights + most.device, on_host + max(use.host for use in uses), summary)
+    return Plan(
+        mode=mode,
+        streamed=counts,
+        takes_turns=any(estimate.takes_turns for estimate in estimates),
+        budget=budget,
+        device_bytes=weights + largest.device,
+        host_bytes=on_host + max(usage.host for usage in usages),
+        summary=summary,
+    )
 
 
-def _use(demand: Estimate, budget: int, rung: MemoryMode) -> _Use:
-    if not demand.trains:
-        return _Use(demand.cached + demand.forward_bytes, 0, [])
-    blocks, size = demand.block_activations, demand.token_bytes
-    keeps = activations.plan(blocks, size, max(0, budget - demand.cached), rung)
-    here, there = activations.held(blocks, keeps)
-    # The backward pass ends with all the gradients, and with the activations of its last two blocks alone.
-    ending = here if demand.accumulates else activations.held(blocks[-2:], keeps[-2:])[0]
-    return _Use(demand.cached + max(here * size, ending * size + demand.gradients), there * size, keeps)
+def _usage(estimate: Estimate, budget: int, mode: MemoryMode) -> _Usage:
+    if not estimate.trains:
+        return _Usage(estimate.kv_cache + estimate.forward_bytes, 0, [])
+    blocks, size = estimate.block_activations, estimate.token_bytes
+    policies = checkpointing.choose_policies(blocks, size, max(0, budget - estimate.kv_cache), mode)
+    peak = checkpointing.peak(blocks, policies)
+    # The backward pass ends with all the gradients, and with the activations of only two blocks.
+    at_end = peak if estimate.accumulates else checkpointing.peak(blocks[-2:], policies[-2:])
+    on_device = max(peak.device * size, at_end.device * size + estimate.gradients)
+    return _Usage(estimate.kv_cache + on_device, peak.host * size, policies)

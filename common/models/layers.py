@@ -1,6 +1,7 @@
-"""Linear layers with their LoRA updates, computed straight from diffusers' and peft's weights."""
+"""The layers of the fused forward passes, on diffusers' and peft's weights: linear with LoRA, feed-forward and RoPE."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,25 +9,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reeltune.common import quant
+from reeltune.common.attention import Grid
+from reeltune.common.memory.checkpointing import SelectiveCheckpoint
+from reeltune.kernels.gate_residual import gate_residual
 
 Adapters = tuple[str, ...]
 """The adapters that act in one forward pass. It is an argument, not model state, so recomputation sees the same."""
 
 
 def linear(x: Tensor, layer: nn.Module, adapters: Adapters) -> Tensor:
-    """`layer(x)` in x's dtype, whatever the dtype of the weights."""
+    """`layer(x)` with the LoRA updates of `adapters`, in x's dtype whatever the dtype of the weights."""
     return linears(x, (layer,), adapters)[0]
 
 
 def linears(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple[Tensor, ...]:
-    """Several layers of one input. Their LoRA down-projections share a single read of it, forward and backward."""
+    """Apply several layers to one input. Their LoRA down-projections run as one matmul, forward and backward."""
     weights: list[Tensor | None] = []
     downs: list[Tensor] = []
     for layer in layers:
         base: Any = getattr(layer, "base_layer", layer)
         if isinstance(base, quant.Linear):
-            return _quantised(x, layers, adapters)
-        down, up = _update(layer, adapters) if base is not layer else ([], [])
+            return _quantised_linears(x, layers, adapters)
+        down, up = _lora_factors(layer, adapters) if base is not layer else ([], [])
         downs += down
         weights += [base.weight, base.bias, _join(up, 1)]
     if not downs:
@@ -34,17 +38,70 @@ def linears(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple
     return _LoraLinears.apply(x, _join(downs, 0), *weights)
 
 
-def _quantised(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple[Tensor, ...]:
+def feed_forward(
+    sac: SelectiveCheckpoint,
+    up: nn.Module,
+    down: nn.Module,
+    adapters: Adapters,
+    x: Tensor,
+    normed: Tensor,
+    gate: Tensor,
+    *extra: Tensor,
+) -> Tensor:
+    """The gated feed-forward residual `x + gate * down(cat(*extra, gelu(up(normed))))`, whole or in chunks.
+
+    To selective checkpointing it is the ops `ffn_in` and `ffn_out`.
+    """
+
+    def expand(normed: Tensor, *extra: Tensor) -> Tensor:
+        hidden = F.gelu(sac("ffn_in", lambda y: linear(y, up, adapters), normed), approximate="tanh")
+        return torch.cat([*extra, hidden], -1) if extra else hidden
+
+    def whole(x: Tensor, gate: Tensor, hidden: Tensor) -> Tensor:
+        return gate_residual(x, linear(hidden, down, adapters), gate)
+
+    def chunked(x: Tensor, gate: Tensor, *inputs: Tensor) -> Tensor:
+        return gate_residual(x, sac.in_chunks(lambda *chunk: linear(expand(*chunk), down, adapters), *inputs), gate)
+
+    if sac.chunks > 1:
+        return sac("ffn_out", chunked, x, gate, normed, *extra)
+    return sac("ffn_out", whole, x, gate, expand(normed, *extra))
+
+
+@lru_cache(maxsize=8)
+def rope_table(
+    grid: Grid, sizes: tuple[int, int, int], base: float, device: torch.device, times: tuple[int, ...] | None = None
+) -> Tensor:
+    """The cosines and sines of 3D RoPE (Su et al., "RoFormer"), as fp32 [tokens, head size] for `qk_norm_rope`.
+
+    Time, height and width take `sizes` channels of a head. `times` gives the frames other positions than 0, 1, 2...
+    """
+    with torch.inference_mode(False):
+        axes = [torch.arange(n, dtype=torch.float64, device=device) for n in grid]
+        if times is not None:
+            axes[0] = torch.tensor(times, dtype=torch.float64).to(device, non_blocking=True)
+        positions = torch.meshgrid(*axes, indexing="ij")
+        angles = torch.cat(
+            [
+                position.reshape(-1, 1) * base ** (-torch.arange(0, size, 2, dtype=torch.float64, device=device) / size)
+                for position, size in zip(positions, sizes, strict=True)
+            ],
+            dim=1,
+        )
+        return torch.stack([angles.cos(), angles.sin()], -1).flatten(1).float()
+
+
+def _quantised_linears(x: Tensor, layers: Sequence[nn.Module], adapters: Adapters) -> tuple[Tensor, ...]:
     bases: list[Any] = [getattr(layer, "base_layer", layer) for layer in layers]
     if not all(isinstance(base, quant.Linear) and base.format == bases[0].format for base in bases):
         return tuple(linear(x, layer, adapters) for layer in layers)
-    updates = [([], []) if isinstance(layer, quant.Linear) else _update(layer, adapters) for layer in layers]
+    updates = [([], []) if isinstance(layer, quant.Linear) else _lora_factors(layer, adapters) for layer in layers]
     down = _join([down for downs, _ in updates for down in downs], 0)
     return quant.linears(x, bases, down, [_join(ups, 1) for _, ups in updates])
 
 
-def _update(layer: Any, adapters: Adapters) -> tuple[list[Tensor], list[Tensor]]:
-    """Each acting adapter's down matrix, and its up matrix times alpha / rank."""
+def _lora_factors(layer: Any, adapters: Adapters) -> tuple[list[Tensor], list[Tensor]]:
+    """The down matrices (A) of the layer's active adapters, and their up matrices (B) times alpha / rank."""
     names = [name for name in adapters if name in layer.lora_A]
     ups = [(layer.lora_B[name].weight, layer.scaling[name]) for name in names]
     return [layer.lora_A[name].weight for name in names], [up if scale == 1 else up * scale for up, scale in ups]
@@ -59,10 +116,10 @@ def _cast(weight: Any, like: Tensor) -> Any:
 
 
 class _LoraLinears(torch.autograd.Function):
-    """y = x W' + b + (x A') B' for each (W, b, B), with all the A stacked in `down`.
+    """Fused LoRA layers: y = x W' + b + (x A') B' for each (W, b, B), with all the A stacked in `down`.
 
-    The small product is written first and the large one adds to it as it goes, which saves the separate sum's two
-    passes over the activations. B A is never added to a bf16 W, where rounding would lose a small update.
+    The LoRA product is written first and the base matmul accumulates into it, which saves a separate addition's two
+    passes over the activations. B A is never merged into a bf16 W, where rounding would lose a small update.
     """
 
     @staticmethod

@@ -1,155 +1,215 @@
-"""What every family's transformer offers to the rest of the project, on top of its diffusers class."""
+"""The base classes of every family's transformer: mixins in front of a diffusers model.
 
+`Transformer` loads, sizes and checkpoints any model that has a list of blocks. `FusedTransformer` adds what the models
+with our own forward pass share.
+"""
+
+import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
+from accelerate import init_empty_weights
+from diffusers.models.embeddings import Timesteps
 from torch import Tensor, nn
 
 from reeltune.common import attention, quant
 from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.errors import UserError
-from reeltune.common.memory import activations, checkpointing, cuda_graphs, planner
+from reeltune.common.memory import checkpointing, hooks, planner
+from reeltune.common.memory.checkpointing import ActivationSizes, CheckpointPolicy, MemoryMode
+from reeltune.common.memory.cuda_graphs import CudaGraphs, worthwhile
 from reeltune.common.models.layers import Adapters
 from reeltune.common.models.spec import Spec, Tensors
 from reeltune.common.weights import hub, weight_files
-from reeltune.common.weights.key_maps import Naming
+from reeltune.common.weights.weight_files import KeyMap
 
 if TYPE_CHECKING:
     _Module = nn.Module
 else:
     _Module = object  # diffusers' class brings nn.Module, and its __init__ must stay the one that runs
 
+WithFeatures = tuple[Tensor, tuple[Tensor, ...]]
+"""What a call with `features=` returns: the velocity, and the chosen blocks' outputs."""
+
 
 class Transformer(_Module):
-    """Built without weights, so that mistakes surface early and each block can load straight into its shard."""
+    """A diffusion transformer that starts on the meta device, so that each block can load straight into its shard.
 
-    naming: ClassVar[Naming]
+    `meta_model` builds it, adapters are added, `configure` says how it computes, and `load_weights` fills it.
+    A subclass gives `naming`, `lora_targets`, `block_list` and `forward`.
+    """
+
+    naming: ClassVar[KeyMap]
+    """How the keys of other weight and LoRA formats map to this model's."""
     lora_targets: ClassVar[tuple[str, ...]]
     """The layers that a LoRA adapts by default."""
     always_adapted: tuple[str, ...] = ()
     """Layers that a LoRA adapts whatever --lora-targets says."""
     fp32_weights: ClassVar[tuple[str, ...]] = ()
     """Frozen weights with one of these as a part of their name stay in fp32."""
-    replayable: ClassVar[bool] = False
-    """Whether the forward pass goes through `replays`."""
 
     config: Any
     spec: Spec
     component: str
     """Which of the pipeline's transformers this is."""
-    backend: attention.Backend
-    compute_dtype: torch.dtype
-    sequence: SequenceGroup
-    activation_budget: int | None
-    """Bytes that one forward and backward pass may hold; 0 keeps the least, None everything."""
-    rung: activations.MemoryMode = "keep"
-    """What else a pass may do when even the least exceeds that budget."""
-    replays: cuda_graphs.CudaGraphs | None = None
-    sparsity: float | None = None
-    """Of calls that name no attention; None is dense. After `use_sparsity` it may be set at any time."""
-    base_precision: quant.Precision = "bf16"
-    _rounded_share: float = 0.0
-    draws: quant.Draws
-    """Keys the stochastic rounding of NVFP4 gradients."""
-    adapters: Adapters
-    """The adapters that act when a call names none."""
+    attention_backend: attention.Backend
     files: Callable[[], weight_files.Weights]
     """Opens the base weights, downloading them first if need be."""
-    fresh: dict[str, Callable[[], Tensor]]
-    """First values that do not come straight from the model's files, such as adapters', by name in a file."""
+    initial_values: dict[str, Callable[[], Tensor]]
+    """What `set_initial_value` was given, by the parameter's name in a weight file."""
+    adapters: Adapters = ()
+    """The adapters that act when a call names none."""
+    sparsity: float | None = None
+    """The sparsity of calls that pass no attention; None is dense. After `use_sparsity`, a recipe may change it."""
+
+    # Set by `configure`.
+    compute_dtype: torch.dtype = torch.float32
+    sequence: SequenceGroup = SequenceGroup()
+    base_precision: quant.Precision = "bf16"
+    _quant_scratch: float = 0.0
+    # Set by `set_activation_budget` and `use_cuda_graphs`.
+    activation_budget: int | None = 0
+    memory_mode: MemoryMode = "keep"
+    cuda_graphs: CudaGraphs | None = None
+
+    _rounding_seeds: quant.RoundingSeeds
+    _own_parameters: frozenset[str]
+    _files_checked: bool = False
 
     @classmethod
-    def meta_model(cls, spec: Spec, component: str = "transformer", backend: attention.Backend = "auto") -> Self:
-        """The frozen architecture on the meta device."""
-        with torch.device("meta"):
-            model = cls.from_config(dict(spec.config))  # type: ignore[attr-defined]
-        model.spec, model.component, model.backend = spec, component, backend
-        model.compute_dtype, model.sequence, model.activation_budget = torch.float32, SequenceGroup(), 0
-        model.adapters, model.fresh, model.draws = (), {}, quant.Draws()
-        model.files = cache(partial(_open, spec, component, cls.naming))
-        model.adopt()
-        for module in model.modules():
-            for name, _ in list(module.named_buffers(recurse=False)):
-                delattr(module, name)  # position tables, which a backend would cast; our forwards compute their own
+    def meta_model(
+        cls,
+        spec: Spec,
+        component: str = "transformer",
+        backend: attention.Backend = "auto",
+        files: Callable[[], weight_files.Weights] | None = None,
+    ) -> Self:
+        """The frozen architecture, without weights. `files` opens other weights than those that `spec` names."""
+        model = cls.build_architecture(spec)
+        model.spec, model.component, model.attention_backend = spec, component, backend
+        model.files = files or cache(partial(_open, spec, component, cls.naming))
+        model.initial_values, model._rounding_seeds = {}, quant.RoundingSeeds()
+        model.patch_architecture()
+        model._own_parameters = frozenset(name for name, _ in model.named_parameters())
         return model.requires_grad_(False)
 
-    def adopt(self) -> None:
-        """Turn the diffusers blocks into ours."""
+    def meta_copy(self) -> Self:
+        """A copy of a model that has no weights yet. Both will load the same values."""
+        shared = (self.spec, self.initial_values, self.files)
+        return copy.deepcopy(self, {id(value): value for value in shared})
+
+    @classmethod
+    def build_architecture(cls, spec: Spec) -> Self:
+        """diffusers' model with its parameters on the meta device. Buffers, such as position tables, are real."""
+        with init_empty_weights(include_buffers=False):
+            return cls.from_config(dict(spec.config))  # type: ignore[attr-defined]
+
+    def patch_architecture(self) -> None:
+        """Change the model that diffusers built: swap its blocks' classes, or add layers."""
+
+    def block_list(self) -> list[Any]:
+        """The blocks in running order. A block's weights are on the device only during its own `forward`."""
         raise NotImplementedError
 
-    def make_room(self, names: Iterable[str]) -> None:
-        """Add any optional layers that a file with these keys has weights for."""
+    def forward(
+        self,
+        latents: Tensor,
+        sigma: Tensor,
+        conditioning: Tensors,
+        adapters: Adapters | None = None,
+        *,
+        features: Sequence[int] | None = None,
+    ) -> Any:
+        """The fp32 velocity of whole clips [batch, channels, frames, height, width] at noise level `sigma`.
+
+        With `features`, indices into `block_list`, the result is the velocity and a tuple of those blocks' outputs.
+        Each is fp32 [batch, tokens, hidden_size], over the whole clip in (frame, height, width) order, with gradients.
+        """
+        raise NotImplementedError
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of the blocks' outputs."""
+        return self.activation_sizes(self.block_list()[0]).width
+
+    def check_features(self, features: Any) -> tuple[int, ...]:
+        """The block indices that a call's `features=` asks for, or an error if they are not that."""
+        if features is None:
+            return ()
+        count = len(self.block_list())
+        if not (isinstance(features, Sequence) and all(isinstance(i, Integral) and 0 <= i < count for i in features)):
+            raise UserError(
+                f"features={features!r} does not name blocks of this model, which has {count}. Pass a tuple of block "
+                f"indices from 0 to {count - 1}, such as ({count // 2},)."
+            )
+        return tuple(map(int, features))
+
+    def gather_features(self, outputs: Iterable[Tensor], tokens: int) -> tuple[Tensor, ...]:
+        """fp32 copies of blocks' outputs, gathered from all ranks of the sequence group and cut to `tokens`."""
+        return tuple(self.sequence.gather(x, 1, tokens).to(torch.float32, copy=True) for x in outputs)
+
+    def configure(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        sequence: SequenceGroup | None = None,
+        base_precision: quant.Precision = "bf16",
+        master_weights: bool = False,
+    ) -> Self:
+        """Say how the model computes, before its weights load. `sequence` is the ranks that share a clip's tokens."""
+        self.compute_dtype, self.sequence = dtype, sequence or SequenceGroup()
+        self.use_precision(base_precision, device, master_weights)
+        return self
+
+    def use_precision(self, precision: quant.Precision, device: torch.device, masters: bool = False) -> None:
+        """Quantise the blocks' linear layers for `device`. With `masters` they keep master weights, and can train."""
+        if precision == self.base_precision:
+            return
+        blocks = self.block_list()
+        if self.base_precision != "bf16" or not next(blocks[0].parameters()).is_meta:
+            raise RuntimeError("A model is quantised once, before its weights load.")
+        quant.convert(blocks, precision, masters, device, self._rounding_seeds)
+        self.base_precision, self._quant_scratch = precision, quant.scratch_share(precision, masters)
+
+    def seed_rounding(self, seed: int, *key: int | str) -> None:
+        """Seed the stochastic rounding of NVFP4 gradients for the next backward pass."""
+        self._rounding_seeds.start(seed, *key)
 
     def use_sparsity(self, sparsity: float | None) -> None:
         """Choose sparse attention, or with None dense, before any weights load."""
         if sparsity is not None:
             raise UserError("Only Wan models have sparse attention. Leave out --sparsity.")
 
-    def use_precision(self, precision: quant.Precision, device: torch.device, masters: bool = False) -> None:
-        """Quantise the blocks' linear layers for `device`: after all adapters are added, before any weights load."""
-        if precision != self.base_precision:
-            assert self.base_precision == "bf16", "a model is quantised once"
-            quant.convert(self.block_list(), precision, masters, device, self.draws)
-            self.base_precision, self._rounded_share = precision, quant.scratch_share(precision, masters)
-
-    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int) -> bool:
-        """Replay the blocks as CUDA graphs, if batches up to this shape gain by it and `budget` bytes suffice.
-
-        Only for loaded weights that stay whole on one GPU.
-        """
-        weights = list(self.block_list()[0].parameters())
-        if not (self.replayable and weights[0].is_cuda and self.base_precision == "bf16" and self.sequence.size == 1):
-            return False
-        demand = self.estimate_memory(latent_shape)
-        tokens = demand.token_bytes // self.compute_dtype.itemsize
-        kept = demand.token_bytes * sum(block.whole for block in demand.block_activations)
-        gradients = sum(p.nbytes for p in self.parameters() if p.requires_grad)
-        if cuda_graphs.worthwhile(tokens, sum(p.numel() for p in weights), kept, gradients, budget):
-            self.replays = cuda_graphs.CudaGraphs(self.block_list(), tokens)
-        return self.replays is not None
-
-    def block_list(self) -> list[Any]:
-        """The blocks in running order. Each has `activation_sizes`, and reads its weights only in its own forward."""
-        raise NotImplementedError
-
-    def forward(
-        self, latents: Tensor, sigma: Tensor, conditioning: Tensors, adapters: Adapters | None = None
-    ) -> Tensor:
-        """The fp32 velocity of whole clips [batch, channels, frames, height, width] at noise level `sigma`."""
-        raise NotImplementedError
-
     def dense(self, device: torch.device) -> attention.Dense:
-        """The dense attention kernel that runs on `device`."""
-        return attention.choose(self.backend, self.config.attention_head_dim, self.compute_dtype, device)
+        """The dense attention kernel that the model uses on `device`."""
+        return attention.Dense()
 
-    def block_activations(self) -> list[checkpointing.ActivationSizes]:
-        """The blocks' own, with room for the rounded copies that quantised layers make."""
-        own = [block.activation_sizes for block in self.block_list()]
-        return [replace(f, scratch=round(f.scratch * (1 + self._rounded_share))) for f in own]
+    def add_optional_layers(self, names: Iterable[str]) -> None:
+        """Add any optional layers that a file with these keys has weights for."""
 
-    def keeps(self, tokens: int) -> list[checkpointing.CheckpointPolicy]:
-        """What each block keeps for its backward pass, with this many tokens in this rank's batch."""
-        return activations.plan(
-            self.block_activations(), tokens * self.compute_dtype.itemsize, self.activation_budget, self.rung
-        )
+    def set_initial_value(self, name: str, make: Callable[[], Tensor]) -> None:
+        """Have the parameter `name` load from `make()` instead of from the model's files."""
+        self.initial_values[_file_name(name)] = make
 
-    def estimate_memory(
-        self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False
-    ) -> planner.Estimate:
-        """What the model asks of one device's memory, for a batch of this shape and with `state` bytes of optimizer."""
-        sizes = {p: p.numel() * self.stored_dtype(name, p).itemsize for name, p in self.named_parameters()}
-        movable = [sum(sizes[p] for p in unit.parameters() if not p.requires_grad) for unit in self.block_list()]
-        patch = self.spec.size_multiple // self.spec.spatial_scale
-        tokens = math.prod(latent_shape) // self.spec.latent_channels // patch**2
-        token_bytes = -(-tokens // self.sequence.size) * self.compute_dtype.itemsize
-        fixed = sum(sizes.values()) - sum(movable) + state
-        return planner.Estimate(fixed, movable, self.block_activations(), token_bytes, state > 0, takes_turns)
+    def initial_value(self, name: str) -> Callable[[], Tensor]:
+        """A function that gives the value with which the parameter `name` loads."""
+        name, files = _file_name(name), self.files
+        return self.initial_values.get(name, lambda: files()[name])
+
+    def attached_parameters(self) -> list[str]:
+        """The parameters that were attached from outside: not the architecture's, and without an initial value."""
+        known = self._own_parameters | self.initial_values.keys()
+        return [name for name in quant.file_shapes(self) if _file_name(name) not in known]
 
     def stored_dtype(self, name: str, parameter: nn.Parameter) -> torch.dtype:
+        """The dtype in which a parameter is held: at least fp32 if it trains, and otherwise the compute dtype."""
         if quant.is_stored(name, parameter):
             return parameter.dtype
         exact = parameter.requires_grad or not set(name.split(".")).isdisjoint(self.fp32_weights)
@@ -158,41 +218,164 @@ class Transformer(_Module):
     def load_weights(self, device: torch.device | str, part: nn.Module | None = None) -> Self:
         """Fill the parameters of `part`, or of the whole model, that are still on the meta device."""
         self.check_files()
-        prefix = next(name for name, module in self.named_modules() if module is (part or self))
-        for owner, module in (part or self).named_modules(prefix=prefix):
+        part = self if part is None else part
+        prefix = next(name for name, module in self.named_modules() if module is part)
+        for owner, module in part.named_modules(prefix=prefix):
             if isinstance(module, quant.Linear) and module.stored and module.weight.is_meta:
-                module.load(self.first_value(f"{owner}.weight")(), self.compute_dtype, device)
+                module.load(self.initial_value(f"{owner}.weight")(), self.compute_dtype, device)
             for leaf, parameter in list(module.named_parameters(recurse=False)):
                 if parameter.is_meta:
                     name = f"{owner}.{leaf}".lstrip(".")
-                    value = self.first_value(name)().to(device, copy=True).to(self.stored_dtype(name, parameter))
+                    value = self.initial_value(name)().to(device, copy=True).to(self.stored_dtype(name, parameter))
                     setattr(module, leaf, nn.Parameter(value, parameter.requires_grad))
+            for leaf, buffer in list(module.named_buffers(recurse=False)):
+                name = f"{owner}.{leaf}".lstrip(".")
+                value = self.files()[name] if name in self.files().shapes else buffer
+                setattr(module, leaf, value.to(device, buffer.dtype, copy=True))
         return self
 
-    def first_value(self, name: str) -> Callable[[], Tensor]:
-        """What a parameter will be loaded with."""
-        name, files = _file_name(name), self.files
-        return self.fresh.get(name, lambda: files()[name])
-
     def check_files(self) -> None:
-        """Compare the files' headers with the architecture: nothing may be missing, extra or misshapen."""
-        if self.__dict__.get("_checked"):  # blocks that are already sharded would no longer show their shapes
+        """Compare the files' headers with the architecture: no weight may be missing, extra or of another shape."""
+        if self._files_checked:  # blocks that are already sharded would no longer show their shapes
             return
         found = self.files().shapes
         wanted = {_file_name(name): shape for name, shape in quant.file_shapes(self).items()}
-        faults = [f"{name} is missing" for name in wanted if name not in found and name not in self.fresh]
+        wanted |= {name: tuple(buffer.shape) for name, buffer in self.named_buffers() if name in found}
+        faults = [f"{name} is missing" for name in wanted if name not in found and name not in self.initial_values]
         faults += [f"{name} has no place in the model" for name in found if name not in wanted]
-        faults += [f"{n} is {found[n]}, not {s}" for n, s in wanted.items() if found.get(n, s) != s]
+        faults += [f"{n} is {found[n]}, not {shape}" for n, shape in wanted.items() if found.get(n, shape) != shape]
         if faults:
             more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
             raise UserError(
                 f"The weights in {self.spec.transformers[self.component]} do not fit the model's config: "
                 f"{'; '.join(faults[:3])}{more}. Check --model, or download it again."
             )
-        self.__dict__["_checked"] = True
+        self._files_checked = True
+
+    def count_tokens(self, latent_shape: tuple[int, ...]) -> int:
+        """The tokens that latents [..., channels, frames, height, width] become, by the config's patch size."""
+        patch = self.config.get("patch_size") or 1
+        if isinstance(patch, int):
+            patch = self.config.get("patch_size_t") or 1, patch, patch
+        return -(-math.prod(latent_shape) // (self.spec.latent_channels * math.prod(patch)))
+
+    def activation_sizes(self, block: Any) -> ActivationSizes:
+        """The activation memory of one block. By default it is estimated from the block's linear layers."""
+        return checkpointing.estimate_sizes(block)
+
+    def estimate_memory(
+        self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False
+    ) -> planner.Estimate:
+        """What the model needs of one device, for a batch of this shape and with `state` bytes of optimizer state."""
+        sizes = {p: p.numel() * self.stored_dtype(name, p).itemsize for name, p in self.named_parameters()}
+        streamable = [sum(sizes[p] for p in block.parameters() if not p.requires_grad) for block in self.block_list()]
+        local_tokens = -(-self.count_tokens(latent_shape) // self.sequence.size)
+        return planner.Estimate(
+            fixed=sum(sizes.values()) - sum(streamable) + state,
+            streamable=streamable,
+            block_activations=self._block_activations(),
+            token_bytes=local_tokens * self.compute_dtype.itemsize,
+            trains=state > 0,
+            takes_turns=takes_turns,
+        )
+
+    def set_activation_budget(self, budget: int | None, mode: MemoryMode = "keep") -> None:
+        """Let a forward and backward pass hold `budget` bytes of activations: 0 is the least, and None all of them.
+
+        `mode` says what else a pass may do when even the least exceeds the budget.
+        """
+        self.activation_budget, self.memory_mode = budget, mode
+
+    @contextmanager
+    def reserving(self, nbytes: int) -> Iterator[None]:
+        """Take `nbytes`, such as a KV cache's, out of the activation budget of the passes in the `with` block."""
+        budget = self.activation_budget
+        self.activation_budget = None if budget is None else max(0, budget - nbytes)
+        try:
+            yield
+        finally:
+            self.activation_budget = budget
+
+    def checkpoint_policies(self, tokens: int, features: Sequence[int] = ()) -> list[CheckpointPolicy]:
+        """Each block's policy for a pass with `tokens` on this rank. Outputs that a caller can see stay readable."""
+        sizes, token_bytes = self._block_activations(), tokens * self.compute_dtype.itemsize
+        policies = checkpointing.choose_policies(sizes, token_bytes, self.activation_budget, self.memory_mode)
+        if not any(policy.offloaded for policy in policies):
+            return policies
+        hooked = [index for index, block in enumerate(self.block_list()) if hooks.has_user_hook(block)]
+        visible = {*hooked, *(index + 1 for index in (*hooked, *features))}  # an output is the next block's input
+        return [policy._replace(keep_input=index in visible) for index, policy in enumerate(policies)]
+
+    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int) -> bool:
+        """Run the blocks as CUDA graphs if the model can, batches up to this shape gain, and `budget` bytes suffice."""
+        return False
+
+    def _block_activations(self) -> list[ActivationSizes]:
+        """The blocks' sizes, with room for the rounded copies that quantised layers make."""
+        sizes = [self.activation_sizes(block) for block in self.block_list()]
+        return [replace(size, scratch=round(size.scratch * (1 + self._quant_scratch))) for size in sizes]
 
 
-def _open(spec: Spec, component: str, naming: Naming) -> weight_files.Weights:
+class FusedTransformer(Transformer):
+    """A transformer with our own forward pass, which hands its layers' weights to fused kernels.
+
+    So the blocks are called, but the layers are not. Each block states its `activation_sizes`.
+    """
+
+    supports_cuda_graphs: ClassVar[bool] = False
+    """Whether `forward` runs the blocks through `cuda_graphs`."""
+
+    @classmethod
+    def build_architecture(cls, spec: Spec) -> Self:
+        with torch.device("meta"):
+            model = cls.from_config(dict(spec.config))  # type: ignore[attr-defined]
+        for module in model.modules():
+            for name, _ in list(module.named_buffers(recurse=False)):
+                delattr(module, name)  # position tables, which a backend would cast; our forwards compute their own
+        return model
+
+    def dense(self, device: torch.device) -> attention.Dense:
+        return attention.choose(self.attention_backend, self.config.attention_head_dim, self.compute_dtype, device)
+
+    def activation_sizes(self, block: Any) -> ActivationSizes:
+        return block.activation_sizes
+
+    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int) -> bool:
+        weights = list(self.block_list()[0].parameters())
+        whole_on_one_gpu = weights[0].is_cuda and self.sequence.size == 1
+        if not (self.supports_cuda_graphs and whole_on_one_gpu and self.base_precision == "bf16"):
+            return False
+        tokens = self.count_tokens(latent_shape)
+        activations = tokens * self.compute_dtype.itemsize * sum(size.whole for size in self._block_activations())
+        gradients = sum(p.nbytes for p in self.parameters() if p.requires_grad)
+        if worthwhile(tokens, sum(p.numel() for p in weights), activations, gradients, budget):
+            self.cuda_graphs = CudaGraphs(self.block_list(), tokens)
+        return self.cuda_graphs is not None
+
+    def check_hooks(self) -> None:
+        """Refuse a hook on a layer that the forward pass never calls, where it would silently do nothing."""
+        if hooked := self._uncalled_layers.user_hooked():
+            raise UserError(
+                f"The hook on {hooked[0]} would never run: the fused forward pass reads that layer's weights without "
+                "calling it. For hidden states, use `velocity, features = model(..., features=(0, 1))`, or hook a "
+                "whole block."
+            )
+
+    @cached_property
+    def _uncalled_layers(self) -> hooks.HookFinder:
+        """diffusers' own modules, but for the blocks and the sinusoidal embeddings. A subclass calls those it adds."""
+        block_types = tuple({type(getattr(block, "module", block)) for block in self.block_list()})  # inside FSDP1
+        called = {self, *self.block_list()}
+        own = {name.partition(".")[0] for name in self._own_parameters if name not in self.initial_values}
+        return hooks.HookFinder(
+            (name, module)
+            for name, module in self.named_modules()
+            if name.partition(".")[0] in own and module not in called
+            if not isinstance(module, (Timesteps, *block_types))
+        )
+
+
+def _open(spec: Spec, component: str, naming: KeyMap) -> weight_files.Weights:
     path = spec.transformers[component]
     if path.parent == spec.folder and not path.is_file():
         hub.fetch(spec, path.name)

@@ -1,6 +1,6 @@
 """Linear layers in fp8 and NVFP4: how their weights are stored, and how they multiply."""
 
-from reeltune.common.quant.formats import Draws
+from reeltune.common.quant.formats import RoundingSeeds
 from reeltune.common.quant.layer import (
     Linear,
     Precision,
@@ -13,9 +13,9 @@ from reeltune.common.quant.layer import (
 )
 
 __all__ = [
-    "Draws",
     "Linear",
     "Precision",
+    "RoundingSeeds",
     "convert",
     "describe",
     "file_shapes",

@@ -1,4 +1,4 @@
-"""Each format's stored tensors, and the three products of a linear layer on them."""
+"""The fp8 and NVFP4 formats: how each stores a weight, and a linear layer's forward and backward matmuls in it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch import Tensor
 from reeltune.common import rng
 from reeltune.kernels import fp8, nvfp4
 
-Held = Sequence[Tensor]
+StoredWeight = Sequence[Tensor]
 """One layer's weight and scales, in the order of its format's `layout`."""
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -28,32 +28,36 @@ class Product(NamedTuple):
 
 
 class Format(Protocol):
+    """A quantisation format. W' is W transposed, and dy is the gradient of a layer's output."""
+
     def layout(self, height: int, width: int) -> Layout:
         """The parameters that take a weight's place. If there are none, the weight stays as it is."""
 
-    def store(self, weight: Tensor, compute_dtype: torch.dtype) -> Held: ...
+    def store(self, weight: Tensor, compute_dtype: torch.dtype) -> StoredWeight:
+        """Quantise a weight into the tensors of `layout`."""
 
-    def outputs(self, x: Tensor, layers: Sequence[Held]) -> Iterator[Product]:
+    def outputs(self, x: Tensor, layers: Sequence[StoredWeight]) -> Iterator[Product]:
         """x W' for each layer."""
 
-    def input_gradient(self, dys: Sequence[Tensor], layers: Sequence[Held]) -> Product:
+    def input_gradient(self, dys: Sequence[Tensor], layers: Sequence[StoredWeight]) -> Product:
         """The sum of dy W over the layers."""
 
     def weight_gradients(self, dys: Sequence[Tensor], x: Tensor) -> Iterator[Tensor]:
         """dy' x for each layer."""
 
 
-class Draws:
-    """The random numbers of a model's backward passes. They follow from a key, so a resumed run repeats them."""
+class RoundingSeeds:
+    """The seeds of stochastic rounding in a backward pass. They follow from a key, so a resumed run repeats them."""
 
     def __init__(self) -> None:
         self.start(0)
 
     def start(self, seed: int, *key: int | str) -> None:
-        """Call it before each backward pass."""
+        """Begin the sequence of seeds for one backward pass."""
         self.seed, self._key, self._count = seed, key, 0
 
     def next(self) -> int:
+        """The seed for the next tensor that is rounded."""
         self._count += 1
         return rng.generator(self.seed, "rounding", *self._key, self._count).initial_seed()
 
@@ -63,13 +67,13 @@ class Fp8:
     """Frozen E4M3 weights with a scale for each row. In an fp8 matmul, each token has a scale of its own too."""
 
     matmuls: bool
-    """If false, the weights are widened for each product and nothing else is rounded."""
+    """If false, the weights are dequantised for each matmul, and nothing else is rounded."""
 
     def layout(self, height: int, width: int) -> Layout:
         return {"weight": ((height, width), fp8.E4M3), "weight_scale": ((height,), torch.float32)}
 
-    def store(self, weight: Tensor, compute_dtype: torch.dtype) -> Held:
-        """A row's maximum becomes 448, unless another code loses nothing, as in a row that came from an fp8 file."""
+    def store(self, weight: Tensor, compute_dtype: torch.dtype) -> StoredWeight:
+        """Scale each row's maximum to 448, unless another scale is lossless, as for a row from an fp8 file."""
         weight = weight.to(torch.float32, copy=True)
         largest = torch.linalg.vector_norm(weight, torch.inf, 1).clamp(min=1e-30)
         scales = largest / weight.new_tensor(_TOP_CODES)[:, None]
@@ -78,14 +82,14 @@ class Fp8:
         scale = scales.gather(0, exact.byte().argmax(0, keepdim=True))[0]  # the first that is exact, or else 448
         return weight.div_(scale[:, None]).to(fp8.E4M3), scale
 
-    def outputs(self, x: Tensor, layers: Sequence[Held]) -> Iterator[Product]:
+    def outputs(self, x: Tensor, layers: Sequence[StoredWeight]) -> Iterator[Product]:
         if not self.matmuls:
             return (Product(x @ codes.to(x.dtype).T, None, scale) for codes, scale in layers)
         rounded, rows = fp8.quantise_rows([x])
         one = _one(x.device)
         return (Product(fp8.matmul(rounded, codes, one, x.dtype), rows, scale) for codes, scale in layers)
 
-    def input_gradient(self, dys: Sequence[Tensor], layers: Sequence[Held]) -> Product:
+    def input_gradient(self, dys: Sequence[Tensor], layers: Sequence[StoredWeight]) -> Product:
         dtype, (weights, scales) = dys[0].dtype, zip(*layers, strict=True)
         if not self.matmuls:
             widened = (torch.mul(w.to(dtype), s[:, None], out=torch.empty_like(w, dtype=dtype)) for w, s in layers)
@@ -100,11 +104,11 @@ class Fp8:
 
 @dataclass(frozen=True)
 class Nvfp4:
-    """All three products on FP4 operands (NVIDIA, "Pretraining Large Language Models with NVFP4"), emulated."""
+    """Emulated FP4 matmuls, forward and backward (NVIDIA, "Pretraining Large Language Models with NVFP4")."""
 
     packed: bool
-    """If false, the layer keeps a master weight, which is rounded anew for each product."""
-    draws: Draws
+    """If false, the layer keeps a master weight, which is quantised again for each matmul."""
+    seeds: RoundingSeeds
 
     def layout(self, height: int, width: int) -> Layout:
         packed: Layout = {
@@ -114,19 +118,19 @@ class Nvfp4:
         }
         return packed if self.packed else {}
 
-    def store(self, weight: Tensor, compute_dtype: torch.dtype) -> Held:
+    def store(self, weight: Tensor, compute_dtype: torch.dtype) -> StoredWeight:
         return nvfp4.pack(weight.to(compute_dtype))
 
-    def outputs(self, x: Tensor, layers: Sequence[Held]) -> Iterator[Product]:
+    def outputs(self, x: Tensor, layers: Sequence[StoredWeight]) -> Iterator[Product]:
         rounded, scale = nvfp4.round_rows(x)
-        for weight, weight_scale in (self._weight(held, x.dtype) for held in layers):
+        for weight, weight_scale in (self._weight(tensors, x.dtype) for tensors in layers):
             yield Product(rounded @ weight.T, scale, weight_scale)
 
-    def input_gradient(self, dys: Sequence[Tensor], layers: Sequence[Held]) -> Product:
+    def input_gradient(self, dys: Sequence[Tensor], layers: Sequence[StoredWeight]) -> Product:
         total = None
-        for dy, held in zip(dys, layers, strict=True):
-            rounded, scale = nvfp4.round_rows(dy, self.draws.next())
-            weight, weight_scale = self._weight(held, dy.dtype)
+        for dy, tensors in zip(dys, layers, strict=True):
+            rounded, scale = nvfp4.round_rows(dy, self.seeds.next())
+            weight, weight_scale = self._weight(tensors, dy.dtype)
             if len(dys) == 1:
                 return Product(rounded @ weight, scale, weight_scale)
             part, both = rounded @ weight, scale * weight_scale
@@ -135,8 +139,8 @@ class Nvfp4:
         return Product(total, None, None)
 
     def weight_gradients(self, dys: Sequence[Tensor], x: Tensor) -> Iterator[Tensor]:
-        """Both operands are rotated along the tokens first, which spreads outliers and cancels in the product."""
-        rotation = _rotation(self.draws.seed, x.device, x.dtype)
+        """Both operands get a random Hadamard transform along the tokens, which spreads outliers and cancels out."""
+        rotation = _rotation(self.seeds.seed, x.device, x.dtype)
 
         def rotated(y: Tensor) -> Tensor:
             padded = F.pad(y.T, (0, -len(y) % nvfp4.BLOCK))
@@ -145,17 +149,17 @@ class Nvfp4:
         x, forward_scale = nvfp4.round_rows(x)  # the input as the forward pass saw it
         x, x_scale = nvfp4.round_rows(rotated(x))
         for dy in dys:
-            rounded, scale = nvfp4.round_rows(rotated(dy), self.draws.next())
+            rounded, scale = nvfp4.round_rows(rotated(dy), self.seeds.next())
             yield (rounded @ x.T) * (scale * x_scale * forward_scale)
 
-    def _weight(self, held: Held, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _weight(self, tensors: StoredWeight, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.packed:
-            return nvfp4.unpack(held[0], held[1], dtype), held[2]
-        return nvfp4.round_weight(held[0].to(dtype))  # cast first, as a sharding backend would have
+            return nvfp4.unpack(tensors[0], tensors[1], dtype), tensors[2]
+        return nvfp4.round_weight(tensors[0].to(dtype))  # cast first, as a sharding backend would have
 
 
 def has_fp8_matmuls(device: torch.device) -> bool:
-    """Ada, Hopper and later. AMD's fp8 formats differ by generation."""
+    """Whether the device has fp8 tensor cores: Ada, Hopper and later. AMD's fp8 formats differ by generation."""
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
 
 

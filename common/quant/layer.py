@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from reeltune.common.quant.formats import Draws, Format, Fp8, Nvfp4, Product, has_fp8_matmuls
+from reeltune.common.quant.formats import Format, Fp8, Nvfp4, Product, RoundingSeeds, has_fp8_matmuls
 from reeltune.kernels.scale_update import scale_update_
 
 Precision = Literal["bf16", "fp8", "nvfp4"]
@@ -16,16 +16,17 @@ _MULTIPLE = 16  # of both sizes of a weight, for fp8 tensor cores and for NVFP4'
 
 
 class Linear(nn.Linear):
-    """Its codes and scales are ordinary frozen parameters, so they shard and stream with the rest of their block."""
+    """A quantised linear layer. Its codes and scales are frozen parameters, which shard and stream with the block."""
 
     format: Format
     stored: tuple[str, ...]
-    """The parameters that the format made of the weight. A master weight has none."""
+    """The names of the parameters that replace the weight. There are none if it is a master weight."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linears(input, [self], None, [None])[0]
 
-    def held(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
+        """The codes and scales, or the master weight."""
         return [getattr(self, name) for name in self.stored or ("weight",)]
 
     def load(self, weight: Tensor, compute_dtype: torch.dtype, device: torch.device | str) -> None:
@@ -36,10 +37,10 @@ class Linear(nn.Linear):
 
 
 def convert(
-    blocks: Iterable[nn.Module], precision: Precision, masters: bool, device: torch.device, draws: Draws
+    blocks: Iterable[nn.Module], precision: Precision, masters: bool, device: torch.device, seeds: RoundingSeeds
 ) -> None:
     """Turn the blocks' linear layers, still on the meta device, into quantised ones. Adapters are left as they are."""
-    usual: Format = Fp8(has_fp8_matmuls(device)) if precision == "fp8" else Nvfp4(not masters, draws)
+    usual: Format = Fp8(has_fp8_matmuls(device)) if precision == "fp8" else Nvfp4(not masters, seeds)
     for name, layer in _candidates(blocks):
         # A norm's linear layer modulates every token from one input, so its errors would not average out.
         modulates = name.startswith("norm")
@@ -53,7 +54,7 @@ def convert(
 
 
 def describe(blocks: Iterable[nn.Module]) -> str:
-    """What really runs, for the person at the terminal."""
+    """A line for the console: how many linear layers run in which format."""
     kinds: dict[str, int] = {}
     for _, layer in _candidates(blocks):
         kind = _describe(layer.format) if isinstance(layer, Linear) else "not quantised"
@@ -62,9 +63,9 @@ def describe(blocks: Iterable[nn.Module]) -> str:
 
 
 def scratch_share(precision: Precision, masters: bool) -> float:
-    """The rounded operands that live at once, as a share of a block's gradients in flight.
+    """The memory of the quantised operands that are alive at once, as a share of a block's backward scratch.
 
-    The widest operand is about two thirds of those. fp8 copies it at half size, and NVFP4 at full size, or three times
+    The widest operand is about two thirds of that. fp8 copies it at half size, and NVFP4 at full size, or three times
     for a weight gradient.
     """
     return 2.0 if masters else {"bf16": 0.0, "fp8": 1 / 3, "nvfp4": 2 / 3}[precision]
@@ -89,9 +90,12 @@ def file_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 def linears(
     x: Tensor, layers: Sequence[Linear], down: Tensor | None, ups: Sequence[Tensor | None]
 ) -> tuple[Tensor, ...]:
-    """Layers of one format on one input, which is rounded once. `down` stacks the A of each layer that has a B."""
-    held = [tensor for layer in layers for tensor in layer.held()]
-    return _Linears.apply(layers[0].format, len(layers), x, down, *ups, *(layer.bias for layer in layers), *held)
+    """Apply layers of one format to one input, which is quantised once.
+
+    `ups` has each layer's LoRA B matrix or None, and `down` stacks the matching A matrices.
+    """
+    tensors = [tensor for layer in layers for tensor in layer.tensors()]
+    return _Linears.apply(layers[0].format, len(layers), x, down, *ups, *(layer.bias for layer in layers), *tensors)
 
 
 def _candidates(blocks: Iterable[nn.Module]) -> list[tuple[str, Any]]:
@@ -109,7 +113,7 @@ def _describe(format: Format) -> str:
 
 
 class _Linears(torch.autograd.Function):
-    """y = x W' + b + (x A') B'. Only the products with W are quantised: the update reads x and dy as they are."""
+    """Quantised layers with LoRA: y = x W' + b + (x A') B'. Only the matmuls with W are quantised."""
 
     @staticmethod
     def forward(ctx: Any, format: Format, count: int, x: Tensor, down: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
@@ -117,7 +121,9 @@ class _Linears(torch.autograd.Function):
         rows = x.reshape(-1, x.shape[-1])
         low = None if down is None else rows @ down.to(x.dtype).T
         outputs = []
-        for product, own, up, bias in zip(format.outputs(rows, layers), _shares(low, ups), ups, biases, strict=True):
+        for product, own, up, bias in zip(
+            format.outputs(rows, layers), _split_by_layer(low, ups), ups, biases, strict=True
+        ):
             y = scale_update_(*product, own, None if up is None else up.to(x.dtype), bias)
             outputs.append(y.view(*x.shape[:-1], -1))
         ctx.format, ctx.shape = format, x.shape
@@ -130,13 +136,13 @@ class _Linears(torch.autograd.Function):
         x, low, down, *rest = ctx.saved_tensors
         ups, _, layers = _unflatten(rest, len(d_outputs))
         wants_x, wants_down, *wanted = ctx.needs_input_grad[2:]
-        wants_ups, wants_biases, wants_held = _unflatten(wanted, len(d_outputs))
+        wants_ups, wants_biases, wants_tensors = _unflatten(wanted, len(d_outputs))
         rows: Any = None if x is None else x.reshape(-1, x.shape[-1])
         dys = [dy.reshape(-1, dy.shape[-1]) for dy in d_outputs]
         dtype = dys[0].dtype
 
-        shares = zip(dys, _shares(low, ups), wants_ups, strict=True)
-        d_ups = [dy.T @ own if wants else None for dy, own, wants in shares]
+        per_layer = zip(dys, _split_by_layer(low, ups), wants_ups, strict=True)
+        d_ups = [dy.T @ own if wants else None for dy, own, wants in per_layer]
         d_biases = [dy.sum(0) if wants else None for dy, wants in zip(dys, wants_biases, strict=True)]
         d_lows = [dy @ up.to(dtype) for dy, up in zip(dys, ups, strict=True) if up is not None]
         d_low: Any = torch.cat(d_lows, 1) if d_lows else None
@@ -144,19 +150,19 @@ class _Linears(torch.autograd.Function):
         if wants_x:
             product: Product = ctx.format.input_gradient(dys, layers)
             dx = scale_update_(*product, d_low, None if down is None else down.to(dtype).T, None).view(ctx.shape)
-        d_held = [None] * (len(rest) - 2 * len(dys))
-        if any(wants[0] for wants in wants_held):  # master weights, of which each layer holds just one
-            d_held = list(ctx.format.weight_gradients(dys, rows))
-        return None, None, dx, d_low.T @ rows if wants_down else None, *d_ups, *d_biases, *d_held
+        d_tensors = [None] * (len(rest) - 2 * len(dys))
+        if any(wants[0] for wants in wants_tensors):  # master weights, of which each layer holds just one
+            d_tensors = list(ctx.format.weight_gradients(dys, rows))
+        return None, None, dx, d_low.T @ rows if wants_down else None, *d_ups, *d_biases, *d_tensors
 
 
 def _unflatten(flat: Sequence[Any], count: int) -> tuple[Sequence[Any], Sequence[Any], list[list[Any]]]:
-    """The up matrices, the biases and what each layer holds."""
-    held = iter(flat[2 * count :])
-    return flat[:count], flat[count : 2 * count], [list(islice(held, len(flat) // count - 2)) for _ in range(count)]
+    """Split the function's flat arguments into up matrices, biases and each layer's stored tensors."""
+    tensors = iter(flat[2 * count :])
+    return flat[:count], flat[count : 2 * count], [list(islice(tensors, len(flat) // count - 2)) for _ in range(count)]
 
 
-def _shares(low: Tensor | None, ups: Sequence[Tensor | None]) -> list[Any]:
+def _split_by_layer(low: Tensor | None, ups: Sequence[Tensor | None]) -> list[Any]:
     """Each layer's columns of x A'."""
     parts = iter(() if low is None else low.split([up.shape[1] for up in ups if up is not None], 1))
     return [None if up is None else next(parts) for up in ups]

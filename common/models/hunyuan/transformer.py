@@ -1,6 +1,7 @@
 """The forward pass of Kong et al., "HunyuanVideo: A Systematic Framework For Large Video Generative Models"."""
 
 import math
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,18 +11,19 @@ from diffusers import HunyuanVideoTransformer3DModel
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from reeltune.common.models import rope
-from reeltune.common.models.hunyuan import names
-from reeltune.common.models.hunyuan.block import EPS, DualBlock, Pass, SingleBlock
-from reeltune.common.models.layers import Adapters, linear, linears
+from reeltune.common.models.hunyuan.key_map import KEY_MAP
+from reeltune.common.models.hunyuan.block import EPS, BlockContext, DualBlock, SingleBlock
+from reeltune.common.models.layers import Adapters, linear, linears, rope_table
 from reeltune.common.models.spec import Tensors
-from reeltune.common.models.transformer import Transformer
+from reeltune.common.models.transformer import FusedTransformer, WithFeatures
 from reeltune.kernels.gate_residual import gate_residual
 from reeltune.kernels.norm_modulate import norm_modulate
 
 
-class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
-    naming = names.NAMING
+class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
+    """HunyuanVideo's transformer, with a fused and sequence-parallel forward pass."""
+
+    naming = KEY_MAP
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
 
     x_embedder: Any
@@ -31,7 +33,7 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
     norm_out: Any
     proj_out: Any
 
-    def adopt(self) -> None:
+    def patch_architecture(self) -> None:
         for block in self.transformer_blocks:
             block.__class__ = DualBlock
         for block in self.single_transformer_blocks:
@@ -41,25 +43,40 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
         return [*self.transformer_blocks, *self.single_transformer_blocks]
 
     def forward(
-        self, latents: Tensor, sigma: Tensor, conditioning: Tensors, adapters: Adapters | None = None
-    ) -> Tensor:
+        self,
+        latents: Tensor,
+        sigma: Tensor,
+        conditioning: Tensors,
+        adapters: Adapters | None = None,
+        *,
+        features: Sequence[int] | None = None,
+    ) -> Any:
         """The fp32 velocity at `sigma` [batch].
 
         `conditioning` has right-padded `text` with its `text_lengths`, CLIP's `pooled`, and optionally `guidance`
-        [batch], the embedded guidance scale, which is otherwise 1.
+        [batch], the embedded guidance scale, which is otherwise 1. `features` counts the dual-stream blocks first, and
+        gives only the video's tokens.
         """
+        self.check_hooks()
+        indices = self.check_features(features)
         adapters = self.adapters if adapters is None else adapters
         lengths = conditioning["text_lengths"].tolist()
         guidance = conditioning.get("guidance", torch.ones_like(sigma))
         inputs = [latents, sigma, guidance, conditioning["text"][:, : max(lengths)], conditioning["pooled"]]
         with torch.autocast(latents.device.type, enabled=False):
             if lengths == sorted(lengths):
-                return self._velocity(inputs, lengths, adapters)
-            # Samples with equally long captions share their attention calls, so they are put side by side.
-            order = torch.tensor(lengths).argsort(stable=True).to(latents.device)
-            return self._velocity([x[order] for x in inputs], sorted(lengths), adapters)[order.argsort()]
+                velocity, hidden = self._forward_sorted(inputs, lengths, adapters, indices)
+            else:  # samples with equally long captions share their attention calls, so they are put side by side
+                order = torch.tensor(lengths).argsort(stable=True).to(latents.device)
+                velocity, hidden = self._forward_sorted([x[order] for x in inputs], sorted(lengths), adapters, indices)
+                inverse = order.argsort()
+                velocity, hidden = velocity[inverse], tuple(x[inverse] for x in hidden)
+        return velocity if features is None else (velocity, hidden)
 
-    def _velocity(self, inputs: list[Tensor], lengths: list[int], adapters: Adapters) -> Tensor:
+    def _forward_sorted(
+        self, inputs: list[Tensor], lengths: list[int], adapters: Adapters, features: tuple[int, ...]
+    ) -> WithFeatures:
+        """The forward pass of a batch that is sorted by caption length."""
         latents, sigma, guidance, text, pooled = inputs
         patches = self._patchify(latents.to(self.compute_dtype))
         grid = patches.shape[1], patches.shape[2], patches.shape[3]
@@ -70,8 +87,8 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
         text = self._refine(text, lengths, sigma, adapters)
         time = self._embed(self.time_text_embed, sigma, pooled, guidance, adapters)
 
-        angles = rope.table(grid, tuple(self.config.rope_axes_dim), self.config.rope_theta, video.device)
-        shared = Pass(
+        angles = rope_table(grid, tuple(self.config.rope_axes_dim), self.config.rope_theta, video.device)
+        context = BlockContext(
             video_tokens=math.prod(grid),
             rope=self.sequence.split(angles, 0),
             captions=[(len(list(run)), length) for length, run in groupby(lengths)],
@@ -79,19 +96,23 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
             sequence=self.sequence,
             adapters=adapters,
         )
-        keeps = self.keeps(len(video) * (video.shape[1] + text.shape[1]))
-        for block, keep in zip(self.block_list(), keeps, strict=True):
-            video, text = block(video, text, time, shared, keep)
+        policies = self.checkpoint_policies(len(video) * (video.shape[1] + text.shape[1]), features)
+        outputs = {}
+        for index, (block, policy) in enumerate(zip(self.block_list(), policies, strict=True)):
+            video, text = block(video, text, time, context, policy)
+            if index in features:
+                outputs[index] = video
 
         scale, shift = linear(time, self.norm_out.linear, adapters).float().chunk(2, -1)
         video = linear(norm_modulate(video, 1 + scale, shift, EPS), self.proj_out, adapters)
         velocity = self._unpatchify(self.sequence.gather(video, 1, math.prod(grid)).unflatten(1, grid))
-        return velocity.to(torch.float32, copy=True)  # FSDP's hook on the result must not sit on a view
+        velocity = velocity.to(torch.float32, copy=True)  # FSDP's hook on the result must not sit on a view
+        return velocity, self.gather_features((outputs[index] for index in features), math.prod(grid))
 
     def _embed(
         self, embedder: Any, sigma: Tensor, pooled: Tensor, guidance: Tensor | None, adapters: Adapters
     ) -> Tensor:
-        """What modulation layers read, [batch, 1, width]: noise level, caption and guidance, summed in fp32."""
+        """The modulation layers' input [batch, 1, width]: noise level, caption and guidance, summed in fp32."""
         parts = [
             (embedder.timestep_embedder, embedder.time_proj(1000 * sigma.float())),
             (embedder.text_embedder, pooled),
@@ -102,7 +123,7 @@ class HunyuanTransformer(Transformer, HunyuanVideoTransformer3DModel):
         return F.silu(torch.stack(embedded).sum(0))[:, None].to(self.compute_dtype)
 
     def _refine(self, text: Tensor, lengths: list[int], sigma: Tensor, adapters: Adapters) -> Tensor:
-        """Llama's tokens at the model's width, after a few blocks in which each also sees the later ones."""
+        """The token refiner: a few blocks of bidirectional attention over Llama's tokens, at the model's width."""
         refiner = self.context_embedder
         counts = torch.tensor(lengths).to(text.device, non_blocking=True)[:, None]
         real = torch.arange(text.shape[1], device=text.device) < counts

@@ -1,4 +1,4 @@
-"""How a caller lays out a forward pass that is not one plain clip under one prompt."""
+"""The attention layout: how causal training and sampling describe a pass that is not one clip under one prompt."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -10,24 +10,24 @@ from reeltune.common.distributed.sequence import SequenceGroup
 
 
 class AttentionLayout:
-    """An attention object that also says when each frame is, and which prompt it reads. This one attends densely.
+    """Each frame's position in time and its prompt, and each block's self-attention. This base class attends densely.
 
-    It is no dataclass or tuple because FSDP copies those.
+    It is not a dataclass or tuple, because FSDP copies those.
     """
 
     def __init__(self, times: Sequence[int], prompts: Sequence[int]) -> None:
         self.times = tuple(times)
         """Each frame's position for RoPE. Two frames may share one."""
         self.prompts = tuple(prompts)
-        """Each frame's place in a text of [batch, prompts, tokens, width]."""
+        """Each frame's prompt, as an index into a text of [batch, prompts, tokens, width]."""
 
     @property
-    def kind(self) -> Hashable:
-        """Equal for arrangements whose `layer`s do the same, so that one CUDA graph serves them. None: never replay."""
+    def graph_key(self) -> Hashable:
+        """A key that is equal for layouts which one CUDA graph can serve. None means: use no CUDA graph."""
         return "dense" if type(self) is AttentionLayout else None
 
     def rope(self, table: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
-        """RoPE's table for all tokens. `table` makes one from the frames' positions."""
+        """The RoPE table of all tokens. `table` makes one from the frames' positions."""
         return table(self.times)
 
     def layer(self, index: int, dense: Dense) -> Attention:
@@ -35,7 +35,7 @@ class AttentionLayout:
         return dense
 
     def text_runs(self, per_frame: int, sequence: SequenceGroup) -> tuple[list[int], list[int]]:
-        """The prompts that this rank's tokens read, in order, and how many tokens read each."""
+        """The prompts that this rank's tokens attend to, in order, and how many tokens attend to each."""
         local = -(-len(self.prompts) * per_frame // sequence.size)
         first, last = sequence.rank * local, (sequence.rank + 1) * local
         prompts, counts, start = [], [], 0

@@ -1,7 +1,7 @@
 """Wan's forward pass (Wan team, "Wan: Open and Advanced Large-Scale Video Generative Models")."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from reeltune.common.attention import Attention, Dense, Grid
 from reeltune.common.attention.sparse import Sparse, SparseConfig
 from reeltune.common.errors import UserError
-from reeltune.common.models import rope
-from reeltune.common.models.layers import Adapters, linear
+from reeltune.common.models.layers import Adapters, linear, rope_table
 from reeltune.common.models.spec import Tensors
-from reeltune.common.models.transformer import Transformer
-from reeltune.common.models.wan import names
-from reeltune.common.models.wan.block import Pass, WanBlock
+from reeltune.common.models.transformer import FusedTransformer
+from reeltune.common.models.wan.key_map import KEY_MAP
+from reeltune.common.models.wan.block import BlockContext, WanBlock
 from reeltune.common.models.wan.layout import AttentionLayout
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.kernels.norm_modulate import norm_modulate
@@ -29,14 +28,17 @@ GATE = "to_gate_compress"
 """Sparse attention's gate, under the name that FastWan's checkpoints use."""
 
 
-class WanTransformer(Transformer, WanTransformer3DModel):
-    naming = names.NAMING
+class WanTransformer(FusedTransformer, WanTransformer3DModel):
+    """Wan's transformer. One fused, sequence-parallel forward pass serves dense, sparse and causal attention."""
+
+    naming = KEY_MAP
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
     fp32_weights = tuple(WanTransformer3DModel._keep_in_fp32_modules)
-    replayable = True
+    supports_cuda_graphs = True
 
     spec: WanSpec
     _final_sparsity: float | None = None
+    _dense_only: bool = False
     # diffusers' layers, which it leaves untyped
     blocks: Any
     condition_embedder: Any
@@ -46,7 +48,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     rope: Any
     scale_shift_table: Tensor
 
-    def adopt(self) -> None:
+    def patch_architecture(self) -> None:
         for block in self.blocks:
             block.__class__ = WanBlock
         if self.spec.control:
@@ -55,28 +57,32 @@ class WanTransformer(Transformer, WanTransformer3DModel):
 
     @property
     def gated(self) -> bool:
+        """Whether the blocks have the gate of sparse attention."""
         return GATE in self.always_adapted
 
     def add_gates(self) -> None:
         """Give each block sparse attention's gate: the checkpoint's, or zeros. A LoRA made afterwards adapts it."""
         if self.gated:
             return
+        if self._dense_only:
+            raise _needs_sparsity()
         self.always_adapted = (GATE,)
         for number, block in enumerate(self.blocks):
             width = block.attn1.to_q.in_features
             block.add_module(GATE, nn.Linear(width, width, device="meta").requires_grad_(False))
             for name, parameter in block.to_gate_compress.named_parameters(f"blocks.{number}.{GATE}"):
-                self.fresh[name] = partial(_stored_or_zeros, self.files, name, parameter.shape)
+                self.set_initial_value(name, partial(_stored_or_zeros, self.files, name, parameter.shape))
 
     def use_sparsity(self, sparsity: float | None) -> None:
         SparseConfig(sparsity).check_sparsity()
+        self._dense_only = sparsity is None
         if sparsity is not None:
             self.add_gates()
         elif self.gated:
             raise _needs_sparsity()
         self.sparsity = self._final_sparsity = sparsity
 
-    def make_room(self, names: Iterable[str]) -> None:
+    def add_optional_layers(self, names: Iterable[str]) -> None:
         if any(GATE in name for name in names):
             self.add_gates()
 
@@ -95,14 +101,20 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         conditioning: Tensors,
         adapters: Adapters | None = None,
         attention: Attention | Sparse | AttentionLayout | None = None,
-    ) -> Tensor:
-        """The fp32 velocity at `sigma`, which is [batch] or, a level for each frame, [batch, frames].
+        *,
+        features: Sequence[int] | None = None,
+    ) -> Any:
+        """The fp32 velocity at `sigma`, which is [batch], or [batch, frames] for a noise level per frame.
 
         `conditioning` has `text`, and for image-to-video either `condition` (extra input channels, beside CLIP's
         `image_embeds` on Wan 2.1) or `first_frame` (TI2V-5B: a clean latent that takes the place of frame 0).
-        Fun-Control has `condition`, and perhaps `reference`: one latent frame, which joins the clip in front.
+        Fun-Control has `condition`, and perhaps `reference`: one latent frame, which is prepended to the clip.
         Under an `AttentionLayout`, `text` is [batch, prompts, tokens, width].
+
+        With `features`, the result is the velocity and those blocks' outputs, without the reference frame's tokens.
         """
+        self.check_hooks()
+        indices = self.check_features(features)
         adapters = self.adapters if adapters is None else adapters
         sigma = sigma.reshape(len(latents), -1)
         if "first_frame" in conditioning:
@@ -129,37 +141,46 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             image = self._embed_image(conditioning["image_embeds"], adapters) if self.config.image_dim else None
 
             attention = attention or (self.dense(x.device) if self.sparsity is None else Sparse(self.sparsity))
-            blocks = partial(self._run_blocks, attention, grid, text_runs, adapters)
+            run_blocks = partial(self._run_blocks, attention, grid, text_runs, adapters, indices)
             inputs = x, block_time, text, image, self.sequence.split(angles, 0), text_bias
-            if self.replays and (kind := self._kind(attention, grid, x.device)):
-                x = self.replays(blocks, (kind, grid, tuple(text_runs), tuple(adapters)), *inputs)
+            if self.cuda_graphs and (attention_key := self._graph_key(attention, grid, x.device)):
+                key = attention_key, grid, tuple(text_runs), tuple(adapters), indices
+                x, *outputs = self.cuda_graphs(run_blocks, key, *inputs, outputs=1 + len(indices))
             else:
-                x = blocks(*inputs)
+                x, *outputs = run_blocks(*inputs)
 
             shift, scale = (self.scale_shift_table.to(time.dtype) + time[:, :, None]).unbind(2)
             x = linear(norm_modulate(x, 1 + scale, shift, self.norm_out.eps), self.proj_out, adapters)
             x = self.sequence.gather(x, 1, tokens).unflatten(1, grid)
-            return self._unpatchify(x if reference is None else x[:, 1:]).float()
+            velocity = self._unpatchify(x if reference is None else x[:, 1:]).float()
+        if features is None:
+            return velocity
+        hidden = self.gather_features(outputs, tokens)
+        if reference is not None:
+            hidden = tuple(x[:, grid[1] * grid[2] :].clone() for x in hidden)
+        return velocity, hidden
 
     def angles(self, grid: Grid, device: torch.device, times: tuple[int, ...] | None = None) -> Tensor:
-        """RoPE's table for a grid whose frames are at `times`."""
-        return rope.table(grid, (self.rope.t_dim, self.rope.h_dim, self.rope.w_dim), 10000.0, device, times)
+        """The RoPE table of a grid whose frames are at the positions `times`."""
+        return rope_table(grid, (self.rope.t_dim, self.rope.h_dim, self.rope.w_dim), 10000.0, device, times)
 
-    def _kind(self, attention: Attention | Sparse | AttentionLayout, grid: Grid, device: torch.device) -> Hashable:
-        """Equal for attention objects that launch the same kernels. None for one that is not to be replayed."""
+    def _graph_key(self, attention: Attention | Sparse | AttentionLayout, grid: Grid, device: torch.device) -> Hashable:
+        """A key that is equal for attention objects that launch the same kernels. None means: use no CUDA graph."""
         if isinstance(attention, Sparse):  # the sparsities on the way up a ramp never come again
-            return attention.kind(grid, device) if attention.sparsity == self._final_sparsity else None
+            return attention.graph_key(grid, device) if attention.sparsity == self._final_sparsity else None
         if isinstance(attention, AttentionLayout):
-            return attention.kind
+            return attention.graph_key
         return attention if isinstance(attention, Dense) else None
 
     def _run_blocks(
         self, attention: Attention | Sparse | AttentionLayout, grid: Grid, text_runs: list[int], adapters: Adapters,
+        features: tuple[int, ...],
         x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, angles: Tensor, text_bias: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        """The last block's output, and then the outputs of the blocks `features`."""
         dense = self.dense(x.device)
-        common = partial(
-            Pass,
+        context = partial(
+            BlockContext,
             grid=grid,
             rope=angles,
             text_bias=text_bias,
@@ -168,15 +189,17 @@ class WanTransformer(Transformer, WanTransformer3DModel):
             sequence=self.sequence,
             adapters=adapters,
         )
-        for index, (block, keep) in enumerate(zip(self.blocks, self.keeps(x.shape[0] * x.shape[1]), strict=True)):
-            shared = common(
-                attention=attention.layer(index, dense) if isinstance(attention, AttentionLayout) else attention
-            )
-            x = block(x, time, text, image, shared, keep)
-        return x
+        policies = self.checkpoint_policies(x.shape[0] * x.shape[1], features)
+        outputs = {}
+        for index, (block, policy) in enumerate(zip(self.blocks, policies, strict=True)):
+            attend = attention.layer(index, dense) if isinstance(attention, AttentionLayout) else attention
+            x = block(x, time, text, image, context(attention=attend), policy)
+            if index in features:
+                outputs[index] = x
+        return x, *(outputs[index] for index in features)
 
     def _embed_clip(self, latents: Tensor, reference: Tensor | None) -> tuple[Tensor, Grid]:
-        """This rank's tokens, and the whole grid."""
+        """The patch embedding: this rank's tokens, and the grid of the whole clip."""
         patches = self._patchify(latents.to(self.compute_dtype))
         frames, height, width = patches.shape[1:4]
         if reference is None:
@@ -198,7 +221,7 @@ class WanTransformer(Transformer, WanTransformer3DModel):
         return cells.flatten(6, 7).flatten(4, 5).flatten(2, 3)
 
     def _local_sigmas(self, sigma: Tensor, tokens: int, local: int) -> Tensor:
-        """One sigma for each of the equal runs of this rank's tokens that lie within a frame."""
+        """The sigmas of this rank's tokens, one for each of some equal groups that never cross a frame's border."""
         if sigma.shape[1] == 1:
             return sigma
         per_frame = tokens // sigma.shape[1]
@@ -207,14 +230,14 @@ class WanTransformer(Transformer, WanTransformer3DModel):
     def _embed_time(self, sigma: Tensor, adapters: Adapters) -> tuple[Tensor, Tensor]:
         """The fp32 embedding [batch, rows, width], and the blocks' six modulations made from it."""
         embedder = self.condition_embedder
-        waves = embedder.timesteps_proj(1000 * sigma.float().flatten()).unflatten(0, sigma.shape)
-        hidden = F.silu(linear(waves, embedder.time_embedder.linear_1, adapters))
+        sinusoids = embedder.timesteps_proj(1000 * sigma.float().flatten()).unflatten(0, sigma.shape)
+        hidden = F.silu(linear(sinusoids, embedder.time_embedder.linear_1, adapters))
         time = linear(hidden, embedder.time_embedder.linear_2, adapters)
         modulation = linear(F.silu(time).to(self.compute_dtype), embedder.time_proj, adapters)
         return time, modulation.unflatten(2, (6, -1))
 
     def _embed_text(self, text: Tensor, adapters: Adapters) -> tuple[Tensor, Tensor | None]:
-        """The text tokens, several prompts' end to end, and a bias for their logits.
+        """The embedded text, with several prompts end to end, and a bias for its attention logits.
 
         The n padding tokens are all alike, so one of them with log n added to its logit has the same effect. That
         saves most of a small model's work on a CPU. bf16 would round the bias, and large models would gain nothing.
