@@ -115,13 +115,13 @@ class Planner:
             model.estimate_memory(shape, want.state, want.takes_turns),
             gradients=want.gradients,
             accumulates=self._cfg.grad_accum > 1,
-            cached=_cache_bytes(model, shape, cached_frames) if want.state else 0,
+            kv_cache=_cache_bytes(model, shape, cached_frames) if want.state else 0,
         )
         if self._kind == "replicated":
             return demand
-        weights = demand.fixed - want.state + sum(demand.movable)  # the other backends place them themselves
+        weights = demand.fixed - want.state + sum(demand.streamable)  # the other backends place them themselves
         fixed = weights // self._weight_shards + want.state
-        return replace(demand, fixed=fixed, movable=[0] * len(demand.movable), takes_turns=False)
+        return replace(demand, fixed=fixed, streamable=[0] * len(demand.streamable), takes_turns=False)
 
 
 def _cache_bytes(model: Transformer, shape: Shape, frames: int) -> int:

@@ -111,7 +111,7 @@ def test_features_leave_out_the_reference_frame(tmp_path):
 
 @pytest.mark.parametrize("features", [(2,), (0, -1), 1, (0.5,), "0"])
 def test_a_bad_index_is_refused(tiny_wan, features):
-    with pytest.raises(UserError, match="which has 2. Pass a tuple of block indices from 0 to 1"):
+    with pytest.raises(UserError, match=r"which has 2\. Pass a tuple of block indices from 0 to 1"):
         load(tiny_wan)(*inputs("t2v")[0], features=features)
 
 
@@ -138,16 +138,17 @@ def test_a_hooked_output_stays_valid_under_offloading(deep_wan, device):
 def test_a_hook_that_would_never_run_is_refused(tiny_wan, name, register):
     model, (args, _) = load(tiny_wan), inputs("t2v")
     expected = model(*args)
-    with getattr(model.get_submodule(name), register)(lambda *_: None):
-        with pytest.raises(UserError, match=f"hook on {name} would never run.*features="):
-            model(*args)
+    handle = getattr(model.get_submodule(name), register)(lambda *_: None)
+    with pytest.raises(UserError, match=f"hook on {name} would never run.*features="):
+        model(*args)
+    handle.remove()
     assert torch.equal(model(*args), expected)
 
 
 def test_hunyuan_refuses_such_a_hook_too(deep_hunyuan):
     model, _ = hunyuan_tests.pair(deep_hunyuan)
     model.single_transformer_blocks[0].attn.register_forward_hook(lambda *_: None)
-    with pytest.raises(UserError, match="single_transformer_blocks.0.attn would never run"):
+    with pytest.raises(UserError, match=r"single_transformer_blocks\.0\.attn would never run"):
         hunyuan_tests.run_ours(model, hunyuan_tests.inputs([3]))
 
 

@@ -11,8 +11,8 @@ from diffusers import HunyuanVideoTransformer3DModel
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from reeltune.common.models.hunyuan.key_map import KEY_MAP
 from reeltune.common.models.hunyuan.block import EPS, BlockContext, DualBlock, SingleBlock
+from reeltune.common.models.hunyuan.key_map import KEY_MAP
 from reeltune.common.models.layers import Adapters, linear, linears, rope_table
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import FusedTransformer, WithFeatures

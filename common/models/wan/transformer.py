@@ -16,8 +16,8 @@ from reeltune.common.errors import UserError
 from reeltune.common.models.layers import Adapters, linear, rope_table
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import FusedTransformer
-from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.models.wan.block import BlockContext, WanBlock
+from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.models.wan.layout import AttentionLayout
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.kernels.norm_modulate import norm_modulate
