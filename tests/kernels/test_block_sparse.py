@@ -61,8 +61,8 @@ def test_kernels_in_the_interpreter(marks):
     python("-m", "pytest", "-q", "-x", "-m", marks, HERE / "block_sparse_interpreted.py", interpret=True)
 
 
-@pytest.mark.parametrize("head_size", [128, 64])
-def test_kernels_compile_and_fit_each_card(head_size):
+@pytest.mark.parametrize("head_size", [128, pytest.param(64, marks=pytest.mark.exhaustive)])
+def test_kernels_compile_and_fit_each_gpu(head_size):
     report = json.loads(python(HERE / "block_sparse_compile.py", head_size, *SHARED_KIB, interpret=False))
     for capability, limit in SHARED_KIB.items():
         kernels = report[str(capability)]

@@ -69,7 +69,7 @@ def files(folder, prefix=""):
     return {prefix + path.relative_to(folder).as_posix() for path in found}
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def library(request, tmp_path_factory):
     checkout, folder = copy_sources(tmp_path_factory.mktemp("checkout")), tmp_path_factory.mktemp("library")
     if request.param == "wheel":

@@ -52,15 +52,15 @@ def test_that_check_fails_if_the_target_has_the_wrong_sign(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "wrong",
     [
-        pytest.param(lambda mean, std: (torch.zeros_like(mean), torch.ones_like(std)), id="left out"),
+        pytest.param(lambda mean, std: (torch.zeros_like(mean), torch.ones_like(std)), id="left out", marks=pytest.mark.exhaustive),
         pytest.param(lambda mean, std: (mean, 1 / std), id="inverted", marks=pytest.mark.exhaustive),
     ],
 )
-def test_that_check_fails_if_the_latents_are_normalised_wrongly(tmp_path, monkeypatch, spoil):
+def test_that_check_fails_if_the_latents_are_normalised_wrongly(tmp_path, monkeypatch, wrong):
     statistics = vae.statistics
-    monkeypatch.setattr(vae, "statistics", lambda spec: spoil(*statistics(spec)))
+    monkeypatch.setattr(vae, "statistics", lambda spec: wrong(*statistics(spec)))
     assert follows(WAN, CONCEPT[:4], short_run(wan_lora, tmp_path)) == 0
 
 

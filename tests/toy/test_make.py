@@ -69,7 +69,7 @@ def test_the_demo_clips_show_their_captions():
     assert score.Score.of(prompts, videos).follows == 1
 
 
-@each_family
+@pytest.mark.parametrize("name", ["wan", pytest.param("hunyuan", marks=pytest.mark.exhaustive)])
 def test_a_toy_can_be_made_from_nothing(name, tmp_path, monkeypatch):
     monkeypatch.setattr(make.FAMILIES[name].Codec, "batches", ((2, 5, 32),))
     monkeypatch.setattr(make, "CLIP_SETS", {"clips": (2, 5, 32), "stills": (1, 1, 32), "large": (1, 9, 48)})
