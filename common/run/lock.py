@@ -10,7 +10,6 @@ from pathlib import Path
 import filelock
 
 from reeltune.common import console
-from reeltune.common.distributed.startup import sync_errors
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 
@@ -23,7 +22,7 @@ def locked(folder: Path, world: World) -> Iterator[None]:
     """
     owner, token = folder / ".owner.lock", uuid.uuid4().hex
     with ExitStack() as stack:
-        with sync_errors(world, f"opening --output {folder}"):
+        with world.sync_errors(f"opening --output {folder}"):
             if world.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 try:
@@ -38,7 +37,7 @@ def locked(folder: Path, world: World) -> Iterator[None]:
                 owner.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{token}")
                 stack.callback(owner.unlink, missing_ok=True)
         token = world.gather_objects(token, "opening the run folder")[0]
-        with sync_errors(world, "opening the run folder"):
+        with world.sync_errors("opening the run folder"):
             if not (owner.is_file() and token in owner.read_text()):
                 raise UserError(
                     f"Rank {world.rank} on {socket.gethostname()} sees another {folder} than rank 0. "

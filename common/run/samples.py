@@ -12,7 +12,6 @@ from safetensors.torch import save
 from torch import Tensor
 
 from reeltune.common import data, files, rng
-from reeltune.common.distributed.startup import sync_errors
 from reeltune.common.distributed.world import World
 from reeltune.common.run.signals import Signals
 
@@ -83,7 +82,7 @@ class SampleWriter:
         prompt, made = prompts[index], None
         generator = rng.generator(self.seed, "sample", index)
         sample = self.sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, generator, steps=prompt.steps)
-        with sync_errors(world, phase):
+        with world.sync_errors(phase):
             if world.dp_rank < len(indices) and world.sequence.rank == 0:
                 path = self.folder / f"{index:02}{self.suffix}.{'safetensors' if self.latents else 'mp4'}"
                 with files.atomic(path.with_suffix(".txt")) as draft:

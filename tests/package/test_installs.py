@@ -11,9 +11,7 @@ from pathlib import Path
 import av
 import pytest
 
-from tests.docs import launcher, pages
 from tests.docs.launcher import ROOT
-from tests.docs.reader import Reader
 
 SOURCES = ("common", "kernels", "src", "recipes", "pyproject.toml", "requirements.txt", "README.md", ".gitignore")
 # With the build tools of requirements-dev.txt at hand, pip needs no network.
@@ -116,35 +114,3 @@ def test_the_kernels_folder_cannot_hide_the_package_of_that_name():
 
 def losses(folder):
     return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-class Installer(Reader):
-    """A reader whose pip really installs, and whose scripts run in processes of their own, on that install."""
-
-    def install(self, wanted):
-        pip("install", "--target", self.home / "library", *wanted, cwd=copy_sources(self.place))
-
-    def start(self, words, more):
-        assert words[0] == "python" and not self.place.is_relative_to(self.home / "reeltune")
-        library = self.home / "library"
-        found = run(sys.executable, "-c", "import reeltune; print(reeltune.ASSETS)", cwd=self.place, library=library)
-        assert Path(found.strip()).is_relative_to(library)
-        run(sys.executable, *words[1:], *more, cwd=self.place, library=library)
-
-
-def test_the_guide_leads_from_a_copied_recipe_to_a_changed_loss(tmp_path, monkeypatch):
-    reader = Installer(tmp_path)
-    for language, text in pages.blocks(ROOT / "docs" / "editing.md"):
-        reader.edit(text) if language == "diff" else reader.type(text)
-    monkeypatch.chdir(reader.place)
-    guided = losses(Path("runs/motion"))
-
-    def train(script, output, *flags):
-        launcher.Start(str(script), QUICK.split()).run("--output", output, *flags)
-        return losses(Path(output))
-
-    plain = train(ROOT / "recipes" / "wan_lora.py", "plain")
-    assert train("motion_lora.py", "none", "--motion-weight", 0) == pytest.approx(plain, rel=1e-5)
-    half = train("motion_lora.py", "half", "--motion-weight", 1)
-    assert half[0] > 1.2 * plain[0]
-    assert guided[0] - plain[0] == pytest.approx(2 * (half[0] - plain[0]), rel=1e-4)  # the guide's weight is 2

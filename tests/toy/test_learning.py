@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from recipes import hunyuan_lora, wan_lora
 from reeltune import ASSETS
 from reeltune.common import schedulers
-from reeltune.common.models.wan import vae
+from reeltune.common.models.wan import encoder
 from reeltune.common.run import Loss, cli
 from toy import clips, score
 
@@ -59,8 +59,8 @@ def test_that_check_fails_if_the_target_has_the_wrong_sign(tmp_path, monkeypatch
     ],
 )
 def test_that_check_fails_if_the_latents_are_normalised_wrongly(tmp_path, monkeypatch, wrong):
-    statistics = vae.statistics
-    monkeypatch.setattr(vae, "statistics", lambda spec: wrong(*statistics(spec)))
+    statistics = encoder.statistics
+    monkeypatch.setattr(encoder, "statistics", lambda spec: wrong(*statistics(spec)))
     assert follows(WAN, CONCEPT[:4], short_run(wan_lora, tmp_path)) == 0
 
 
