@@ -44,9 +44,10 @@ def build(cfg: Config) -> timing.Step:
     model = lora.make_trainable(full_size.meta_model(wan.WanTransformer, spec, device), ModelConfig(full=cfg.full))
     full_size.load(model, (shape[0], 2 * shape[1] - block, *shape[2:]), device, cfg.memory_gb)
     text = torch.randn(1, len(sizes), 60, spec.config["text_dim"], device=device).bfloat16()
-    script, clean = BlockConditioning(sizes, text, tuple(range(len(sizes)))), torch.randn(1, *shape, device=device)
+    conditioning = BlockConditioning(sizes, text, tuple(range(len(sizes))))
+    clean = torch.randn(1, *shape, device=device)
     return lora_step.training_step(
-        model, partial(forcing.teacher_forced, model, script=script, clean=clean), shape, device
+        model, partial(forcing.teacher_forced, model, conditioning=conditioning, clean=clean), shape, device
     )
 
 

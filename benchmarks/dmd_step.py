@@ -22,7 +22,7 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from benchmarks import full_size, lora_step, timing
-from reeltune.common import distill
+from reeltune.common import distill, schedulers
 from reeltune.common.memory import devices
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
@@ -59,7 +59,7 @@ def cycle(
     latents, sigma = normal(shape), torch.tensor([0.8], device=device)
     text, negative = ({"text": normal(1, lora_step.TEXT_TOKENS, 4096)} for _ in range(2))
     optimizers = [torch.optim.AdamW(parameters, lr=1e-4, fused=True) for parameters in trained]
-    real, fake = distill.guided(teacher, text, negative, 4.5), lambda x, sigma: critic(x, sigma, text)
+    real, fake = schedulers.guided(teacher, text, negative, 4.5), lambda x, sigma: critic(x, sigma, text)
     lengths = iter([1])
 
     def sample() -> Tensor:

@@ -17,9 +17,10 @@ from torch import Tensor
 from recipes import generate
 from reeltune import ASSETS
 from reeltune.common import files, rng
-from reeltune.common.causal import multishot_prompts, shots
-from reeltune.common.causal.cache import Window
-from reeltune.common.causal.sampler import Sampler, Streaming
+from reeltune.common.causal import shots
+from reeltune.common.causal.conditioning import make_conditioning
+from reeltune.common.causal.kv_cache import Window
+from reeltune.common.causal.stream import CausalSampler, StreamingConfig
 from reeltune.common.models import wan
 from toy import clips, score, vae
 from toy import wan as toy_wan
@@ -34,7 +35,7 @@ MAX_STEP, MAX_SPEED_CHANGE = 3.5, 0.3
 
 EVERY_STAGE = "--full --batch-size 128 --sample-every 0 --eval-every 0 --save-every 0"
 TEACHING = "--shift 5 --caption-dropout 0.1 --betas 0.9 0.98 --max-grad-norm 0.1 --warmup-steps 30"
-COURSE = {
+STAGES = {
     # A thousand steps keep the shape in its place. It takes several thousand, at a high rate, to keep its speed.
     "start": (None, f"{TEACHING} --steps 3097 --lr 5e-3 --lr-schedule constant"),
     "teacher": ("start", f"{TEACHING} --steps 2800 --lr 4e-3"),
@@ -94,30 +95,31 @@ def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCE
 
 
 class Streamer:
-    """Samples a run as generate.py does, but many stories at once."""
+    """Samples a run as generate.py does, but many videos at once."""
 
     def __init__(self, run: Path, device: torch.device) -> None:
         cfg, self.spec, dits, _ = generate.build_all(generate.Config(prompt="", run=run))
-        how = Streaming.read(generate.metadata_of(cfg, dits["transformer"]))
-        assert how is not None
-        self.how, self.dit = how, dits["transformer"].load_weights(device)
+        streaming = StreamingConfig.from_metadata(generate.metadata_of(cfg, dits["transformer"]))
+        assert streaming is not None
+        self.streaming, self.dit = streaming, dits["transformer"].load_weights(device)
         captions = [prompt.caption for prompt in clips.prompts(48)]
-        captions += [how.scene_cut_prefix + caption for caption in captions] + [""]
+        captions += [streaming.scene_cut_prefix + caption for caption in captions] + [""]
         with wan.Encoder(self.spec).text(device) as encode:
             self.text = {caption: found["text"] for caption, found in zip(captions, encode(captions), strict=True)}
 
-    def __call__(self, told: Sequence[Sequence[clips.Prompt]], blocks: int, window: Window | None = None) -> Tensor:
-        """uint8 [stories, frames, height, width, 3], where each of a story's prompts lasts for `blocks`."""
-        how, total = self.how, blocks * len(told[0])
-        said = [
-            shots.block_captions([(p.caption, blocks) for p in story], total, how.scene_cut_prefix) for story in told
+    def __call__(self, videos: Sequence[Sequence[clips.Prompt]], blocks: int, window: Window | None = None) -> Tensor:
+        """uint8 [videos, frames, height, width, 3], where each of a video's prompts lasts for `blocks`."""
+        streaming, total = self.streaming, blocks * len(videos[0])
+        by_video = [
+            shots.block_captions([(p.caption, blocks) for p in prompts], total, streaming.scene_cut_prefix)
+            for prompts in videos
         ]
-        script = multishot_prompts.make_conditioning(
-            (BLOCK,) * total, [captions for captions, _ in said], self.text.__getitem__
+        conditioning = make_conditioning(
+            (BLOCK,) * total, [captions for captions, _ in by_video], self.text.__getitem__
         )
-        sampler = Sampler(self.spec, self.dit, replace(how, window=window or how.window), graphs=True)
+        sampler = CausalSampler(self.spec, self.dit, replace(streaming, window=window or streaming.window), graphs=True)
         shape, negative = self.spec.latent_shape(1, clips.SIZE, clips.SIZE), {"text": self.text[""][None]}
-        latents = sampler.blocks(replace(script, cuts=said[0][1]), negative, shape, rng.generator("quality"))
+        latents = sampler.blocks(replace(conditioning, cuts=by_video[0][1]), negative, shape, rng.generator("quality"))
         return torch.cat(list(sampler.frames(latents)), 1)
 
 
@@ -159,21 +161,21 @@ def scored(prompts: Sequence[clips.Prompt], videos: Tensor) -> Score:
 def keeps(prompts: Sequence[clips.Prompt], videos: Tensor) -> Tensor:
     """For each clip, whether it has its prompt's colour and shape in every stretch of a training clip's length."""
     stretches = videos.tensor_split(max(1, videos.shape[1] // clips.FRAMES), 1)
-    seen = zip(*(scored(prompts, stretch).verdicts for stretch in stretches), strict=True)
+    by_clip = zip(*(scored(prompts, stretch).verdicts for stretch in stretches), strict=True)
     return torch.tensor(
         [
             all((verdict.colour, verdict.shape) == (prompt.colour, prompt.shape) for verdict in verdicts)
-            for prompt, verdicts in zip(prompts, seen, strict=True)
+            for prompt, verdicts in zip(prompts, by_clip, strict=True)
         ]
     )
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Of streams four times as long as a training clip."""
+    """Measurements of streams four times as long as a training clip."""
 
     short: Score
-    """Their first 33 frames."""
+    """The score of their first 33 frames."""
     last: Score
     kept: float
     continuous: Continuity
@@ -220,8 +222,8 @@ def judged(name: str, stream: Streamer, prompts: list[clips.Prompt], targets: bo
 
 
 def train(bench: Any, name: str) -> Path:
-    """One run of the course, after the one that it starts from."""
-    (init, flags), scenes = COURSE[name], bench.folder / "scenes.arrow"
+    """Train one of `STAGES`, after the one that it starts from."""
+    (init, flags), scenes = STAGES[name], bench.folder / "scenes.arrow"
     if not scenes.exists():
         write_scenes(scenes, bench.wan, bench.device)
     paths = [f"--data={ASSETS / 'demo-prompts.txt' if name == 'student' else scenes}"]
@@ -232,7 +234,7 @@ def train(bench: Any, name: str) -> Path:
 def causal(bench: Any) -> Iterator[Row]:
     whole = score.sample(score.open_pipeline(bench.wan).to(bench.device), bench.known)
     yield "the bidirectional toy, continuous at the same frames", continuous(torch.stack(list(whole))), "", True
-    for name in COURSE:
+    for name in STAGES:
         run = train(bench, name)
         if name != "start":
             yield from judged(name, Streamer(run, bench.device), bench.known, targets=name in ("teacher", "student"))

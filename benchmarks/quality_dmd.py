@@ -11,9 +11,9 @@ def lines(bench: Any) -> Iterator[tuple[str, object, str, bool]]:
     run = bench.train("dmd", "dmd_distill", bench.wan)
     guidance = yaml.safe_load((run / "config.yaml").read_text())["guidance"]
     student = bench.ours(run, bench.known)
-    hurried, teacher = (bench.stock(bench.wan, bench.known, steps=steps, guidance=guidance) for steps in (3, 50))
+    three_steps, teacher = (bench.stock(bench.wan, bench.known, steps=steps, guidance=guidance) for steps in (3, 50))
     yield "teacher, 50 steps", teacher, "", True
-    yield "teacher, 3 steps", hurried, "", True
+    yield "teacher, 3 steps", three_steps, "", True
     yield "student", student, "within 5 points", student.follows >= teacher.follows - 0.05
 
     ours, theirs = student.free_choices(), teacher.free_choices()
@@ -22,6 +22,6 @@ def lines(bench: Any) -> Iterator[tuple[str, object, str, bool]]:
     for what, (found, wanted) in kept.items():
         yield what, f"{found:.2f} of {wanted:.2f}", "at least 80%", bool(found >= 0.8 * wanted)
 
-    measured = f"{student.sharpness:.4f}; the teacher's {hurried.sharpness:.4f} and {teacher.sharpness:.4f}"
-    gap = teacher.sharpness - hurried.sharpness
-    yield "sharpness", measured, "half of a positive gap", 0 < gap / 2 <= student.sharpness - hurried.sharpness
+    measured = f"{student.sharpness:.4f}; the teacher's {three_steps.sharpness:.4f} and {teacher.sharpness:.4f}"
+    gap = teacher.sharpness - three_steps.sharpness
+    yield "sharpness", measured, "half of a positive gap", 0 < gap / 2 <= student.sharpness - three_steps.sharpness

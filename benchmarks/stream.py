@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Literal
 from unittest import mock
 
@@ -24,36 +23,37 @@ from torch import Tensor
 from benchmarks import full_size
 from reeltune.common import rng, schedulers
 from reeltune.common.causal import stream
-from reeltune.common.causal.cache import Window
 from reeltune.common.causal.conditioning import BlockConditioning
-from reeltune.common.causal.sampler import Sampler, Streaming
+from reeltune.common.causal.kv_cache import Window
 from reeltune.common.causal.shots import Blocks, video_frames
+from reeltune.common.causal.stream import CausalSampler, StreamingConfig
+from reeltune.common.data import Prompt
 from reeltune.common.memory import devices
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.quant import Precision
 
 TARGET = 21.0
-"""Frames a second, with the default settings."""
+"""The target in frames a second, with the default settings."""
 BLOCK, SHIFT = 3, 5.0
 
 
 @dataclass(frozen=True)
 class Config:
     seconds: float = 30.0
-    """Of timed video."""
+    """The length of the video that is timed."""
     height: int = 480
     width: int = 832
     window: int = 12
     sink: int = 3
     model: Literal["wan-1.3b", "wan-5b", "wan-14b"] = "wan-1.3b"
     rank: int = 0
-    """Of a LoRA; 0 is a student whose own weights were trained."""
+    """The rank of a LoRA; 0 is a student whose own weights were trained."""
     base_precision: Precision = "bf16"
     memory_gb: float | None = None
 
 
-def build(cfg: Config, folder: Path, device: torch.device) -> Sampler:
+def build(cfg: Config, folder: Path, device: torch.device) -> CausalSampler:
     spec = wan.read_spec(str(full_size.write_configs(cfg.model, folder)))
     torch.manual_seed(0)
     with device:
@@ -61,22 +61,24 @@ def build(cfg: Config, folder: Path, device: torch.device) -> Sampler:
     model = full_size.meta_model(wan.WanTransformer, spec, device)
     if cfg.rank:
         lora.make_trainable(model, ModelConfig(rank=cfg.rank)).requires_grad_(False)
-    model.use_precision(cfg.base_precision, device)
+    model.configure(device, torch.bfloat16, base_precision=cfg.base_precision)
     sigmas = tuple(schedulers.shift(n / 4, SHIFT) for n in (4, 3, 2, 1))
-    how = Streaming(Blocks(BLOCK), Window.checked(cfg.window, cfg.sink, False, BLOCK), SHIFT, "", sigmas=sigmas)
-    return stream.load(model, how, (video_frames(BLOCK * sum(lengths(cfg, spec)), spec), cfg.height, cfg.width), device)
+    window = Window.checked(cfg.window, cfg.sink, False, BLOCK)
+    streaming = StreamingConfig(Blocks(BLOCK), window, SHIFT, "", sigmas=sigmas)
+    frames = video_frames(BLOCK * sum(lengths(cfg, spec)), spec)
+    return stream.load_sampler(model, streaming, (frames, cfg.height, cfg.width), device)
 
 
 def lengths(cfg: Config, spec: wan.WanSpec) -> tuple[int, int]:
-    """How many blocks fill the window, and how many are timed."""
+    """How many blocks fill the window, and streaming many are timed."""
     return cfg.window // BLOCK + 1, math.ceil(cfg.seconds * spec.fps / (BLOCK * spec.temporal_scale))
 
 
-def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
+def measure(cfg: Config, sampler: CausalSampler, output: Path) -> float:
     spec, (filling, timed) = sampler.spec, lengths(cfg, sampler.spec)
     text = torch.randn(1, 1, 60, spec.config["text_dim"], generator=rng.generator("text")).bfloat16()
-    script = BlockConditioning((BLOCK,) * (filling + timed), text, (0,) * (filling + timed))
-    prompt = SimpleNamespace(conditioning=script, negative={}, latent_shape=spec.latent_shape(1, cfg.height, cfg.width))
+    conditioning = BlockConditioning((BLOCK,) * (filling + timed), text, (0,) * (filling + timed))
+    prompt = Prompt("", conditioning, {}, spec.latent_shape(1, cfg.height, cfg.width), None)
     start, frames, held, decode = 0.0, 0, [], sampler.frames
 
     def clocked(blocks: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -90,7 +92,7 @@ def measure(cfg: Config, sampler: Sampler, output: Path) -> float:
                 start = time.perf_counter()
 
     with mock.patch.object(sampler, "frames", clocked):
-        stream.write(output, prompt, video_frames(sum(script.sizes), spec), 0, sampler)
+        stream.write_video(output, prompt, video_frames(sum(conditioning.sizes), spec), 0, sampler)
     rate = frames / (time.perf_counter() - start)
     print(
         f"{rate:.1f} frames/s over {frames} frames; {held[filling]:.2f} GiB held at their start and {held[-1]:.2f} at "

@@ -5,74 +5,67 @@
     accelerate launch recipes/causal_forcing.py --stage dmd --init runs/few-step --output runs/student
     python recipes/generate.py --run runs/student --prompt "..." --then "..." --frames 961
 
-The teacher stage is LongLive 2.0's: each block of frames learns to be denoised from the blocks before it. The others
-are Causal Forcing's: `ode` or `consistency` cuts that teacher down to a few steps, and `dmd` then trains the student
-on its own rollouts, by distribution matching against a bidirectional Wan.
+The teacher stage is LongLive 2.0's teacher forcing: each block of frames learns to be denoised given the blocks before
+it. The others are Causal Forcing's: `ode` or `consistency` distils that teacher into a few-step student, and `dmd` then
+trains the student on its own rollouts (Self Forcing), by distribution matching against a bidirectional Wan.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reeltune.common import console, distill, rng, schedulers
-from reeltune.common.causal import forcing, start, trajectories
+from reeltune.common.causal import forcing, stages, trajectories
 from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips
-from reeltune.common.causal.cache import Window
-from reeltune.common.causal.forcing import Network
+from reeltune.common.causal.kv_cache import Window
 from reeltune.common.causal.preparation import prepare_multishot
-from reeltune.common.causal.recycling import Inputs, Recycler, RecyclingConfig
+from reeltune.common.causal.recycling import ErrorBuffer, Inputs, RecyclingConfig
 from reeltune.common.causal.rollout import frames_cached, self_rollout
-from reeltune.common.causal.sampler import Sampler, Streaming
 from reeltune.common.causal.shots import ShotConfig, video_frames
+from reeltune.common.causal.stream import CausalSampler, StreamingConfig
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range
 from reeltune.common.models import wan
-from reeltune.common.models.wan.vae_stream import halo
+from reeltune.common.models.wan.dmd_models import DMDConfig
+from reeltune.common.models.wan.vae_stream import encoder_halo
 from reeltune.common.run import Loss, Run, TrainConfig, launch
 from reeltune.common.run.finished import read_run
 
-GUIDANCE = {"ode": 6.0, "consistency": 3.0, "dmd": 4.0}
-SCORED_LEVELS = 0.02, 0.98
+DEFAULT_GUIDANCE = {"ode": 6.0, "consistency": 3.0, "dmd": 4.0}
+SIGMA_CLAMP = 0.02, 0.98
+"""The lowest and highest noise level at which DMD's teacher and critic score a sample."""
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, ShotConfig, RecyclingConfig):
-    """Train one stage of a causal Wan. docs/causal.md has the whole course."""
+class Config(TrainConfig, ShotConfig, RecyclingConfig, DMDConfig):
+    """Train one stage of a causal Wan. docs/causal.md explains the stages."""
 
     stage: Literal["teacher", "ode", "consistency", "dmd"] = "teacher"
     """What to train: the many-step causal teacher, a few-step start from it (ode or consistency), or the student."""
     init: Path | None = None
-    """The run to start from, or a LongLive or Causal Forcing model.pt. A run also lends its data, sizes and blocks."""
+    """The run to start from, or a LongLive or Causal Forcing model.pt. A run also gives its data, sizes and blocks."""
     forcing: Literal["teacher", "diffusion"] = "teacher"
     """In the teacher stage: whether a block sees the earlier ones clean, or each at its own noise level."""
-    shift: float | None = None
+    shift: Annotated[float | None, Range(at_least=1e-3)] = None
     """Above 1, training and sampling favour noisier inputs. Default: the model's sampling shift."""
     timesteps: tuple[float, ...] | None = None
-    """The student's steps, from 1000 down, used as they stand. Default: 1000 750 500 250 after --shift."""
-    guidance: float | None = None
+    """The student's steps, from 1000 down. --shift does not apply to them. Default: 1000 750 500 250, shifted."""
+    guidance: Annotated[float | None, Range(at_least=1)] = None
     """The teacher's guidance scale; 1 is none. Default: 6 for ode, 3 for consistency, 4 for dmd, else the model's."""
-    solver_steps: int = 48
+    solver_steps: Annotated[int, Range(at_least=2)] = 48
     """The teacher's steps: for a block of a sample video, and from noise to clip in the ode and consistency stages."""
-    ode_clips: int = 2048
+    ode_clips: Annotated[int, Range(at_least=1)] = 2048
     """The ode stage solves this many trajectories, keeps them in the run folder, and then goes through them again."""
-    generator_every: int = 5
-    """In the dmd stage the student updates once in this many steps; the critic on every step."""
-    critic_lr: float | None = None
-    """The critic's learning rate. Default: --lr."""
-    critic: str | None = None
-    """The bidirectional model that the critic starts from. Default: the one that the teacher stage started from."""
-    teacher: str | None = None
-    """The bidirectional model that the dmd stage matches, such as Wan 2.1 14B. Default: --critic."""
     window: int | None = None
     """Latent frames that a block of a rollout sees, itself and the sinks included. Default: a training clip's."""
     sink: int | None = None
-    """Of those, the stream's first frames, which stay for good. Default: one block."""
+    """The attention sink: how many of the stream's first latent frames stay in the window. Default: one block."""
     shot_sink: bool = False
-    """Keep the first frames of the newest shot too."""
+    """Keep the first frames of the current shot too."""
     sample_latents: bool = False
     """Save samples as latents, not as videos."""
 
@@ -82,178 +75,183 @@ class Config(TrainConfig, ShotConfig, RecyclingConfig):
     )
 
     @property
-    def scale(self) -> float:
-        """Of the guidance under which a student's teacher runs."""
-        return self.guidance or GUIDANCE[self.stage]
+    def teacher_guidance(self) -> float:
+        """The guidance scale of the teacher that a student learns from."""
+        return self.guidance or DEFAULT_GUIDANCE[self.stage]
 
-    def check_stage(self) -> None:
-        self.check_recycling()
-        if self.stage != "teacher" and (self.error_recycling or self.forcing != "teacher"):
-            raise UserError(f"--error-recycling and --forcing are for --stage teacher. Leave them out of {self.stage}.")
-        least = {"shift": 1e-3, "guidance": 1, "solver_steps": 2, "ode_clips": 1, "generator_every": 1}
-        for name, bound in (least | {"critic_lr": 1e-30}).items():
-            if (value := getattr(self, name)) is not None and not bound <= value < math.inf:
-                raise UserError(f"--{name.replace('_', '-')} is {value}; it must be {bound:g} or more.")
-        if self.stage != "dmd" and self.teacher:
-            console.warn(f"--teacher acts only in --stage dmd, not in {self.stage}. A causal teacher comes by --init.")
-        if self.stage == "dmd" and 0 < self.steps < self.generator_every:
-            console.warn(f"The student's first update is at step {self.generator_every}, after --steps {self.steps}.")
+
+def adamw(cfg: Config, lr: float, named: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+    """The optimizer of every model that trains."""
+    return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
 
 class Teacher:
     """Flow matching for each block at its own noise level, given the blocks before it."""
 
-    build = staticmethod(start.alone)
+    build = staticmethod(stages.build_student)
 
     def __init__(
-        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+        self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
     ) -> None:
-        self.cfg, self.how, self.reels, self.recycler = cfg, how, reels, None
+        self.cfg, self.streaming, self.clips = cfg, streaming, clips
         self.student = run.train("transformer", models[0])
+        self.errors = None
         if cfg.error_recycling:
-            self.recycler = Recycler(cfg, run.world, cfg.blocks, reels.shape, models[0].compute_dtype)
-            run.keep("errors", self.recycler)
+            self.errors = ErrorBuffer(cfg, run.world, cfg.blocks, clips.shape, models[0].compute_dtype)
+            run.keep("errors", self.errors)
 
     def velocity(self, batch: MultiShotBatch, sigma: Tensor, inputs: Inputs) -> Tensor:
-        noisy = schedulers.add_noise(inputs.latents, inputs.noise, batch.script.per_frame(sigma))
+        conditioning = batch.script
+        noisy = schedulers.add_noise(inputs.latents, inputs.noise, conditioning.per_frame(sigma))
         if self.cfg.forcing == "diffusion":
-            return forcing.diffusion_forced(self.student.model, noisy, sigma, batch.script)
-        return forcing.teacher_forced(self.student.model, noisy, sigma, batch.script, inputs.context)
+            return forcing.diffusion_forced(self.student.model, noisy, sigma, conditioning)
+        return forcing.teacher_forced(self.student.model, noisy, sigma, conditioning, inputs.context)
 
     def loss(self, step: int, batch: MultiShotBatch) -> Loss:
         levels, noise = batch.per_block("sigma"), batch.normal("noise")
-        sigma = schedulers.shift(levels, self.how.shift).to(noise.device, non_blocking=True)
+        sigma = schedulers.shift(levels, self.streaming.shift).to(noise.device, non_blocking=True)
+        frame_sigma = batch.script.per_frame(sigma)
         inputs = Inputs(batch.latents, noise, context=batch.latents)
-        if self.recycler:
-            inputs = self.recycler.spoil(step, batch, levels, noise)
-        velocity, per_frame = self.velocity(batch, sigma, inputs), batch.script.per_frame(sigma)
-        if self.recycler and not self.reels.probing:
-            self.recycler.collect(step, batch, levels, per_frame, inputs, velocity)
-        target = inputs.noise - batch.latents  # from the noise as it was used, to the clip as it really is
-        weight = schedulers.bell_weight(per_frame, self.how.shift)[:, None, :, None, None]
+        if self.errors:
+            inputs = self.errors.inject(step, batch, levels, noise)
+        velocity = self.velocity(batch, sigma, inputs)
+        if self.errors and not self.clips.probing:  # the memory probe's steps are discarded
+            self.errors.collect(step, batch, levels, frame_sigma, inputs, velocity)
+        target = inputs.noise - batch.latents  # the noise with any injected errors, but the true clip
+        weight = schedulers.bell_weight(frame_sigma, self.streaming.shift)[:, None, :, None, None]
         return Loss(batch.mean(weight * (velocity - target).square()), batch.names, sigma)
 
-    def fixed_loss(self, batch: MultiShotBatch, sigma: Tensor) -> Loss:
-        """For evaluation: at a given level, with no weights and no errors."""
+    def eval_loss(self, batch: MultiShotBatch, sigma: Tensor) -> Loss:
+        """The loss at a given noise level, unweighted and with no injected errors."""
         noise = batch.normal("noise")
         velocity = self.velocity(batch, sigma, Inputs(batch.latents, noise, context=batch.latents))
         return Loss(batch.mean((velocity - (noise - batch.latents)).square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
-        return self.student.update(step, (self.loss(step, batch) for batch in self.reels.at(step)))
+        return self.student.update(step, (self.loss(step, batch) for batch in self.clips.at(step)))
 
 
-def predict(student: Network, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
-    """Each block's clean latents, from its noisy ones and the real clip before it."""
+def predict_clean(student: forcing.Network, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
+    """The student's prediction of each clean block, teacher-forced on the real clip."""
     velocity = forcing.teacher_forced(student, noisy, sigma, batch.script, batch.latents)
     return schedulers.predict_clean(noisy, velocity, sigma)
 
 
-def guided(teacher: Network, batch: MultiShotBatch, negative: Tensor, scale: float) -> distill.Velocity:
-    """The causal teacher's velocity for each block, given the real clip before it."""
-    return forcing.guided(partial(forcing.teacher_forced, teacher, clean=batch.latents), batch.script, negative, scale)
+def guided(teacher: forcing.Network, batch: MultiShotBatch, negative: Tensor, scale: float) -> schedulers.Velocity:
+    """The causal teacher's velocity with classifier-free guidance, teacher-forced on the real clip."""
+    velocity = partial(forcing.teacher_forced, teacher, clean=batch.latents)
+    return forcing.guided(velocity, batch.script, negative, scale)
 
 
 class Ode:
-    """From any of its levels on a path of the teacher, the student jumps to where that path ends."""
+    """ODE initialisation: from a state on one of the teacher's trajectories, the student predicts where it ends."""
 
-    build = staticmethod(start.with_frozen_start)
+    build = staticmethod(stages.build_student_and_teacher)
 
     def __init__(
-        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+        self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
     ) -> None:
-        self.cfg, self.how, self.reels = cfg, how, reels
-        self.student = run.train("student", models[0])
-        self.teacher = partial(run.frozen("teacher", models[1]), adapters=("start",))
-        self.paths = trajectories.kept_in(run.folder, cfg, how, reels, run.world, models[0].compute_dtype, self.solve)
+        student, teacher = models
+        self.cfg, self.streaming, self.clips = cfg, streaming, clips
+        self.student = run.train("student", student)
+        self.teacher = partial(run.frozen("teacher", teacher), adapters=("start",))
+        dtype = student.compute_dtype
+        self.trajectories = trajectories.open_cache(run.folder, cfg, streaming, clips, run.world, dtype, self.solve)
 
     def solve(self, batch: MultiShotBatch, noise: Tensor) -> Tensor:
-        teacher = guided(self.teacher, batch, self.reels.negative, self.cfg.scale)
-        return trajectories.solve(teacher, noise, self.how.sigmas, self.how.shift, self.cfg.solver_steps)
+        teacher = guided(self.teacher, batch, self.clips.negative, self.cfg.teacher_guidance)
+        return trajectories.solve(teacher, noise, self.streaming.sigmas, self.streaming.shift, self.cfg.solver_steps)
 
     def loss(self, batch: MultiShotBatch, states: Tensor) -> Loss:
-        """`states` [batch, levels + 1, ...] runs from the noise to the path's end."""
-        index = (batch.uniform("state") * len(self.how.sigmas)).long()
-        noisy, sigma = states[torch.arange(len(index)), index], states.new_tensor(self.how.sigmas)[index]
-        gap = predict(self.student.model, batch, noisy, sigma) - states[:, -1]
-        return Loss(batch.mean(gap.square()), batch.names, sigma)
+        """`states` [batch, steps + 1, ...] has the trajectory at each of the student's steps, and then its end."""
+        index = (batch.uniform("state") * len(self.streaming.sigmas)).long()
+        noisy, sigma = states[torch.arange(len(index)), index], states.new_tensor(self.streaming.sigmas)[index]
+        error = predict_clean(self.student.model, batch, noisy, sigma) - states[:, -1]
+        return Loss(batch.mean(error.square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
-        return self.student.update(step, (self.loss(batch, states) for batch, states in self.paths.at(step)))
+        return self.student.update(step, (self.loss(batch, states) for batch, states in self.trajectories.at(step)))
 
 
 class Consistency:
-    """The student predicts the clip that its moving average predicts one step of the teacher later."""
+    """Consistency distillation: the student matches its EMA's prediction from one teacher step further on."""
 
-    build = staticmethod(start.with_frozen_start)
+    build = staticmethod(stages.build_student_and_teacher)
 
     def __init__(
-        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+        self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
     ) -> None:
-        self.cfg, self.how, self.reels = cfg, how, reels
-        self.student = run.train("student", models[0])
-        self.teacher = partial(run.frozen("teacher", models[1]), adapters=("start",))
+        student, teacher = models
+        self.cfg, self.streaming, self.clips = cfg, streaming, clips
+        self.student = run.train("student", student)
+        self.teacher = partial(run.frozen("teacher", teacher), adapters=("start",))
 
-    def pair(self, batch: MultiShotBatch) -> tuple[MultiShotBatch, Tensor, Tensor, Tensor]:
-        """The arguments of `loss`."""
+    def input_and_target(self, batch: MultiShotBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """A noised clip, its noise level, and the clean clip that the student should predict from it."""
         steps = self.cfg.solver_steps
         index = (batch.uniform("sigma") * (steps - 1)).floor()
-        sigma, lower = (schedulers.shift(1 - (index + ahead) / steps, self.how.shift) for ahead in (0, 1))
+        sigma = schedulers.shift(1 - index / steps, self.streaming.shift)
+        next_sigma = schedulers.shift(1 - (index + 1) / steps, self.streaming.shift)
         noisy = schedulers.add_noise(batch.latents, batch.normal("noise"), sigma)
-        velocity = guided(self.teacher, batch, self.reels.negative, self.cfg.scale)(noisy, sigma)
-        stepped = schedulers.predict_clean(noisy, velocity, sigma - lower)  # Euler's step, down to `lower`
-        return batch, noisy, sigma, predict(self.student.model, batch, stepped, lower)
+        velocity = guided(self.teacher, batch, self.clips.negative, self.cfg.teacher_guidance)(noisy, sigma)
+        stepped = schedulers.predict_clean(noisy, velocity, sigma - next_sigma)  # one Euler step, to `next_sigma`
+        return noisy, sigma, predict_clean(self.student.model, batch, stepped, next_sigma)
 
     def loss(self, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor, target: Tensor) -> Loss:
-        gap = predict(self.student.model, batch, noisy, sigma) - target
-        return Loss(batch.mean(gap.square()), batch.names, sigma)
+        error = predict_clean(self.student.model, batch, noisy, sigma) - target
+        return Loss(batch.mean(error.square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
-        with self.student.evaluating():  # swaps the moving average in, once for all micro-batches
-            pairs = [self.pair(batch) for batch in self.reels.at(step)]
-        return self.student.update(step, (self.loss(*pair) for pair in pairs))
+        with self.student.evaluating():  # swaps the EMA weights in, once for all micro-batches
+            examples = [(batch, *self.input_and_target(batch)) for batch in self.clips.at(step)]
+        return self.student.update(step, (self.loss(*example) for example in examples))
 
 
 class Dmd:
-    """Distribution matching, as in dmd_distill.py, on clips that the student rolls out from its own cache."""
+    """Self Forcing: distribution matching, as in dmd_distill.py, on clips that the student rolls out by itself."""
 
-    build = staticmethod(start.with_scorers)
+    build = staticmethod(stages.build_dmd_models)
 
     def __init__(
-        self, cfg: Config, how: Streaming, run: Run, reels: MultiShotClips, *models: wan.WanTransformer
+        self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
     ) -> None:
-        self.cfg, self.how, self.reels = cfg, how, reels
-        self.student = run.train("student", models[0], adapter="default")
-        self.critic = run.train("critic", models[1], adapter="critic", lr=cfg.critic_lr, ema_decay=0, export=False)
-        self.fake = partial(forcing.bidirectional, partial(self.critic.model, adapters=("critic",)))
-        self.real = partial(forcing.bidirectional, partial(run.frozen("teacher", models[2]), adapters=()))
+        student, critic, teacher = models
+        self.cfg, self.streaming, self.clips = cfg, streaming, clips
+        self.student = run.train("student", student, adapter="default")
+        self.critic = run.train("critic", critic, adapter="critic", lr=cfg.critic_lr, ema_decay=0, export=False)
+        self.fake_score = partial(forcing.bidirectional, partial(self.critic.model, adapters=("critic",)))
+        self.real_score = partial(forcing.bidirectional, partial(run.frozen("teacher", teacher), adapters=()))
 
-    def scored(self, step: int, batch: MultiShotBatch, role: str) -> tuple[Tensor, Tensor, Tensor]:
-        """A rollout's predicted frames, and the noise and level at which they are scored. All ranks stop alike."""
-        steps = 1 + int(torch.randint(len(self.how.sigmas), (), generator=rng.generator(self.cfg.seed, step, role)))
+    def sample(self, step: int, batch: MultiShotBatch, role: str) -> tuple[Tensor, Tensor, Tensor]:
+        """A rollout's generated frames, and the noise and the noise level with which they are scored."""
+        streaming, conditioning = self.streaming, batch.script
+        generator = rng.generator(self.cfg.seed, step, role)  # all ranks exit at the same denoising step
+        steps = 1 + int(torch.randint(len(streaming.sigmas), (), generator=generator))
         noises = [batch.normal(f"{role} input {index}") for index in range(steps)]
-        sample = self_rollout(self.student.model, batch.script, self.how.window, self.how.sigmas[:steps], noises)
-        sigma = schedulers.shift(batch.uniform(f"{role} sigma"), self.how.shift).clamp(*SCORED_LEVELS)
-        return sample[:, :, batch.script.given :], batch.normal(f"{role} noise")[:, :, batch.script.given :], sigma
+        clip = self_rollout(self.student.model, conditioning, streaming.window, streaming.sigmas[:steps], noises)
+        sigma = schedulers.shift(batch.uniform(f"{role} sigma"), streaming.shift).clamp(*SIGMA_CLAMP)
+        given = conditioning.given_frames
+        return clip[:, :, given:], batch.normal(f"{role} noise")[:, :, given:], sigma
 
     def generator_loss(self, step: int, batch: MultiShotBatch) -> Loss:
-        sample, noise, sigma = self.scored(step, batch, "generator")
-        teacher = forcing.guided(self.real, batch.script, self.reels.negative, self.cfg.scale)
-        critic = partial(self.fake, script=batch.script)
+        sample, noise, sigma = self.sample(step, batch, "generator")
+        conditioning = batch.script
+        teacher = forcing.guided(self.real_score, conditioning, self.clips.negative, self.cfg.teacher_guidance)
+        critic = partial(self.fake_score, conditioning=conditioning)
         return Loss(distill.generator_loss(sample, noise, sigma, teacher, critic), batch.names, sigma)
 
     def critic_loss(self, step: int, batch: MultiShotBatch) -> Loss:
         with torch.no_grad():
-            sample, noise, sigma = self.scored(step, batch, "critic")
-        critic = partial(self.fake, script=batch.script)
+            sample, noise, sigma = self.sample(step, batch, "critic")
+        critic = partial(self.fake_score, conditioning=batch.script)
         return Loss(distill.critic_loss(sample, noise, sigma, critic), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
         logged: dict[str, float] = {}
         if step % self.cfg.generator_every == 0:
-            stats = self.student.update(step, (self.generator_loss(step, batch) for batch in self.reels.at(step)))
+            stats = self.student.update(step, (self.generator_loss(step, batch) for batch in self.clips.at(step)))
             logged |= {f"generator_{name}": value for name, value in stats.items()}
-        stats = self.critic.update(step, (self.critic_loss(step, batch) for batch in self.reels.at(step)))
+        stats = self.critic.update(step, (self.critic_loss(step, batch) for batch in self.clips.at(step)))
         return logged | stats | {"critic_loss": stats["loss"]}
 
 
@@ -261,72 +259,86 @@ Stage = Teacher | Ode | Consistency | Dmd
 STAGES: dict[str, type[Stage]] = {"teacher": Teacher, "ode": Ode, "consistency": Consistency, "dmd": Dmd}
 
 
-def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec, Streaming]:
-    """The flags completed from --init and the model, and how the result will be sampled. Mistakes end here."""
+def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
+    """Fill in the unset flags from --init and from the model, and check them."""
     if cfg.init and cfg.init.expanduser().is_file():
-        cfg = start.from_file(cfg)
+        cfg = stages.init_from_file(cfg)
     elif cfg.init:
         earlier = read_run(cfg.init, "--init")
-        cfg = start.from_run(cfg, earlier.settings, earlier.weights)
+        cfg = stages.init_from_run(cfg, earlier.settings, earlier.weights)
         if cfg.stage != "teacher" and "block_frames" not in earlier.settings:
             console.warn(f"--init {cfg.init} is not causal, as --stage {cfg.stage} expects. Run --stage teacher first.")
     elif cfg.stage != "teacher":
         console.warn(f"--stage {cfg.stage} has no --init, so --model itself must be causal already.")
+
     spec = wan.read_spec(cfg.model, cfg.base_model)
-    start.check_model(spec)
+    stages.check_model(spec)
     if cfg.frames is None and "frames" not in spec.defaults and cfg.block_frames > 0:
         sizes = cfg.blocks.covering(spec.frames + 1, spec)  # the model's usual length, cut to whole blocks
         cfg = replace(cfg, frames=video_frames(sum(sizes[:-1] or sizes), spec))
     cfg = cfg.for_model(spec, f"causal_{cfg.stage}")
     if cfg.stage == "consistency" and not cfg.ema_decay and "ema_decay" not in cfg.given:
         cfg = replace(cfg, ema_decay=0.99)
-    cfg.check_stage()
 
+    if cfg.stage != "teacher" and (cfg.error_recycling or cfg.forcing != "teacher"):
+        raise UserError(f"--error-recycling and --forcing are for --stage teacher. Leave them out of {cfg.stage}.")
+    if cfg.stage == "dmd":
+        cfg.warn_if_student_never_updates(cfg.steps)
+    elif cfg.teacher:
+        console.warn(f"--teacher acts only in --stage dmd, not in {cfg.stage}. A causal teacher comes by --init.")
+    return cfg, spec
+
+
+def streaming_config(cfg: Config, spec: wan.WanSpec) -> StreamingConfig:
+    """How this stage's model is rolled out and sampled. Its exports record this for generate.py."""
     shift = cfg.shift or spec.shift_at(*cfg.clip_size(spec)[1:])
-    usual = 1000, *(1000 * schedulers.shift(n / 4, shift) for n in (3, 2, 1))
-    sigmas = distill.check_timesteps(cfg.timesteps or usual)
-    seen = sum(cfg.sizes(spec)) if cfg.window is None else cfg.window
-    window = Window.checked(seen, cfg.sink, cfg.shot_sink, cfg.block_frames)
-    how = Streaming(cfg.blocks, window, shift, cfg.scene_cut_prefix, cfg.start_image)
+    default_timesteps = 1000, *(1000 * schedulers.shift(sigma, shift) for sigma in (0.75, 0.5, 0.25))
+    sigmas = distill.check_timesteps(cfg.timesteps or default_timesteps)
+    window_frames = sum(cfg.sizes(spec)) if cfg.window is None else cfg.window
+    window = Window.checked(window_frames, cfg.sink, cfg.shot_sink, cfg.block_frames)
+    streaming = StreamingConfig(cfg.blocks, window, shift, cfg.scene_cut_prefix, cfg.start_image)
     if cfg.stage == "teacher":
-        return cfg, spec, replace(how, steps=cfg.solver_steps, guidance=cfg.guidance)
-    return cfg, spec, replace(how, sigmas=sigmas)
+        return replace(streaming, steps=cfg.solver_steps, guidance=cfg.guidance)
+    return replace(streaming, sigmas=sigmas)
 
 
 def main(cfg: Config) -> None:
-    cfg, spec, how = resolve_config(cfg)
-    rolls_out = cfg.stage == "dmd"
+    cfg, spec = resolve_config(cfg)
+    streaming = streaming_config(cfg, spec)
+    is_dmd = cfg.stage == "dmd"
     models = STAGES[cfg.stage].build(cfg, spec)  # checks the flags against the architecture; loads no weights
 
-    with Run(cfg, spec, recipe="causal_forcing", inputs=start.identities(models, cfg.init_lora)) as run:
-        reels = prepare_multishot(
+    with Run(cfg, spec, recipe="causal_forcing", inputs=stages.identities(models, cfg.init_lora)) as run:
+        clips = prepare_multishot(
             cfg,
             wan.Encoder(spec),
             run.world,
-            halo=halo(spec),
-            prompts_only=rolls_out and not cfg.start_image,
+            halo=encoder_halo(spec),
+            prompts_only=is_dmd and not cfg.start_image,
             trains=cfg.steps > 0,
-            window=how.window.frames,
-            teacher_forced=cfg.forcing == "teacher" and not rolls_out,
+            window=streaming.window.frames,
+            teacher_forced=cfg.forcing == "teacher" and not is_dmd,
         )
-        stage = STAGES[cfg.stage](cfg, how, run, reels, *models)
-        sample = partial(run.sample, sampler=Sampler(spec, stage.student.model, how), latents=cfg.sample_latents)
-        run.metadata = how.metadata()
-        cached = frames_cached(reels.sizes, how.window) if rolls_out else 0, how.frames_cached(spec)
+        stage = STAGES[cfg.stage](cfg, streaming, run, clips, *models)
+        sampler = CausalSampler(spec, stage.student.model, streaming)
+        run.metadata = streaming.metadata()
+        # For the memory plan: the KV caches of a training step and of a sample, and a step that updates every model.
+        cached_frames = frames_cached(clips.sizes, streaming.window) if is_dmd else 0, streaming.frames_cached(spec)
+        probe_steps = (cfg.generator_every if is_dmd else 1,)
 
         # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(reels, rehearse=(cfg.generator_every if rolls_out else 1,), cached_frames=cached):
+        for step in run.steps(clips, rehearse=probe_steps, cached_frames=cached_frames):
             if step > 0:
                 run.log(step, stage.step(step))
             if isinstance(stage, Teacher) and run.due(step, cfg.eval_every):
                 with stage.student.evaluating():
-                    losses = (stage.fixed_loss(batch, sigma) for batch, sigma in reels.at_fixed_noise())
-                    run.log(step, {reels.eval_name: run.mean(losses)})
+                    losses = (stage.eval_loss(batch, sigma) for batch, sigma in clips.at_fixed_noise())
+                    run.log(step, {clips.eval_name: run.mean(losses)})
             if run.due(step, cfg.sample_every):
                 with stage.student.evaluating():
-                    sample(step, prompts=reels.prompts, measure=distill.motion)
-                if cfg.ema_decay and step > cfg.ema_start:
-                    sample(step, prompts=reels.prompts, measure=distill.motion, suffix="-live")
+                    run.sample(step, sampler, clips.prompts, distill.motion, latents=cfg.sample_latents)
+                if cfg.ema_decay and step > cfg.ema_start:  # also from the live weights, which now differ
+                    run.sample(step, sampler, clips.prompts, distill.motion, latents=cfg.sample_latents, suffix="-live")
             if run.due(step, cfg.save_every):
                 run.save(step)
 

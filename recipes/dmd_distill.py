@@ -4,8 +4,9 @@
     accelerate launch recipes/dmd_distill.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data clips/
     accelerate launch recipes/dmd_distill.py --model ... --data prompts.txt --style-lora runs/my-style
 
-The critic learns to denoise the student's samples. Every few steps, the student moves its samples the way that the
-teacher's denoising differs from the critic's. With LoRA all three are one frozen model under different adapters.
+The critic (the fake score) learns to denoise the student's samples. Every few steps, the student (the generator) moves
+its samples along the difference between the teacher's denoising (the real score) and the critic's. With LoRA all three
+are one frozen model under different adapters.
 """
 
 from collections.abc import Callable
@@ -14,90 +15,90 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reeltune import ASSETS
-from reeltune.common import console, data, distill, rng, schedulers
+from reeltune.common import data, distill, rng, schedulers
 from reeltune.common.attention import sparse
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range
 from reeltune.common.models import wan
 from reeltune.common.models.wan import dmd_models
 from reeltune.common.run import Loss, Role, Run, TrainConfig, launch
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, sparse.SparseConfig):
+class Config(TrainConfig, sparse.SparseConfig, dmd_models.DMDConfig):
     """Distil a Wan model into a few-step student, from clips or from prompts alone."""
 
     timesteps: tuple[float, ...] = (1000, 757, 522)
-    """The student's steps, from 1000 down. They are used as they stand: no shift applies to them."""
-    shift: float = 8.0
-    """Above 1, teacher and critic compare samples at higher noise levels."""
+    """The student's steps, from 1000 down. --shift does not apply to them."""
+    shift: Annotated[float, Range(above=0)] = 8.0
+    """Above 1, teacher and critic score samples at higher noise levels."""
     sigma_clamp: tuple[float, float] = (0.02, 0.98)
-    """The lowest and highest noise level at which they compare, after the shift."""
-    guidance: float = 4.5
+    """The lowest and highest noise level at which they score, after the shift."""
+    guidance: Annotated[float, Range(at_least=1)] = 4.5
     """The teacher's guidance scale, as in diffusers: 1 is none. FastVideo's number is 1 less."""
-    generator_every: int = 5
-    """The student updates once in this many steps; the critic on every step."""
-    critic_lr: float | None = None
-    """The critic's learning rate. Default: --lr, which is the student's."""
-    teacher: str | None = None
-    """Another Wan model, of the same VAE and task, as the teacher. Default: --model."""
-    critic: str | None = None
-    """Likewise, the model that the critic starts from."""
     style_lora: Path | None = None
     """A LoRA file or run to add to the teacher. Unless --teacher is given, the exported student includes it."""
-    export_every: int = 0
-    """Steps between copies of the student alone in exports/, which are never rotated away; 0 makes none."""
+    export_every: Annotated[int, Range(at_least=0)] = 0
+    """Steps between copies of the student alone in exports/, which are never deleted; 0 makes none."""
 
     fixed: ClassVar = (*TrainConfig.fixed, "timesteps", "sparsity")
 
 
-class Network:
-    """Student, critic or teacher, loaded. With Wan 2.2's two experts, the noise level picks the transformer."""
+def adamw(cfg: Config, lr: float, named: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+    """The optimizer of the student and of the critic."""
+    return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
-    def __init__(
-        self, run: Run, name: str, part: dmd_models.Part, *, trains: bool, dense: bool, **training: Any
-    ) -> None:
-        self.spec = part.spec
+
+class Network:
+    """The loaded student, critic or teacher. With Wan 2.2's two experts, the noise level picks the transformer."""
+
+    def __init__(self, run: Run, name: str, model: dmd_models.DMDModel, *, dense: bool, **training: Any) -> None:
+        """`training` is passed to `run.train`; without it the model is frozen. `dense` overrides --sparsity."""
+        self.spec = model.spec
         self.roles: dict[str, Role] = {}
-        self.calls: dict[str, Callable[..., Tensor]] = {}
-        turns = len(part.models) > 1  # if the card is too small for both, the idle expert waits on the host
-        labels = {expert.component: f"{name}_{expert.name}" if turns else name for expert in wan.EXPERTS.values()}
-        for component, model in part.models.items():
-            if trains:
-                role = run.train(labels[component], model, adapter=part.adapters[-1], takes_turns=turns, **training)
+        self.forwards: dict[str, Callable[..., Tensor]] = {}
+        experts = len(model.transformers) > 1  # if both do not fit on the GPU, the idle one waits in host memory
+        labels = {expert.component: f"{name}_{expert.name}" if experts else name for expert in wan.EXPERTS.values()}
+        for component, transformer in model.transformers.items():
+            label = labels[component]
+            if training:
+                role = run.train(label, transformer, adapter=model.adapters[-1], takes_turns=experts, **training)
                 self.roles[component], dit = role, role.model
             else:
-                dit = run.frozen(labels[component], model, takes_turns=turns)
-            attention = model.dense(run.world.device) if dense else None  # None follows the model's sparsity
-            self.calls[component] = partial(dit, adapters=part.adapters, attention=attention)
+                dit = run.frozen(label, transformer, takes_turns=experts)
+            attention = transformer.dense(run.world.device) if dense else None
+            self.forwards[component] = partial(dit, adapters=model.adapters, attention=attention)
 
-    def at(self, level: float) -> Callable[..., Tensor]:
-        return self.calls[self.spec.component_at(level)]
+    def at(self, sigma: float) -> Callable[..., Tensor]:
+        """The forward pass of the expert that serves this noise level."""
+        return self.forwards[self.spec.component_at(sigma)]
 
-    def role_at(self, level: float) -> Role:
-        return self.roles[self.spec.component_at(level)]
+    def role_at(self, sigma: float) -> Role:
+        """The trained role of that expert."""
+        return self.roles[self.spec.component_at(sigma)]
 
 
 @dataclass(frozen=True)
 class Branch:
-    """The choices that decide which networks run. All ranks and micro-batches of an update share them."""
+    """The random choices that decide which networks run. All ranks and micro-batches of an update share them."""
 
     sigmas: tuple[float, ...]
-    """The student's levels, up to the one at which it makes the sample."""
-    score: float
-    """A level of teacher and critic. It picks their experts."""
-    span: tuple[float, float]
-    """The levels that those experts serve."""
+    """The student's noise levels, up to the step at which it exits with the sample."""
+    score_sigma: float
+    """A noise level that picks the teacher's and the critic's experts."""
+    score_range: tuple[float, float]
+    """The noise levels that those experts serve."""
 
 
 @dataclass(frozen=True)
 class Distillation:
-    """The method. `step` is one training step; the two losses are in common/distill.py."""
+    """The DMD2 method. `step` is one training step; the two losses' formulas are in common/distill.py."""
 
     cfg: Config
     clips: data.Clips
@@ -106,44 +107,48 @@ class Distillation:
     teacher: Network
 
     def branch(self, step: int, role: str) -> Branch:
-        """Any of the student's steps is as likely to be trained; an expert, as its share of the shifted levels."""
+        """Draw the student's exit step uniformly, and the scoring experts by their share of the shifted levels."""
         cfg = self.cfg
-        for_student, for_scores = torch.rand(2, generator=rng.generator(cfg.seed, step, role))
-        count = 1 + int(for_student * len(cfg.timesteps))
-        level = schedulers.draw_sigma(for_scores, "uniform", cfg.shift).item()
+        exit_draw, score_draw = torch.rand(2, generator=rng.generator(cfg.seed, step, role))
+        steps = 1 + int(exit_draw * len(cfg.timesteps))
+        sigma = schedulers.draw_sigma(score_draw, "uniform", cfg.shift).item()
         edges = sorted({0.0, 1.0, self.teacher.spec.boundary or 1.0, self.critic.spec.boundary or 1.0})
-        span = next((low, high) for low, high in pairwise(edges) if level < high)
-        least, most = cfg.sigma_clamp
-        return Branch(tuple(t / 1000 for t in cfg.timesteps[:count]), min(max(level, least), most), span)
+        score_range = next((low, high) for low, high in pairwise(edges) if sigma < high)
+        lowest, highest = cfg.sigma_clamp
+        return Branch(tuple(t / 1000 for t in cfg.timesteps[:steps]), min(max(sigma, lowest), highest), score_range)
 
     def sample(self, batch: data.Batch, branch: Branch, role: str) -> Tensor:
         """One student step: on a noised clip, or without clips on its own earlier steps (backward simulation)."""
-        denoise, level = distill.denoiser(self.student.at, batch.conditioning), branch.sigmas[-1]
+        denoise, sigma = distill.denoiser(self.student.at, batch.conditioning), branch.sigmas[-1]
         if self.clips.has_video:
-            return denoise(torch.lerp(batch.latents, batch.normal(f"{role} input"), level), level)
+            return denoise(torch.lerp(batch.latents, batch.normal(f"{role} input"), sigma), sigma)
         return distill.few_steps(denoise, branch.sigmas, lambda index: batch.normal(f"{role} input {index}"))
 
-    def score_sigma(self, batch: data.Batch, branch: Branch, role: str) -> Tensor:
-        """Each sample's level for teacher and critic, within what their experts serve: shifted, then clamped."""
-        sigma = schedulers.draw_sigma(batch.uniform(f"{role} sigma"), "uniform", self.cfg.shift, *branch.span)
+    def draw_sigma(self, batch: data.Batch, branch: Branch, role: str) -> Tensor:
+        """Each sample's noise level for teacher and critic, within their experts' range: shifted, then clamped."""
+        sigma = schedulers.draw_sigma(batch.uniform(f"{role} sigma"), "uniform", self.cfg.shift, *branch.score_range)
         return sigma.clamp(*self.cfg.sigma_clamp)
 
     def generator_loss(self, batch: data.Batch, branch: Branch, sigma: Tensor | None = None) -> Loss:
-        sigma = self.score_sigma(batch, branch, "generator") if sigma is None else sigma
+        sigma = self.draw_sigma(batch, branch, "generator") if sigma is None else sigma
         sample = self.sample(batch, branch, "generator")
-        teacher = distill.guided(
-            self.teacher.at(branch.score), batch.conditioning, self.clips.negative, self.cfg.guidance
-        )
-        critic = partial(self.critic.at(branch.score), conditioning=batch.conditioning)
+        real_score, fake_score = self.teacher.at(branch.score_sigma), self.critic.at(branch.score_sigma)
+        teacher = schedulers.guided(real_score, batch.conditioning, self.clips.negative, self.cfg.guidance)
+        critic = partial(fake_score, conditioning=batch.conditioning)
         loss = distill.generator_loss(sample, batch.normal("generator noise"), sigma, teacher, critic)
         return Loss(loss, batch.names, sigma)
 
     def critic_loss(self, batch: data.Batch, branch: Branch) -> Loss:
-        sigma = self.score_sigma(batch, branch, "critic")
+        sigma = self.draw_sigma(batch, branch, "critic")
         with torch.no_grad():
             sample = self.sample(batch, branch, "critic")
-        critic = partial(self.critic.at(branch.score), conditioning=batch.conditioning)
+        critic = partial(self.critic.at(branch.score_sigma), conditioning=batch.conditioning)
         return Loss(distill.critic_loss(sample, batch.normal("critic noise"), sigma, critic), batch.names, sigma)
+
+    def eval_loss(self, batch: data.Batch, sigma: Tensor) -> Loss:
+        """The generator loss of the student's last step, with teacher and critic at a given noise level."""
+        branch = Branch(tuple(t / 1000 for t in self.cfg.timesteps), sigma[0].item(), (0.0, 1.0))
+        return self.generator_loss(batch, branch, sigma)
 
     def step(self, step: int) -> dict[str, float]:
         """The student's update if it is due, then the critic's, on the same micro-batches."""
@@ -155,67 +160,56 @@ class Distillation:
             logged |= {f"generator_{name}": value for name, value in stats.items()}
         branch = self.branch(step, "critic")
         losses = (self.critic_loss(batch, branch) for batch in self.clips.at(step))
-        stats = self.critic.role_at(branch.score).update(step, losses)
+        stats = self.critic.role_at(branch.score_sigma).update(step, losses)
         roles = (*self.student.roles.values(), *self.critic.roles.values())
         logged |= stats | {"critic_loss": stats["loss"]}
         return logged | {f"{role.name}_updates": role.updates for role in roles}
 
-    def steps_of_every_role(self) -> list[int]:
-        """The first steps that, between them, update each expert of the student and of the critic."""
+    def probe_steps(self) -> list[int]:
+        """For the memory probe: the first steps that, between them, update every expert of student and critic."""
         first: dict[Role, int] = {}
         for step in range(self.cfg.generator_every, 100 * self.cfg.generator_every, self.cfg.generator_every):
             first.setdefault(self.student.role_at(self.branch(step, "generator").sigmas[-1]), step)
-            first.setdefault(self.critic.role_at(self.branch(step, "critic").score), step)
+            first.setdefault(self.critic.role_at(self.branch(step, "critic").score_sigma), step)
         return sorted(set(first.values()))
-
-    def fixed_loss(self, batch: data.Batch, sigma: Tensor) -> Loss:
-        """The generator loss of the student's last step, with teacher and critic at a given level."""
-        branch = Branch(tuple(t / 1000 for t in self.cfg.timesteps), sigma[0].item(), (0.0, 1.0))
-        return self.generator_loss(batch, branch, sigma)
 
 
 def check(cfg: Config, spec: wan.WanSpec) -> None:
-    levels, (least, most) = distill.check_timesteps(cfg.timesteps), cfg.sigma_clamp
-    if len({spec.component_at(level) for level in levels}) < len(spec.transformers):
+    """Refuse the mistakes in the flags that a `Range` cannot express."""
+    sigmas = distill.check_timesteps(cfg.timesteps)
+    if len({spec.component_at(sigma) for sigma in sigmas}) < len(spec.transformers):
         raise UserError(f"--timesteps leaves the low-noise expert out. Add one below {1000 * (spec.boundary or 1):g}.")
-    if not 0 < least < most <= 1:
+    if not 0 < cfg.sigma_clamp[0] < cfg.sigma_clamp[1] <= 1:
         raise UserError("--sigma-clamp takes a lowest and a highest level between 0 and 1, such as 0.02 0.98.")
-    critic_lr = cfg.lr if cfg.critic_lr is None else cfg.critic_lr
-    positive = {"--shift": cfg.shift, "--generator-every": cfg.generator_every, "--critic-lr": critic_lr}
-    for flag, value in positive.items():
-        if not 0 < value < float("inf"):
-            raise UserError(f"{flag} is {value}; it must be above 0.")
-    if not 1 <= cfg.guidance < float("inf"):
-        raise UserError(f"--guidance is {cfg.guidance}; it must be 1 (no guidance) or more.")
-    if 0 < cfg.steps < cfg.generator_every:
-        console.warn(f"The student's first update is at step {cfg.generator_every}, after --steps {cfg.steps}.")
+    cfg.warn_if_student_never_updates(cfg.steps)
 
 
 def main(cfg: Config) -> None:
     spec = wan.read_spec(cfg.model, cfg.base_model)
     cfg = replace(cfg, data=cfg.data or (str(ASSETS / "demo-prompts.txt"),)).for_model(spec, "dmd_distill")
     check(cfg, spec)
-    parts = dmd_models.build(cfg, spec, teacher=cfg.teacher, critic=cfg.critic, style=cfg.style_lora)
+    models = dmd_models.build(cfg, spec, teacher=cfg.teacher, critic=cfg.critic, style=cfg.style_lora)
+    inputs = dmd_models.identities(models.critic, models.teacher, cfg.style_lora)
 
-    with Run(cfg, spec, recipe="dmd_distill", inputs=dmd_models.identities(*parts[1:], cfg.style_lora)) as run:
+    with Run(cfg, spec, recipe="dmd_distill", inputs=inputs) as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world, prompts_only_ok=True)
-        student = Network(run, "student", parts[0], trains=True, dense=False)
-        critic = Network(run, "critic", parts[1], trains=True, dense=True, lr=cfg.critic_lr, ema_decay=0, export=False)
-        teacher = Network(run, "teacher", parts[2], trains=False, dense=True)
+        student = Network(run, "student", models.student, dense=False, lr=cfg.lr)
+        critic = Network(run, "critic", models.critic, dense=True, lr=cfg.critic_lr, ema_decay=0, export=False)
+        teacher = Network(run, "teacher", models.teacher, dense=True)
         dmd = Distillation(cfg, clips, student, critic, teacher)
         decoder = wan.Sampler(spec, *(role.model for role in student.roles.values()))
         sampler = distill.FewStepSampler(student.at, cfg.timesteps, decoder)
 
         # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(clips, rehearse=dmd.steps_of_every_role()):
+        for step in run.steps(clips, rehearse=dmd.probe_steps()):
             for role in student.roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = {"timesteps": list(cfg.timesteps), **sparse.metadata(cfg.sparsity_at(step))}
             if step > 0:
                 run.log(step, dmd.step(step))
             if run.due(step, cfg.eval_every):
-                with torch.no_grad():  # the live student: it is the one that the critic has learnt
-                    losses = (dmd.fixed_loss(batch, sigma) for batch, sigma in clips.at_fixed_noise())
+                with torch.no_grad():  # with the live weights, not the EMA: the critic has learnt their samples
+                    losses = (dmd.eval_loss(batch, sigma) for batch, sigma in clips.at_fixed_noise())
                     run.log(step, {clips.eval_name: run.mean(losses)})
             if run.due(step, cfg.sample_every):
                 with ExitStack() as stack:

@@ -1,1 +1,1 @@
-"""Wan as a causal model: masked passes, the cache, rollouts, streaming and error recycling. See docs/causal.md."""
+"""Wan as a causal (autoregressive) model: multi-shot data, forcing, KV caches and streaming. See docs/causal.md."""

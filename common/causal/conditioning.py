@@ -1,4 +1,4 @@
-"""A clip as blocks of latent frames, each with its prompt."""
+"""Block conditioning: how a clip is split into blocks of latent frames, and which prompt each block reads."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,44 +11,46 @@ from torch.nn.utils.rnn import pad_sequence
 
 @dataclass(frozen=True)
 class BlockConditioning:
-    """All that a causal model is told about a batch of clips."""
+    """The conditioning of a causal model for a batch of clips. All clips share one layout of blocks."""
 
     sizes: tuple[int, ...]
-    """Each block's latent frames."""
+    """The number of latent frames in each block."""
     text: Tensor
-    """[batch, prompts, tokens, width], padded with zeros."""
+    """The distinct prompts' embeddings [batch, prompts, tokens, width], padded with zeros."""
     prompts: tuple[int, ...]
-    """Each block's place in `text`."""
+    """For each block, the index of its prompt in `text`."""
     cuts: frozenset[int] = frozenset()
-    """The blocks that open a shot, other than the first."""
+    """The blocks that follow a scene cut."""
     first_frame: Tensor | None = None
-    """[batch, channels, 1, height, width]: a latent frame that is given, not predicted."""
+    """For image-to-video: the first latent frame [batch, channels, 1, height, width], which is not predicted."""
 
     @property
     def spans(self) -> list[slice]:
-        """Each block's frames."""
-        return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(self.sizes)])))
+        """The slice of latent frames that each block covers."""
+        edges = itertools.accumulate(self.sizes, initial=0)
+        return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
     @property
-    def given(self) -> int:
-        """How many frames are given."""
+    def given_frames(self) -> int:
+        """The number of leading frames that are given and not predicted: 1 with a start image, else 0."""
         return int(self.first_frame is not None)
 
     def per_frame(self, per_block: Tensor) -> Tensor:
-        """[batch, blocks], or [batch] for all blocks alike, as [batch, frames]."""
+        """Repeat values [batch, blocks], or [batch] for all blocks alike, to [batch, frames]."""
         columns = per_block.reshape(len(per_block), -1).expand(-1, len(self.sizes)).split(1, 1)
         return torch.cat([column.expand(-1, size) for column, size in zip(columns, self.sizes, strict=True)], 1)
 
-    def impose(self, latents: Tensor) -> Tensor:
-        """Latents that begin at the clip's first frame, with the given frame in its place."""
+    def apply_first_frame(self, latents: Tensor) -> Tensor:
+        """Replace frame 0 of `latents` with the given first frame, if there is one."""
         return latents if self.first_frame is None else torch.cat([self.first_frame, latents[:, :, 1:]], 2)
 
-    def saying(self, text: Tensor) -> "BlockConditioning":
-        """The same blocks under one prompt [1, tokens, width], such as the negative one."""
+    def with_prompt(self, text: Tensor) -> "BlockConditioning":
+        """A copy in which every block reads one prompt [1, tokens, width], such as the negative prompt."""
         text = text.to(self.text.device)[:, None].expand(len(self.text), -1, -1, -1)
         return replace(self, text=text, prompts=(0,) * len(self.sizes))
 
     def to(self, device: torch.device) -> "BlockConditioning":
+        """A copy with its tensors on `device`."""
         first_frame = None if self.first_frame is None else self.first_frame.to(device, non_blocking=True)
         return replace(self, text=self.text.to(device, non_blocking=True), first_frame=first_frame)
 
@@ -56,10 +58,13 @@ class BlockConditioning:
 def make_conditioning(
     sizes: Sequence[int], captions: Sequence[Sequence[str]], embed: Callable[[str], Tensor]
 ) -> BlockConditioning:
-    """From each sample's caption for each block. Blocks in which all samples say the same share their text."""
-    columns = list(zip(*captions, strict=True))
-    kinds = {column: place for place, column in enumerate(dict.fromkeys(columns))}
-    distinct = {caption: place for place, caption in enumerate(dict.fromkeys(itertools.chain(*kinds)))}
-    texts = pad_sequence([embed(caption) for caption in distinct], batch_first=True)
-    order = torch.tensor([[distinct[caption] for caption in column] for column in kinds]).T
-    return BlockConditioning(tuple(sizes), texts[order], tuple(kinds[column] for column in columns))
+    """Build the conditioning from `captions[sample][block]`, embedding each distinct caption once.
+
+    Two blocks share an entry of `text` if every sample has the same caption in both.
+    """
+    by_block = list(zip(*captions, strict=True))
+    prompt_index = {batch: index for index, batch in enumerate(dict.fromkeys(by_block))}
+    caption_index = {caption: index for index, caption in enumerate(dict.fromkeys(itertools.chain(*prompt_index)))}
+    embeddings = pad_sequence([embed(caption) for caption in caption_index], batch_first=True)
+    rows = torch.tensor([[caption_index[caption] for caption in batch] for batch in prompt_index]).T
+    return BlockConditioning(tuple(sizes), embeddings[rows], tuple(prompt_index[batch] for batch in by_block))

@@ -1,121 +1,147 @@
-"""Making a clip block by block, each from the cached keys and values of those before it."""
+"""Autoregressive rollouts: generating a clip block by block, each from the KV cache of the blocks before it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from reeltune.common import schedulers
 from reeltune.common.attention import Attention, Dense, Grid
-from reeltune.common.causal import cache, forcing
-from reeltune.common.causal.cache import Cache, Frame, Window
+from reeltune.common.causal import forcing, kv_cache
 from reeltune.common.causal.conditioning import BlockConditioning
+from reeltune.common.causal.kv_cache import CacheIndex, KVCache, StaticKVCache, Window
+from reeltune.common.memory.cuda_graphs import GraphedFunction
+from reeltune.common.models.wan import WanTransformer
 from reeltune.common.models.wan.layout import AttentionLayout
 
 
 class Rollout:
-    """One model on its way through a script. Nothing here takes gradients."""
+    """One model's progress through a clip: denoise the current block, `commit` it, and go on. It takes no gradients."""
 
-    def __init__(self, dit: Any, script: BlockConditioning, window: Window) -> None:
-        self.dit, self.script, self.cache = dit, script, Cache(window)
-        self.block = self.time = 0
+    def __init__(
+        self, dit: WanTransformer, conditioning: BlockConditioning, cache: KVCache | StaticKVCache, graphs: bool = False
+    ) -> None:
+        """`graphs` runs the passes as CUDA graphs once the window is full, when they all have the same shapes.
 
-    def impose(self, latents: Tensor) -> Tensor:
-        return self.script.impose(latents) if self.block == 0 else latents
+        That needs a static cache, and weights that stay in place on one GPU. A pass of the 1.3B is a thousand kernels
+        in 55 ms, and a slow host takes longer than that to launch them.
+        """
+        if graphs and not isinstance(cache, StaticKVCache):
+            raise ValueError("CUDA graphs need a StaticKVCache, whose tensors do not move")
+        self.dit, self.conditioning, self.cache = dit, conditioning, cache
+        self.block = 0
+        self._use_graphs = graphs
+        self._graphs: dict[int, GraphedFunction] = {}
+        """By block size."""
 
-    def velocity(self, noisy: Tensor, sigma: float) -> Tensor:
-        """Of the current block."""
-        return self._forward(noisy, sigma, None)
-
-    def few_steps(self, sigmas: Sequence[float], noises: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-        """A student's loop: predict the clean block, then noise it afresh. Returns the last input and prediction."""
-        noisy = clean = None
-        for sigma, noise in zip(sigmas, noises, strict=False):
-            noisy = noise if clean is None else torch.lerp(clean, noise, sigma)
-            clean = self.impose(noisy - sigma * self.velocity(noisy, sigma))
-        assert noisy is not None and clean is not None
-        return noisy, clean
-
-    def commit(self, clean: Tensor) -> None:
-        """Go on to the next block. It sees this one through a further pass, on the finished latents at sigma 0."""
-        size, following = self.script.sizes[self.block], self.script.sizes[self.block + 1 : self.block + 2]
-        if following:
-            written: list[tuple[Tensor, Tensor]] = []
-            self._forward(clean, 0.0, written)
-            keys, values = (zip(*(x.chunk(size, 1) for x in xs), strict=True) for xs in zip(*written, strict=True))
-            frames = [
-                Frame(time, torch.stack(k), torch.stack(v))
-                for time, (k, v) in enumerate(zip(keys, values, strict=True), self.time)
-            ]
-            self.cache = self.cache.extended(
-                frames,
-                self.block in self.script.cuts,
-                following[0],
-                lambda step: self.dit.angles((1, 1, 1), clean.device, (step,))[0],
-            )
-        self.block, self.time = self.block + 1, self.time + size
+    def apply_first_frame(self, latents: Tensor) -> Tensor:
+        """Put the given first frame into the current block's latents, if this is the first block."""
+        return self.conditioning.apply_first_frame(latents) if self.block == 0 else latents
 
     @torch.no_grad()
-    def _forward(self, latents: Tensor, sigma: float, written: list[tuple[Tensor, Tensor]] | None) -> Tensor:
-        script, size = self.script, latents.shape[2]
-        given = script.given if self.block == 0 else 0
-        levels = latents.new_full((len(latents), size if given else 1), sigma)
-        levels[:, :given] = 0
-        attention = _Cached(range(self.time, self.time + size), script.prompts[self.block], self.cache, written)
-        return self.dit(self.impose(latents), levels, {"text": script.text}, attention=attention)
+    def velocity(self, noisy: Tensor, sigma: float) -> Tensor:
+        """The model's velocity for the current block."""
+        conditioning, index, size = self.conditioning, self.cache.index, noisy.shape[2]
+        given = conditioning.given_frames if self.block == 0 else 0
+        sigmas = noisy.new_full((len(noisy), size if given else 1), sigma)
+        sigmas[:, :given] = 0
+        _, patch_height, patch_width = self.dit.config.patch_size
+        grid = size, noisy.shape[3] // patch_height, noisy.shape[4] // patch_width
+        rope = self.dit.angles(grid, noisy.device, tuple(range(index.now, index.now + size)))
+        text = conditioning.text[:, conditioning.prompts[self.block], None]
+        inputs = self.apply_first_frame(noisy), sigmas, text, rope
+
+        forward = partial(_cached_forward, self.dit, self.cache)
+        window_is_full = self.block > 0 and len(index.times) + size == index.window.frames
+        if not (self._use_graphs and window_is_full):
+            return forward(*inputs)
+        if size not in self._graphs:
+            self._graphs[size] = GraphedFunction(forward, inputs)
+        return self._graphs[size](*inputs)
+
+    def few_steps(self, sigmas: Sequence[float], noises: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        """Denoise the current block as a few-step student. Returns the last step's input and its clean prediction."""
+
+        def denoise(noisy: Tensor, sigma: float) -> Tensor:
+            return self.apply_first_frame(noisy - sigma * self.velocity(noisy, sigma))
+
+        return schedulers.few_step_loop(denoise, sigmas, noises)
+
+    def commit(self, clean: Tensor) -> None:
+        """Finish the current block. One more pass, on its clean latents at sigma 0, writes its keys and values."""
+        sizes, block = self.conditioning.sizes, self.block
+        if block + 1 < len(sizes):
+            self.velocity(clean, 0.0)
+            index = self.cache.index.advance(sizes[block], sizes[block + 1], after_cut=block in self.conditioning.cuts)
+            self.cache.commit(index, lambda shift: self.dit.angles((1, 1, 1), clean.device, (shift,))[0])
+        self.block += 1
 
 
 def self_rollout(
-    dit: Any, script: BlockConditioning, window: Window, sigmas: Sequence[float], noises: Sequence[Tensor]
+    dit: WanTransformer,
+    conditioning: BlockConditioning,
+    window: Window,
+    sigmas: Sequence[float],
+    noises: Sequence[Tensor],
 ) -> Tensor:
-    """A student's clip, with each block stopped at the last of `sigmas` (Huang et al., "Self Forcing").
+    """A student's own clip, with each block stopped at the last of `sigmas` (Huang et al., "Self Forcing").
 
-    Only that last step takes gradients. It is run again for all blocks at once, each on the cache that it had, so
-    that a sharded model sees one forward pass for one backward pass. `noises` holds a whole clip for each step.
+    Only that last step takes gradients. It runs again for all blocks at once, each on the cache that it had, so that a
+    sharded model sees one forward pass for one backward pass. `noises` holds a whole clip's noise for each step.
     """
-    rollout, caches, inputs, outputs = Rollout(dit, script, window), [], [], []
-    for span in script.spans:
-        caches.append(rollout.cache)
+    cache = KVCache(CacheIndex(window))
+    rollout = Rollout(dit, conditioning, cache)
+    snapshots, inputs, outputs = [], [], []
+    for span in conditioning.spans:
+        snapshots.append(cache.snapshot())
         noisy, clean = rollout.few_steps(sigmas, (noise[:, :, span] for noise in noises))
         rollout.commit(clean)
         inputs.append(noisy)
         outputs.append(clean)
+    del rollout, cache  # frees the last block's keys and values, which nothing attends to
     if not torch.is_grad_enabled():
         return torch.cat(outputs, 2)
 
-    noisy, budget = torch.cat(inputs, 2), dit.activation_budget
-    sigma = noisy.new_full((len(noisy),), sigmas[-1])
-    dit.activation_budget = budget and max(0, budget - cache.nbytes(caches))
-    try:
-        velocity = forcing.replayed(dit, noisy, sigma, script, caches)
-    finally:
-        dit.activation_budget = budget
-    return script.impose(schedulers.predict_clean(noisy, velocity, sigma))
+    noisy = torch.cat(inputs, 2)
+    sigma = schedulers.batch_sigma(noisy, sigmas[-1])
+    with dit.reserving(kv_cache.nbytes(snapshots)):
+        velocity = forcing.from_caches(dit, noisy, sigma, conditioning, snapshots)
+    return conditioning.apply_first_frame(schedulers.predict_clean(noisy, velocity, sigma))
 
 
 def frames_cached(sizes: Sequence[int], window: Window) -> int:
-    """How many frames' keys and values `self_rollout` holds at its end. A moved frame's new keys count as a half."""
-    held: list[int] = []
-    ever: set[int] = set()
-    now = moved = 0
-    for size, coming in pairwise(sizes):
-        held = window.kept([*held, *range(now, now := now + size)], range(0), coming)
-        moved += sum(time != place for place, time in enumerate(held, now - len(held)))
-        ever.update(held)
-    return len(ever) + -(-moved // 2)
+    """How many frames' keys and values `self_rollout` holds at its end. A shifted copy of the keys counts as half."""
+    index = CacheIndex(window)
+    ever_cached: set[int] = set()
+    shifted = 0
+    for size, next_size in pairwise(sizes):
+        index = index.advance(size, next_size)
+        ever_cached.update(index.times)
+        shifted += sum(shift != 0 for shift in index.shifts)
+    return len(ever_cached) + (shifted + 1) // 2
 
 
-class _Cached(AttentionLayout):
-    def __init__(self, times: range, prompt: int, cache: Cache, written: list[tuple[Tensor, Tensor]] | None) -> None:
-        super().__init__(times, [prompt] * len(times))
-        self.cache, self.written = cache, written
+def _cached_forward(
+    dit: WanTransformer, cache: KVCache | StaticKVCache, latents: Tensor, sigma: Tensor, text: Tensor, rope: Tensor
+) -> Tensor:
+    """One block's forward pass. All that changes from block to block is a tensor argument, as a CUDA graph needs."""
+    return dit(latents, sigma, {"text": text}, attention=_CachedLayout(cache, latents.shape[2], rope))
+
+
+class _CachedLayout(AttentionLayout):
+    """One block of `frames` frames under one prompt, attending to the cache and to itself."""
+
+    def __init__(self, cache: KVCache | StaticKVCache, frames: int, rope: Tensor) -> None:
+        super().__init__(range(frames), [0] * frames)
+        self._cache, self._rope = cache, rope
+
+    def rope(self, table: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
+        return self._rope
 
     def layer(self, index: int, dense: Dense) -> Attention:
         def attend(q: Tensor, k: Tensor, v: Tensor, *, grid: Grid) -> Tensor:
-            if self.written is not None:
-                self.written.append((k, v))
-            return dense(q, *self.cache.before(index, [k], [v]))
+            return dense(q, *self._cache.update(index, k, v, grid[1] * grid[2]))
 
         return attend

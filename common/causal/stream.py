@@ -1,146 +1,319 @@
-"""Streaming one video of any length from a causal model to a file."""
+"""Streaming generation: sampling a causal model block by block, for any length, and writing frames as they come."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Protocol
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from reeltune.common import console, rng
-from reeltune.common.causal import multishot_prompts
-from reeltune.common.causal.cache import Window
-from reeltune.common.causal.sampler import Sampler, Streaming
-from reeltune.common.causal.shots import SCENE_CUT_PREFIX, Blocks, share_out
+from reeltune.common import console, rng, schedulers
+from reeltune.common.causal.conditioning import BlockConditioning
+from reeltune.common.causal.kv_cache import CacheIndex, StaticKVCache, Window
+from reeltune.common.causal.multishot_prompts import MultiShotPrompt
+from reeltune.common.causal.rollout import Rollout
+from reeltune.common.causal.shots import SCENE_CUT_PREFIX, Blocks, share_out, video_frames
+from reeltune.common.data import Prompt
 from reeltune.common.data.config import check_size
+from reeltune.common.data.media.probe import look_at
 from reeltune.common.data.media.writer import write_stream
 from reeltune.common.distill import check_timesteps
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range, check_ranges, flag
 from reeltune.common.memory import devices
-from reeltune.common.memory.devices import GIB
 from reeltune.common.models import inference, wan
+from reeltune.common.models.spec import Tensors
+from reeltune.common.models.wan.encoder import Vae
+from reeltune.common.models.wan.sampling import make_solver
+from reeltune.common.models.wan.vae_stream import StreamDecoder
 
-_FOREIGN = Streaming(Blocks(3), Window(21), 5.0, SCENE_CUT_PREFIX)
-"""How Causal Forcing and LongLive sample, for weights that do not say."""
+VideoSize = tuple[int, int, int]
+"""Frames, height and width, in pixels."""
+
+
+@dataclass(frozen=True)
+class StreamingConfig:
+    """How a causal model was trained, and so how it must be sampled. Its exports store this as metadata."""
+
+    blocks: Blocks
+    window: Window
+    shift: float
+    scene_cut_prefix: str
+    start_image: bool = False
+    sigmas: tuple[float, ...] = ()
+    """A few-step student's noise levels. Without them, the model's solver runs."""
+    steps: int | None = None
+    """Solver steps for each block. Default: the model's."""
+    guidance: float | None = None
+    """The guidance scale with the solver. Default: the model's."""
+
+    def guidance_scale(self, spec: wan.WanSpec) -> float:
+        """The scale of classifier-free guidance, where 1 is none. A few-step student is never guided."""
+        if self.sigmas:
+            return 1.0
+        return spec.guidance if self.guidance is None else self.guidance
+
+    def cache_count(self, spec: wan.WanSpec) -> int:
+        """The number of KV caches: guidance needs a second one, under the negative prompt."""
+        return 2 if self.guidance_scale(spec) > 1 else 1
+
+    def frames_cached(self, spec: wan.WanSpec) -> int:
+        """The most frames whose keys and values a sample holds. The sinks have a second copy of their keys."""
+        return self.cache_count(spec) * (self.window.frames + self.window.sink)
+
+    def metadata(self) -> dict[str, Any]:
+        """The metadata for an export. Its keys are a file format, so they do not follow the fields' names."""
+        stored = {
+            "blocks": {"frames": self.blocks.frames, "lone_first": self.blocks.lone_first},
+            "window": {"frames": self.window.frames, "sink": self.window.sink, "shot_sink": self.window.shot_sink},
+            "shift": self.shift,
+            "scene_cut_prefix": self.scene_cut_prefix,
+            "start_image": self.start_image,
+            "sigmas": self.sigmas,
+            "steps": self.steps,
+            "guidance": self.guidance,
+        }
+        return {"causal": stored}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> "StreamingConfig | None":
+        """The config that an export stores, or None if its weights are not marked as causal."""
+        if not (stored := metadata.get("causal")):
+            return None
+        blocks, window = stored["blocks"], stored["window"]
+        return cls(
+            blocks=Blocks(blocks["frames"], blocks["lone_first"]),
+            window=Window(window["frames"], window["sink"], window["shot_sink"]),
+            shift=stored["shift"],
+            scene_cut_prefix=stored["scene_cut_prefix"],
+            start_image=stored["start_image"],
+            sigmas=tuple(stored["sigmas"]),
+            steps=stored["steps"],
+            guidance=stored["guidance"],
+        )
+
+
+class CausalSampler:
+    """Samples a causal Wan block by block on a static KV cache, so memory does not grow with the video's length."""
+
+    def __init__(
+        self, spec: wan.WanSpec, dit: wan.WanTransformer, streaming: StreamingConfig, graphs: bool = False
+    ) -> None:
+        """`graphs` runs the passes as CUDA graphs, for a model that lies whole on one GPU."""
+        self.spec = replace(spec, shift=streaming.shift, large_shift=streaming.shift)
+        self.dit, self.streaming, self.graphs = dit, streaming, graphs
+        self.device = devices.in_use()
+
+    def __call__(
+        self,
+        conditioning: BlockConditioning,
+        negative: Tensors,
+        latent_shape: tuple[int, ...],
+        generator: torch.Generator,
+        steps: int | None = None,
+    ) -> Tensor:
+        """The whole clip's latents [batch, channels, frames, height, width]."""
+        return torch.cat(list(self.blocks(conditioning, negative, latent_shape, generator, steps)), 2)
+
+    @torch.no_grad()
+    def blocks(
+        self,
+        conditioning: BlockConditioning,
+        negative: Tensors,
+        latent_shape: tuple[int, ...],
+        generator: torch.Generator,
+        steps: int | None = None,
+    ) -> Iterator[Tensor]:
+        """Yield each block's latents as soon as it is denoised."""
+        streaming, scale = self.streaming, self.streaming.guidance_scale(self.spec)
+        conditioning = conditioning.to(self.device)
+        rollouts = [self._rollout(conditioning)]
+        if scale > 1:
+            rollouts.append(self._rollout(conditioning.with_prompt(negative["text"])))
+        velocity = schedulers.classifier_free_guidance(rollouts[0].velocity, rollouts[-1].velocity, scale)
+        for size in conditioning.sizes:
+            shape = len(conditioning.text), latent_shape[-4], size, *latent_shape[-2:]
+            noises = _noises(shape, generator, self.device)
+            if streaming.sigmas:
+                _, latents = rollouts[0].few_steps(streaming.sigmas, noises)
+            else:
+                solver = make_solver(self.spec, steps or streaming.steps or self.spec.sample_steps, shape)
+                latents = rollouts[0].apply_first_frame(schedulers.solver_loop(velocity, next(noises), solver))
+            yield latents
+            for rollout in rollouts:
+                rollout.commit(latents)
+
+    def frames(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Decode each block to uint8 [batch, frames, height, width, 3], on the device. A GPU decodes in bf16."""
+        vae = Vae(self.spec, self.device)
+        with devices.freeing(vae.model):
+            yield from map(StreamDecoder(vae, torch.bfloat16 if vae.device.type == "cuda" else torch.float32), blocks)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Decode one clip's latents to uint8 [frames, height, width, 3], on the host."""
+        blocks = latents.reshape(1, *latents.shape[-4:]).split(self.streaming.blocks.frames, 2)
+        return torch.cat([frames[0].cpu() for frames in self.frames(blocks)])
+
+    def _rollout(self, conditioning: BlockConditioning) -> Rollout:
+        cache = StaticKVCache(CacheIndex(self.streaming.window), self.dit.config.num_layers, sum(conditioning.sizes))
+        return Rollout(self.dit, conditioning, cache, self.graphs)
+
+
+def _noises(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Iterator[Tensor]:
+    """Endless noise from a host generator. Pinned memory lets it reach a GPU without a sync."""
+    while True:
+        yield torch.randn(shape, generator=generator, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
+def check_memory(dit: wan.WanTransformer, streaming: StreamingConfig, size: VideoSize, device: torch.device) -> int:
+    """The bytes that the KV caches and the VAE decoder take for a video of this size. Refuses what cannot fit."""
+    spec, window, caches = dit.spec, streaming.window, streaming.cache_count(dit.spec)
+    total = sum(streaming.blocks.covering(size[0], spec))
+    shifted = window.sink * (1 + window.shot_sink) if total > window.frames else 0  # a second copy of their keys
+    advice = "Lower --window, --height or --width"
+    advice += ", or pass --guidance 1, which needs one cache instead of two." if caches > 1 else "."
+    cached_frames = caches * (min(window.frames, total) + shifted / 2)
+    return inference.stream_bytes(dit, spec.latent_shape(1, *size[1:]), cached_frames, device, advice)
+
+
+def load_sampler(
+    dit: wan.WanTransformer, streaming: StreamingConfig, size: VideoSize, device: torch.device
+) -> CausalSampler:
+    """Load the weights, leaving memory for the stream. If they all stay on the GPU, the passes use CUDA graphs."""
+    channels, _, height, width = dit.spec.latent_shape(1, *size[1:])
+    passes = 3, channels, streaming.blocks.frames, height, width  # one eager pass, and two graphs' private memory
+    resident = inference.load([dit], passes, device, check_memory(dit, streaming, size, device))
+    return CausalSampler(dit.spec, dit, streaming, graphs=resident and device.type == "cuda")
+
+
+def write_video(path: Path, prompt: Prompt[BlockConditioning], frames: int, seed: int, sampler: CausalSampler) -> None:
+    """Sample a video of `frames` frames, and write each block to `path` as soon as it is decoded."""
+    block_frames, window = sampler.streaming.blocks.frames, sampler.streaming.window
+    console.say(
+        f"Streaming {frames} frames in blocks of {block_frames} latent frames, with a window of "
+        f"{window.frames} and a sink of {window.sink}{' for each shot too' if window.shot_sink else ''}."
+    )
+    blocks = sampler.blocks(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(seed, "sample", 0))
+
+    def chunks() -> Iterator[Tensor]:
+        remaining = frames
+        with tqdm(total=frames, unit="frame", disable=None) as bar:
+            for batch in sampler.frames(blocks):
+                chunk = batch[0, :remaining]
+                yield chunk
+                remaining -= len(chunk)
+                bar.update(len(chunk))
+
+    write_stream(path, chunks(), sampler.spec.fps)
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamConfig:
+class StreamFlags:
+    """The flags of generate.py that apply to causal models only."""
+
     then: tuple[str, ...] = ()
     """For a causal model: the prompts of the shots after the first."""
-    shot_blocks: tuple[int, ...] = ()
+    shot_blocks: Annotated[tuple[int, ...], Range(at_least=1)] = ()
     """How many blocks each shot lasts. Default: even shares of --frames."""
     window: int | None = None
-    """Latent frames that a block sees, itself and the sinks included. Default: the run's."""
+    """Latent frames that a block attends to, itself and the sinks included. Default: the run's."""
     sink: int | None = None
-    """Of those, the stream's first frames, which stay for good. Default: the run's."""
+    """The attention sink: how many of the stream's first latent frames stay in the window. Default: the run's."""
     shot_sink: bool | None = None
-    """Keep the first frames of the newest shot too: True or False. Default: the run's."""
-    block_frames: int | None = None
+    """Keep the first frames of the current shot too: True or False. Default: the run's."""
+    block_frames: Annotated[int | None, Range(at_least=1)] = None
     """Stream causal weights from another trainer, in blocks of this many latent frames."""
     timesteps: tuple[float, ...] = ()
     """With --block-frames: that student's steps, from 1000 down, such as 1000 937.5 833.3 625."""
 
 
-def resolve_config(cfg: Any, metadata: Mapping[str, Any]) -> Streaming | None:
-    """How to stream, from generate.py's flags and what the weights say of themselves. None if they are not causal."""
-    how = Streaming.read(metadata)
-    if how and (cfg.block_frames is not None or cfg.timesteps):
+@dataclass(frozen=True)
+class _GenerateFlags(Protocol):
+    """The part of generate.py's config that a stream reads: `StreamFlags`, and flags that all models share."""
+
+    then: tuple[str, ...]
+    shot_blocks: tuple[int, ...]
+    window: int | None
+    sink: int | None
+    shot_sink: bool | None
+    block_frames: int | None
+    timesteps: tuple[float, ...]
+    prompt: str
+    image: Path | None
+    frames: int | None
+    height: int | None
+    width: int | None
+    steps: int | None
+    guidance: float | None
+    sparsity: float | None
+    control_video: Path | None
+    reference_image: Path | None
+
+
+_UPSTREAM_DEFAULTS = StreamingConfig(Blocks(3), Window(21), 5.0, SCENE_CUT_PREFIX)
+"""How Causal Forcing and LongLive sample. Their weights carry no metadata."""
+
+
+def resolve_config(cfg: _GenerateFlags, metadata: Mapping[str, Any]) -> StreamingConfig | None:
+    """The streaming config from generate.py's flags and the weights' metadata, or None if the model is not causal."""
+    check_ranges(cfg)
+    streaming = StreamingConfig.from_metadata(metadata)
+    if streaming and (cfg.block_frames is not None or cfg.timesteps):
         raise UserError("These weights say how they are streamed. Leave out --block-frames and --timesteps.")
     if cfg.block_frames is not None:
-        if cfg.block_frames < 1:
-            raise UserError(f"--block-frames is {cfg.block_frames}; it must be 1 or more.")
         sigmas = check_timesteps(cfg.timesteps) if cfg.timesteps else ()
-        how = replace(_FOREIGN, blocks=Blocks(cfg.block_frames), sigmas=sigmas, start_image=cfg.image is not None)
-    if how is None:
-        if used := [name for name, idle in vars(StreamConfig()).items() if getattr(cfg, name) != idle]:
+        blocks, start_image = Blocks(cfg.block_frames), cfg.image is not None
+        streaming = replace(_UPSTREAM_DEFAULTS, blocks=blocks, sigmas=sigmas, start_image=start_image)
+    if streaming is None:
+        if used := [field.name for field in fields(StreamFlags) if getattr(cfg, field.name) != field.default]:
             raise UserError(
-                f"--{used[0].replace('_', '-')} is for causal models. Pass a --run of causal_forcing.py, or for "
+                f"{flag(used[0])} is for causal models. Pass a --run of causal_forcing.py, or for "
                 "another trainer's causal weights, --block-frames."
             )
         return None
 
-    if how.sigmas and (cfg.steps is not None or cfg.guidance is not None):
+    if streaming.sigmas and (cfg.steps is not None or cfg.guidance is not None):
         raise UserError(
-            f"This student always takes {len(how.sigmas)} steps, unguided. Leave out --steps and --guidance."
+            f"This student always takes {len(streaming.sigmas)} steps, unguided. Leave out --steps and --guidance."
         )
-    if how.start_image != (cfg.image is not None):
-        fix = "Give --image." if how.start_image else "Leave out --image, or train with --start-image."
-        raise UserError(f"This model was trained {'with' if how.start_image else 'without'} a start image. {fix}")
+    if streaming.start_image and cfg.image is None:
+        raise UserError("This model was trained with a start image. Give --image.")
+    if not streaming.start_image and cfg.image is not None:
+        raise UserError("This model was trained without a start image. Leave out --image, or train with --start-image.")
     if cfg.control_video or cfg.reference_image or cfg.sparsity is not None:
         raise UserError("A causal model takes no --control-video, --reference-image or --sparsity. Leave them out.")
-    flags = {"frames": cfg.window, "sink": cfg.sink, "shot_sink": cfg.shot_sink}
-    window = vars(how.window) | {name: value for name, value in flags.items() if value is not None}
-    return replace(
-        how,
-        window=Window.checked(**window, block=how.blocks.frames),
-        steps=cfg.steps or how.steps,
-        guidance=how.guidance if cfg.guidance is None else cfg.guidance,
+    window = Window.checked(
+        streaming.window.frames if cfg.window is None else cfg.window,
+        streaming.window.sink if cfg.sink is None else cfg.sink,
+        streaming.window.shot_sink if cfg.shot_sink is None else cfg.shot_sink,
+        streaming.blocks.frames,
     )
+    guidance = streaming.guidance if cfg.guidance is None else cfg.guidance
+    return replace(streaming, window=window, steps=cfg.steps or streaming.steps, guidance=guidance)
 
 
-def tell(cfg: Any, spec: wan.WanSpec, how: Streaming, frames_given: bool) -> multishot_prompts.MultiShotPrompt:
-    """The story that the flags ask for. Without --frames, --shot-blocks sets the length."""
+def prompt_from_flags(
+    cfg: _GenerateFlags, spec: wan.WanSpec, streaming: StreamingConfig, frames_given: bool
+) -> MultiShotPrompt:
+    """The multi-shot prompt that generate.py's flags ask for. Without --frames, --shot-blocks sets the length."""
     shots = tuple(" ".join(shot.split()) for shot in (cfg.prompt, *cfg.then))
-    height, width = spec.height if cfg.height is None else cfg.height, spec.width if cfg.width is None else cfg.width
+    height = spec.height if cfg.height is None else cfg.height
+    width = spec.width if cfg.width is None else cfg.width
     check_size(spec, 1, height, width)
-    if cfg.shot_blocks and (len(cfg.shot_blocks) != len(shots) or min(cfg.shot_blocks) < 1):
-        raise UserError(f"--shot-blocks needs a number of 1 or more for each of the {len(shots)} shots.")
-    frames = spec.frames if cfg.frames is None else cfg.frames
+    if cfg.shot_blocks and len(cfg.shot_blocks) != len(shots):
+        raise UserError(f"--shot-blocks needs one number for each of the {len(shots)} shots.")
+
+    frames, blocks = spec.frames if cfg.frames is None else cfg.frames, streaming.blocks
     if cfg.shot_blocks and not frames_given:
-        lone = how.blocks.lone_first
-        frames = spec.temporal_scale * (lone + (sum(cfg.shot_blocks) - lone) * how.blocks.frames - 1) + 1
+        whole_blocks = sum(cfg.shot_blocks) - blocks.lone_first
+        frames = video_frames(blocks.lone_first + whole_blocks * blocks.frames, spec)
     if frames < 1:
         raise UserError(f"--frames is {frames}; it must be 1 or more.")
-    wishes = cfg.shot_blocks or (None,) * len(shots)
-    if not all(counts := share_out(wishes, len(how.blocks.covering(frames, spec)))):
-        raise UserError(f"{frames} frames end before shot {counts.index(0) + 1} begins. Raise --frames.")
-    image = None if cfg.image is None else multishot_prompts.look_at(cfg.image, spec.fps)
-    return multishot_prompts.MultiShotPrompt(shots, wishes, (frames, height, width), image)
-
-
-def check_room(dit: wan.WanTransformer, how: Streaming, size: tuple[int, int, int], device: torch.device) -> int:
-    """The bytes that the caches and the decoder take for a video of this size, if the device has them."""
-    spec, window = dit.spec, how.window
-    pixels, written = size[1] * size[2], sum(how.blocks.covering(size[0], spec))
-    keys = dit.estimate_memory(spec.latent_shape(1, *size[1:])).cache_bytes // 2  # one frame's, without its values
-    moved = (written > window.frames) * window.sink * (1 + window.shot_sink)
-    caches = 2 if how.scale(spec) > 1 else 1
-    needed = caches * keys * (2 * min(window.frames, written) + moved) + spec.stream_decoder_bytes * pixels
-    if device.type == "cuda" and needed > devices.limit(device):
-        raise UserError(
-            f"A window of {window.frames} latent frames and the decoder take {needed / GIB:.1f} GiB, and the GPU "
-            f"has {devices.limit(device) / GIB:.1f}. Lower --window, --height or --width"
-            f"{', or pass --guidance 1, which needs one cache instead of two' if caches > 1 else ''}."
-        )
-    return needed
-
-
-def load(dit: wan.WanTransformer, how: Streaming, size: tuple[int, int, int], device: torch.device) -> Sampler:
-    """Load the weights beside room for the stream. If they all fit, the passes are replayed as CUDA graphs."""
-    channels, _, height, width = dit.spec.latent_shape(1, *size[1:])
-    passes = 3, channels, how.blocks.frames, height, width  # each of two graphs keeps a pass's memory to itself
-    whole = inference.load([dit], passes, device, check_room(dit, how, size, device))
-    return Sampler(dit.spec, dit, how, graphs=whole and device.type == "cuda")
-
-
-def write(path: Path, prompt: Any, frames: int, seed: int, sampler: Sampler) -> None:
-    """Write each block's frames as it is finished, up to `frames`. `prompt` is from `stories.encode_story`."""
-    spec, how = sampler.spec, sampler.streaming
-    console.say(
-        f"Streaming {frames} frames in blocks of {how.blocks.frames} latent frames, with a window of "
-        f"{how.window.frames} and a sink of {how.window.sink}{' for each shot too' if how.window.shot_sink else ''}."
-    )
-    blocks = sampler.blocks(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(seed, "sample", 0))
-
-    def chunks() -> Iterator[Tensor]:
-        left = frames
-        with tqdm(total=frames, unit="frame", disable=None) as bar:
-            for chunk in sampler.frames(blocks):
-                yield (wanted := chunk[0, :left])
-                left -= len(wanted)
-                bar.update(len(wanted))
-
-    write_stream(path, chunks(), spec.fps)
+    durations = cfg.shot_blocks or (None,) * len(shots)
+    blocks_per_shot = share_out(durations, len(blocks.covering(frames, spec)))
+    if 0 in blocks_per_shot:
+        raise UserError(f"{frames} frames end before shot {blocks_per_shot.index(0) + 1} begins. Raise --frames.")
+    image = None if cfg.image is None else look_at(cfg.image, spec.fps)
+    return MultiShotPrompt(shots, durations, (frames, height, width), image)

@@ -1,27 +1,69 @@
-"""Aliases of one part of the library."""
+"""Aliases for causal training and sampling, and for DMD's models."""
 
 MODULES: dict[str, str] = {
-    "models.wan.arrangement": "models.wan.layout",
-    "models.wan.trio": "models.wan.dmd_models",
+    "causal.cache": "causal.kv_cache",
+    "causal.sampler": "causal.stream",
+    "causal.start": "causal.stages",
     "data.reels": "causal.multishot",
     "data.reel_batches": "causal.batches",
     "data.reel_preparation": "causal.preparation",
     "data.shots": "causal.shots",
-    "data.script": "causal.conditioning",
     "data.stories": "causal.multishot_prompts",
     "data.halo": "causal.halo",
-    "causal.fixed": "causal.static_cache",
+    "models.wan.arrangement": "models.wan.layout",
+    "data.script": "causal.conditioning",
+    "models.wan.trio": "models.wan.dmd_models",
 }
 NAMES: dict[str, dict[str, str]] = {
-    "causal.static_cache": {"FixedRollout": "StaticRollout"},
-    "causal.stream": {"settle": "resolve_config"},
+    "causal.conditioning": {"Script": "BlockConditioning", "make_script": "make_conditioning"},
     "causal.batches": {"ReelBatch": "MultiShotBatch", "Reels": "MultiShotClips"},
     "causal.preparation": {"prepare_reels": "prepare_multishot"},
     "causal.multishot": {"Reel": "MultiShotSample"},
-    "causal.conditioning": {"Script": "BlockConditioning", "make_script": "make_conditioning"},
     "causal.shots": {"Take": "ShotSegment"},
     "causal.multishot_prompts": {"Story": "MultiShotPrompt", "encode_story": "encode_multishot_prompt"},
     "models.wan.layout": {"Arrangement": "AttentionLayout"},
+    "causal.recycling": {"Recycler": "ErrorBuffer"},
+    "causal.stages": {
+        "alone": "build_student",
+        "from_file": "init_from_file",
+        "from_run": "init_from_run",
+        "with_frozen_start": "build_student_and_teacher",
+        "with_scorers": "build_dmd_models",
+    },
+    "causal.stream": {
+        "Sampler": "CausalSampler",
+        "StreamConfig": "StreamFlags",
+        "Streaming": "StreamingConfig",
+        "check_room": "check_memory",
+        "load": "load_sampler",
+        "settle": "resolve_config",
+        "tell": "prompt_from_flags",
+        "write": "write_video",
+    },
+    "causal.trajectories": {"Trajectories": "TrajectoryCache", "kept_in": "open_cache"},
+    "models.wan.dmd_models": {"Part": "DMDModel"},
+    "models.wan.vae_stream": {"halo": "encoder_halo"},
 }
-MEMBERS: dict[str, dict[str, str]] = {}
-KEYWORDS: dict[str, dict[str, str]] = {}
+MEMBERS: dict[str, dict[str, str]] = {
+    "causal.conditioning:BlockConditioning": {
+        "given": "given_frames",
+        "impose": "apply_first_frame",
+        "saying": "with_prompt",
+    },
+    "causal.recycling:ErrorBuffer": {"spoil": "inject"},
+    "causal.stream:StreamingConfig": {"read": "from_metadata", "scale": "guidance_scale"},
+    "models.wan.dmd_models:DMDModel": {"models": "transformers"},
+}
+KEYWORDS: dict[str, dict[str, str]] = {
+    "causal.forcing:bidirectional": {"script": "conditioning"},
+    "causal.forcing:diffusion_forced": {"script": "conditioning"},
+    "causal.forcing:guided": {"script": "conditioning"},
+    "causal.forcing:teacher_forced": {"script": "conditioning"},
+    "causal.rollout:self_rollout": {"script": "conditioning"},
+    "causal.stream:CausalSampler.blocks": {"script": "conditioning"},
+    "causal.stream:check_memory": {"how": "streaming"},
+    "causal.stream:load_sampler": {"how": "streaming"},
+    "causal.stream:prompt_from_flags": {"how": "streaming"},
+    "causal.trajectories:TrajectoryCache.__init__": {"reels": "clips"},
+    "causal.trajectories:open_cache": {"how": "streaming", "reels": "clips"},
+}

@@ -1,4 +1,4 @@
-"""A tiny model of three heads, random scripts, and attention by a plain mask as the oracle."""
+"""A tiny model of three heads, random conditioning, and attention by a plain mask as the oracle."""
 
 import torch
 
@@ -11,7 +11,7 @@ from tests import tiny
 
 def load(folder, device="cpu", dtype=torch.float32):
     model = wan.build(wan.read_spec(str(folder)), ModelConfig(full=True))
-    model.compute_dtype = dtype
+    model.configure(torch.device(device), dtype)
     return model.load_weights(device)
 
 
@@ -19,11 +19,11 @@ def noise(*shape, key="noise"):
     return torch.randn(shape, generator=rng.generator(key, *shape))
 
 
-def clip(script, key, area=(4, 6)):
-    return noise(len(script.text), tiny.CHANNELS, sum(script.sizes), *area, key=key)
+def clip(conditioning, key, area=(4, 6)):
+    return noise(len(conditioning.text), tiny.CHANNELS, sum(conditioning.sizes), *area, key=key)
 
 
-def script(sizes, batch=2, given=False, cuts=(), area=(4, 6)):
+def conditioning(sizes, batch=2, given=False, cuts=(), area=(4, 6)):
     """A prompt for each block, but the last two share one."""
     prompts = tuple(min(block, max(0, len(sizes) - 2)) for block in range(len(sizes)))
     first = noise(batch, tiny.CHANNELS, 1, *area, key="first") if given else None

@@ -1,7 +1,7 @@
 """The masked passes, the cache and stock diffusers agree."""
 
 from dataclasses import replace
-from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reeltune.common import schedulers
-from reeltune.common.causal import cache, forcing
-from reeltune.common.causal.cache import Window
+from reeltune.common.causal import forcing, kv_cache
+from reeltune.common.causal.kv_cache import CacheIndex, KVCache, StaticKVCache, Window
 from reeltune.common.causal.rollout import Rollout, self_rollout
-from reeltune.common.causal.static_cache import StaticRollout
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
@@ -23,18 +22,21 @@ from tests.causal import helpers
 from tests.causal.helpers import clip, distance, gradients
 
 ALL = Window(1000)
-RECORDED = partial(StaticRollout, graphs=True)
 SIGMAS = (0.9, 0.25, 0.6, 1.0)
 LAYOUTS = [((3, 3, 3), False), ((2, 2, 2, 2), True), ((1, 2, 2), False), ((1, 2, 2), True), ((3,), False)]
 
 
-def levels(script):
-    return torch.tensor(SIGMAS[: len(script.sizes)]).expand(len(script.text), -1).to(script.text.device)
+def levels(conditioning):
+    return (
+        torch.tensor(SIGMAS[: len(conditioning.sizes)]).expand(len(conditioning.text), -1).to(conditioning.text.device)
+    )
 
 
-def rolled_out(dit, noisy, script, clean, window=ALL, kind=Rollout):
-    rollout, velocities = kind(dit, script, window), []
-    for span, sigma in zip(script.spans, SIGMAS * 3, strict=False):
+def rolled_out(dit, noisy, conditioning, clean, window=ALL, store="dynamic"):
+    index = CacheIndex(window)
+    cache = KVCache(index) if store == "dynamic" else StaticKVCache(index, len(dit.blocks), sum(conditioning.sizes))
+    rollout, velocities = Rollout(dit, conditioning, cache, graphs=store == "graphed"), []
+    for span, sigma in zip(conditioning.spans, SIGMAS * 3, strict=False):
         velocities.append(rollout.velocity(noisy[:, :, span], sigma))
         rollout.commit(clean[:, :, span])
     return velocities
@@ -42,10 +44,10 @@ def rolled_out(dit, noisy, script, clean, window=ALL, kind=Rollout):
 
 @pytest.mark.parametrize(("sizes", "given"), LAYOUTS)
 def test_teacher_forcing_equals_the_cached_rollout_block_by_block(dit, sizes, given):
-    script = helpers.script(sizes, given=given)
-    noisy, clean = clip(script, "noisy"), clip(script, "clean")
-    forced = forcing.teacher_forced(dit, noisy, levels(script), script, clean)
-    for ours, cached in zip(forced.split(sizes, 2), rolled_out(dit, noisy, script, clean), strict=True):
+    conditioning = helpers.conditioning(sizes, given=given)
+    noisy, clean = clip(conditioning, "noisy"), clip(conditioning, "clean")
+    forced = forcing.teacher_forced(dit, noisy, levels(conditioning), conditioning, clean)
+    for ours, cached in zip(forced.split(sizes, 2), rolled_out(dit, noisy, conditioning, clean), strict=True):
         assert distance(ours, cached) < 1e-5
 
 
@@ -53,26 +55,26 @@ def test_teacher_forcing_equals_the_cached_rollout_block_by_block(dit, sizes, gi
 def test_a_pass_equals_stock_diffusers_under_a_mask(dit, three_heads, diffusion, monkeypatch):
     """Stock gets [clean, noisy] end to end, a level for each token, and masks that say who sees whom."""
     stock = WanTransformer3DModel.from_pretrained(three_heads / "transformer")
-    script = helpers.script((1, 2, 2, 2))
-    noisy, clean, sigma = clip(script, "noisy"), clip(script, "clean"), levels(script)
-    block = torch.repeat_interleave(6 * torch.tensor(script.sizes)).repeat(2)
+    conditioning = helpers.conditioning((1, 2, 2, 2))
+    noisy, clean, sigma = clip(conditioning, "noisy"), clip(conditioning, "clean"), levels(conditioning)
+    block = torch.repeat_interleave(6 * torch.tensor(conditioning.sizes)).repeat(2)
     is_clean = torch.arange(len(block)) < len(block) // 2
     same_copy, earlier = is_clean[:, None] == is_clean, block < block[:, None]
     sees = (same_copy & (block[:, None] == block)) | (earlier & (same_copy if diffusion else is_clean))
-    reads = torch.tensor(script.prompts)[block][:, None] == torch.arange(4 * 512) // 512
+    reads = torch.tensor(conditioning.prompts)[block][:, None] == torch.arange(4 * 512) // 512
     for layer in stock.blocks:
         layer.attn1.register_forward_pre_hook(lambda _, args: (*args[:2], sees, args[3]))
         layer.attn2.register_forward_pre_hook(lambda _, args: (*args[:2], reads, args[3]))
     table = tuple(half.repeat(1, 2, 1, 1) for half in stock.rope(noisy))
     monkeypatch.setattr(stock.rope, "forward", lambda _: table)
     timesteps = 1000 * sigma[:, block] * ~is_clean
-    text = F.pad(script.text, (0, 0, 0, 512 - 5)).flatten(1, 2)
+    text = F.pad(conditioning.text, (0, 0, 0, 512 - 5)).flatten(1, 2)
     theirs = stock(torch.cat([clean, noisy], 2), timesteps, text).sample[:, :, 7:]
 
     if diffusion:
-        ours = forcing.diffusion_forced(dit, noisy, sigma, script)
+        ours = forcing.diffusion_forced(dit, noisy, sigma, conditioning)
     else:
-        ours = forcing.teacher_forced(dit, noisy, sigma, script, clean)
+        ours = forcing.teacher_forced(dit, noisy, sigma, conditioning, clean)
     assert distance(ours, theirs) < 1e-5
     assert distance(gradients(dit, ours.square().mean()), gradients(stock, theirs.square().mean())) < 1e-5
 
@@ -81,16 +83,20 @@ def test_a_pass_equals_stock_diffusers_under_a_mask(dit, three_heads, diffusion,
 @pytest.mark.parametrize("diffusion", [False, True])
 @torch.no_grad()
 def test_a_later_change_never_reaches_an_earlier_block(dit, changed, diffusion):
-    script = replace(helpers.script((2, 2, 2, 2)), prompts=(0, 1, 2, 3))
-    inputs = {"noisy": clip(script, "noisy"), "clean": clip(script, "clean"), "sigma": levels(script).clone()}
+    conditioning = replace(helpers.conditioning((2, 2, 2, 2)), prompts=(0, 1, 2, 3))
+    inputs = {
+        "noisy": clip(conditioning, "noisy"),
+        "clean": clip(conditioning, "clean"),
+        "sigma": levels(conditioning).clone(),
+    }
 
     def blocks():
         if diffusion:
-            return forcing.diffusion_forced(dit, inputs["noisy"], inputs["sigma"], script).split(2, 2)
-        return forcing.teacher_forced(dit, inputs["noisy"], inputs["sigma"], script, inputs["clean"]).split(2, 2)
+            return forcing.diffusion_forced(dit, inputs["noisy"], inputs["sigma"], conditioning).split(2, 2)
+        return forcing.teacher_forced(dit, inputs["noisy"], inputs["sigma"], conditioning, inputs["clean"]).split(2, 2)
 
     before = blocks()
-    third = {"prompt": script.text[:, 2], "sigma": inputs["sigma"][:, 2]}.get(changed)
+    third = {"prompt": conditioning.text[:, 2], "sigma": inputs["sigma"][:, 2]}.get(changed)
     (inputs[changed][:, :, 4] if third is None else third).mul_(0.5)
     moved = [not torch.equal(a, b) for a, b in zip(before, blocks(), strict=True)]
     reaches = {"noisy": [True, diffusion], "sigma": [True, diffusion], "prompt": [True, True]}
@@ -98,10 +104,10 @@ def test_a_later_change_never_reaches_an_earlier_block(dit, changed, diffusion):
 
 
 def test_a_bidirectional_pass_under_one_prompt_is_plain_wan(dit):
-    script = replace(helpers.script((2, 2), given=True), prompts=(1, 1))
-    noisy, sigma = clip(script, "noisy"), torch.tensor([0.3, 0.8])
-    plain = dit(noisy, sigma, {"text": script.text[:, 1], "first_frame": script.first_frame})
-    assert distance(forcing.bidirectional(dit, noisy[:, :, 1:], sigma, script), plain[:, :, 1:]) < 1e-6
+    conditioning = replace(helpers.conditioning((2, 2), given=True), prompts=(1, 1))
+    noisy, sigma = clip(conditioning, "noisy"), torch.tensor([0.3, 0.8])
+    plain = dit(noisy, sigma, {"text": conditioning.text[:, 1], "first_frame": conditioning.first_frame})
+    assert distance(forcing.bidirectional(dit, noisy[:, :, 1:], sigma, conditioning), plain[:, :, 1:]) < 1e-6
 
 
 class Renumbered(AttentionLayout):
@@ -135,17 +141,17 @@ VISIBLE = {
 
 
 @pytest.mark.parametrize("window", VISIBLE, ids=str)
-@pytest.mark.parametrize("kind", [Rollout, StaticRollout, RECORDED])
+@pytest.mark.parametrize("store", ["dynamic", "static", "graphed"])
 @torch.no_grad()
-def test_past_the_window_positions_count_from_its_start(dit, window, kind):
-    script = helpers.script((2,) * 7, cuts=(1, 4))
-    noisy, clean, stored = clip(script, "noisy"), clip(script, "clean"), {}
-    ours = rolled_out(dit, noisy, script, clean, window, kind)
-    for block, (span, visible) in enumerate(zip(script.spans, VISIBLE[window], strict=True)):
+def test_past_the_window_positions_count_from_its_start(dit, window, store):
+    conditioning = helpers.conditioning((2,) * 7, cuts=(1, 4))
+    noisy, clean, stored = clip(conditioning, "noisy"), clip(conditioning, "clean"), {}
+    ours = rolled_out(dit, noisy, conditioning, clean, window, store)
+    for block, (span, visible) in enumerate(zip(conditioning.spans, VISIBLE[window], strict=True)):
         for latents, sigma in ((noisy, SIGMAS[block % 4]), (clean, 0.0)):
             frames = range(span.start, span.stop)
-            attention = Renumbered(dit, stored, visible, frames, script.prompts[block], write=not sigma)
-            theirs = dit(latents[:, :, span], torch.full((2,), sigma), {"text": script.text}, attention=attention)
+            attention = Renumbered(dit, stored, visible, frames, conditioning.prompts[block], write=not sigma)
+            theirs = dit(latents[:, :, span], torch.full((2,), sigma), {"text": conditioning.text}, attention=attention)
             assert not sigma or distance(ours[block], theirs) < 1e-5
 
 
@@ -156,23 +162,22 @@ def test_past_the_window_positions_count_from_its_start(dit, window, kind):
     st.sampled_from([Window(2), Window(5), Window(5, 1, True), Window(6, 3), Window(8, 2, True)]),
     st.booleans(),
 )
-def test_a_cache_in_place_equals_one_that_is_made_anew(three_heads, sizes, cuts, window, first_frame):
-    dit, script = helpers.load(three_heads), helpers.script(sizes, given=first_frame, cuts=cuts)
-    inputs = clip(script, "noisy"), script, clip(script, "clean"), window
-    for ours, theirs in zip(rolled_out(dit, *inputs, RECORDED), rolled_out(dit, *inputs), strict=True):
+def test_the_static_cache_equals_the_dynamic_one(three_heads, sizes, cuts, window, first_frame):
+    dit, conditioning = helpers.load(three_heads), helpers.conditioning(sizes, given=first_frame, cuts=cuts)
+    inputs = clip(conditioning, "noisy"), conditioning, clip(conditioning, "clean"), window
+    for ours, theirs in zip(rolled_out(dit, *inputs, "graphed"), rolled_out(dit, *inputs), strict=True):
         assert distance(ours, theirs) < 1e-5
 
 
 def test_a_stream_holds_constant_memory_and_loses_no_precision_far_out(dit):
-    script = helpers.script((2,) * 12, batch=1)
-    script = replace(script, prompts=(0,) * 12)
-    block, results = clip(script, "clean")[:, :, :2], []
+    conditioning = helpers.conditioning((2,) * 12, batch=1)
+    conditioning = replace(conditioning, prompts=(0,) * 12)
+    block, results = clip(conditioning, "clean")[:, :, :2], []
     for start in (0, 10**7):
-        rollout, held = Rollout(dit, script, Window(6)), []
-        rollout.time = start
+        rollout, held = Rollout(dit, conditioning, KVCache(CacheIndex(Window(6), now=start))), []
         for _ in range(11):
             rollout.commit(block)
-            held.append(cache.nbytes([rollout.cache]))
+            held.append(kv_cache.nbytes([rollout.cache]))
         assert len(set(held[1:])) == 1 and held[0] < held[1]
         results.append(rollout.velocity(block, 0.5))
     assert distance(*results) < 1e-5
@@ -181,23 +186,43 @@ def test_a_stream_holds_constant_memory_and_loses_no_precision_far_out(dit):
 @pytest.mark.parametrize("budget", [0, None])
 @pytest.mark.parametrize(("area", "given"), [((4, 6), False), ((2, 2), True)])
 def test_a_self_rollout_takes_the_gradient_of_each_last_step_on_its_own_cache(dit, budget, area, given):
-    script, window, sigmas = helpers.script((2,) * 5, given=given, area=area), Window(5, 1), (1.0, 0.6)
-    noises, weights = [clip(script, f"noise {n}", area) for n in range(2)], clip(script, "weights", area)
-    dit.activation_budget = budget
-    ours = self_rollout(dit, script, window, sigmas, noises)
+    conditioning, window, sigmas = helpers.conditioning((2,) * 5, given=given, area=area), Window(5, 1), (1.0, 0.6)
+    noises, weights = [clip(conditioning, f"noise {n}", area) for n in range(2)], clip(conditioning, "weights", area)
+    dit.set_activation_budget(budget)
+    ours = self_rollout(dit, conditioning, window, sigmas, noises)
     assert dit.activation_budget == budget
 
-    dit.activation_budget, rollout, theirs = None, Rollout(dit, script, window), []
-    for span in script.spans:
+    dit.set_activation_budget(None)
+    rollout, theirs = Rollout(dit, conditioning, KVCache(CacheIndex(window))), []
+    for span in conditioning.spans:
         noisy, _ = rollout.few_steps(sigmas, (noise[:, :, span] for noise in noises))
-        velocity = Rollout._forward.__wrapped__(rollout, noisy, sigmas[-1], None)  # the cached pass, with gradients
-        theirs.append(rollout.impose(schedulers.predict_clean(noisy, velocity, torch.full((2,), sigmas[-1]))))
+        velocity = Rollout.velocity.__wrapped__(rollout, noisy, sigmas[-1])  # the cached pass, with gradients
+        theirs.append(
+            rollout.apply_first_frame(schedulers.predict_clean(noisy, velocity, torch.full((2,), sigmas[-1])))
+        )
         rollout.commit(theirs[-1].detach())
     theirs = torch.cat(theirs, 2)
     with torch.no_grad():
-        assert distance(self_rollout(dit, script, window, sigmas, noises), theirs) < 1e-6
+        assert distance(self_rollout(dit, conditioning, window, sigmas, noises), theirs) < 1e-6
     assert distance(ours, theirs) < 1e-5
     assert distance(gradients(dit, (ours * weights).sum()), gradients(dit, (theirs * weights).sum())) < 1e-5
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(1, 3), min_size=2, max_size=12), st.sets(st.integers(1, 11)), st.data())
+def test_eviction_keeps_the_sinks_and_fills_the_window_with_the_newest_frames(sizes, cuts, data):
+    sink = data.draw(st.integers(0, 4))
+    shot_sink = sink > 0 and data.draw(st.booleans())
+    window = Window.checked(data.draw(st.integers(2 * sink + 4, 16)), sink, shot_sink, 3)
+    index, held, shot, now = CacheIndex(window), [], [], 0
+    for block, (size, next_size) in enumerate(pairwise(sizes)):
+        new, now = list(range(now, now + size)), now + size
+        held, shot = held + new, new[:sink] if shot_sink and block in cuts else shot
+        while len(held) + next_size > window.frames:
+            held.remove(next(time for time in held if time >= sink and time not in shot))
+        index = index.advance(size, next_size, after_cut=block in cuts)
+        assert list(index.times) == held
+        assert [time + shift for time, shift in zip(held, index.shifts, strict=True)] == [*range(now - len(held), now)]
 
 
 def test_a_window_must_hold_its_sinks_a_block_and_a_recent_frame():
@@ -210,8 +235,12 @@ def test_a_window_must_hold_its_sinks_a_block_and_a_recent_frame():
 @pytest.mark.gpu
 def test_in_bf16_the_passes_are_as_exact_as_a_plain_one(three_heads):
     exact, rounded = (helpers.load(three_heads, "cuda", dtype) for dtype in (torch.float32, torch.bfloat16))
-    script = helpers.script((2, 2, 2), area=(8, 12)).to(torch.device("cuda"))
-    noisy, clean, sigma = clip(script, "noisy", (8, 12)).cuda(), clip(script, "clean", (8, 12)).cuda(), levels(script)
+    conditioning = helpers.conditioning((2, 2, 2), area=(8, 12)).to(torch.device("cuda"))
+    noisy, clean, sigma = (
+        clip(conditioning, "noisy", (8, 12)).cuda(),
+        clip(conditioning, "clean", (8, 12)).cuda(),
+        levels(conditioning),
+    )
 
     def errors(fn):
         ours, true = fn(rounded), fn(exact)
@@ -219,29 +248,28 @@ def test_in_bf16_the_passes_are_as_exact_as_a_plain_one(three_heads):
             gradients(rounded, ours.square().mean()), gradients(exact, true.square().mean())
         )
 
-    plain = errors(lambda dit: dit(noisy, sigma[:, 0], {"text": script.text[:, 0]}))
-    forced = errors(lambda dit: forcing.teacher_forced(dit, noisy, sigma, script, clean))
-    rolled = errors(lambda dit: self_rollout(dit, script, Window(5, 1), (1.0,), [noisy]))
+    plain = errors(lambda dit: dit(noisy, sigma[:, 0], {"text": conditioning.text[:, 0]}))
+    forced = errors(lambda dit: forcing.teacher_forced(dit, noisy, sigma, conditioning, clean))
+    rolled = errors(lambda dit: self_rollout(dit, conditioning, Window(5, 1), (1.0,), [noisy]))
     assert all(ours <= 2 * limit for found in (forced, rolled) for ours, limit in zip(found, plain, strict=True))
-    cached = torch.cat(rolled_out(rounded, noisy, script, clean), 2)
-    assert distance(cached, forcing.teacher_forced(exact, noisy, sigma, script, clean)) <= 2 * plain[0]
+    cached = torch.cat(rolled_out(rounded, noisy, conditioning, clean), 2)
+    assert distance(cached, forcing.teacher_forced(exact, noisy, sigma, conditioning, clean)) <= 2 * plain[0]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "precision", "full"), [(1, "bf16", True), (2, "bf16", False), (1, "fp8", False)])
-def test_a_recorded_pass_equals_an_ordinary_one(three_heads, batch, precision, full):
+def test_a_graphed_pass_equals_an_eager_one(three_heads, batch, precision, full):
     device = torch.device("cuda")
     dit = wan.build(wan.read_spec(str(three_heads)), ModelConfig(full=full))
-    dit.compute_dtype = torch.bfloat16
-    dit.use_precision(precision, device)
+    dit.configure(device, torch.bfloat16, base_precision=precision)
     for name, parameter in dit.load_weights(device).requires_grad_(False).named_parameters():
         if "lora_B" in name:
             parameter.copy_(0.1 * helpers.noise(*parameter.shape, key=name))
-    script = helpers.script((2,) * 7, batch, given=True, cuts=(1, 4), area=(16, 24)).to(device)
-    noisy, clean = (clip(script, key, (16, 24)).cuda() for key in ("noisy", "clean"))
-    inputs, calls = (noisy, script, clean, Window(5, 1, True)), []
+    conditioning = helpers.conditioning((2,) * 7, batch, given=True, cuts=(1, 4), area=(16, 24)).to(device)
+    noisy, clean = (clip(conditioning, key, (16, 24)).cuda() for key in ("noisy", "clean"))
+    inputs, calls = (noisy, conditioning, clean, Window(5, 1, True)), []
     dit.register_forward_pre_hook(lambda *_: calls.append(None))
-    recorded = torch.cat(rolled_out(dit, *inputs, RECORDED), 2)
-    assert len(calls) == 2 * 2 + 2  # two blocks fill the window; then one pass warms up, and one is recorded
-    assert torch.equal(recorded, torch.cat(rolled_out(dit, *inputs, StaticRollout), 2))
-    assert torch.equal(recorded, torch.cat(rolled_out(dit, *inputs), 2))
+    graphed = torch.cat(rolled_out(dit, *inputs, "graphed"), 2)
+    assert len(calls) == 2 * 2 + 2  # two blocks fill the window; then one pass warms up, and one is captured
+    assert torch.equal(graphed, torch.cat(rolled_out(dit, *inputs, "static"), 2))
+    assert torch.equal(graphed, torch.cat(rolled_out(dit, *inputs), 2))

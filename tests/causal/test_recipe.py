@@ -12,12 +12,12 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from recipes import causal_forcing, generate, wan_lora
-from reeltune.common.causal import sampler
+from reeltune.common.causal.stream import CausalSampler
 from reeltune.common.data.media import writer
 from reeltune.common.errors import UserError
-from reeltune.common.models.wan import names
+from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.run import cli
-from reeltune.common.weights.key_maps import split_name
+from reeltune.common.weights.weight_files import split_name
 from tests.causal import helpers, scenes
 from tests.launch import compare
 from tests.launch.harness import ROOT
@@ -79,7 +79,7 @@ def test_generate_streams_what_the_run_sampled(teacher, tmp_path, monkeypatch):
 
 
 def test_frames_are_written_as_they_come_and_a_later_prompt_changes_only_later_frames(teacher, tmp_path, monkeypatch):
-    events, videos, blocks = [], [], sampler.Sampler.blocks
+    events, videos, blocks = [], [], CausalSampler.blocks
 
     def noting(*args):
         for block in blocks(*args):
@@ -89,7 +89,7 @@ def test_frames_are_written_as_they_come_and_a_later_prompt_changes_only_later_f
     def write(path, chunks, fps):
         videos.append(torch.cat([events.append(len(chunk)) or chunk for chunk in chunks]))
 
-    monkeypatch.setattr(sampler.Sampler, "blocks", noting)
+    monkeypatch.setattr(CausalSampler, "blocks", noting)
     monkeypatch.setattr("reeltune.common.causal.stream.write_stream", write)
     for then, flags in (("blue", "--frames 34"), ("green", "--shot-blocks 3 2")):
         words = f"--run {teacher} --output {tmp_path}/out.mp4 --prompt red --then {then} {flags}".split()
@@ -98,7 +98,9 @@ def test_frames_are_written_as_they_come_and_a_later_prompt_changes_only_later_f
     assert torch.equal(videos[0][:21], videos[1][:21]) and not torch.equal(videos[0][21:29], videos[1][21:29])
 
 
-@pytest.mark.parametrize("middle", ["ode --ode-clips 1", "consistency --full"])
+@pytest.mark.parametrize(
+    "middle", ["ode --ode-clips 1", pytest.param("consistency --full", marks=pytest.mark.exhaustive)]
+)
 def test_each_stage_starts_from_the_one_before(teacher, three_heads, data, tmp_path, middle):
     few = train(tmp_path / "few", f"--init {teacher} --stage {middle} --lr 1e-9")
     student = train(tmp_path / "student", f"--init {few} --stage dmd --generator-every 2 --lr 1e-9 --critic-lr 1e-2")
@@ -125,7 +127,7 @@ def test_a_cold_start_from_another_trainers_file(first, three_heads, tmp_path):
     original = {}
     for name, value in weights.items():
         layer, leaf = split_name(name)
-        original[f"model._fsdp_wrapped_module.{names.NAMING.from_diffusers(layer).spellings[0]}{leaf}"] = value
+        original[f"model._fsdp_wrapped_module.{KEY_MAP.from_diffusers(layer).spellings[0]}{leaf}"] = value
     torch.save(
         {"generator": {name: -x for name, x in original.items()}, "generator_ema": original}, tmp_path / "model.pt"
     )
@@ -148,7 +150,14 @@ def test_a_cold_start_from_another_trainers_lora_takes_its_generator(first, thre
     torch.testing.assert_close(b @ a, up @ down, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("flags", ["--forcing diffusion", "--independent-first-frame --frames 17"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--forcing diffusion --independent-first-frame --frames 17",
+        pytest.param("--forcing diffusion", marks=pytest.mark.exhaustive),
+        pytest.param("--independent-first-frame --frames 17", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_ti2v_trains_and_streams_from_a_start_image(wan_folders, data, tmp_path, flags):
     run = train(tmp_path / "run", f"--model {wan_folders('ti2v')} --data {data} {FIRST} --start-image {flags}")
     student = train(tmp_path / "student", f"--init {run} --stage dmd --generator-every 2")
@@ -166,7 +175,7 @@ def test_ti2v_trains_and_streams_from_a_start_image(wan_folders, data, tmp_path,
     [
         "--error-recycling --error-buckets 2 --error-entries 2 --error-noise 0.5 --ema-decay 0.5 --ema-start 1",
         "--stage ode --ode-clips 4",
-        "--stage consistency",
+        pytest.param("--stage consistency", marks=pytest.mark.exhaustive),
         "--stage dmd --generator-every 2 --ema-decay 0.5",
     ],
 )
@@ -220,6 +229,7 @@ def test_a_resume_refuses_a_teacher_that_has_trained_on(first, tmp_path):
         train(tmp_path / "few", f"--init {teacher} --stage consistency")
 
 
+@pytest.mark.exhaustive
 def test_a_resume_knows_the_dmd_teacher_by_its_weights(first, three_heads, tmp_path):
     copy, flags = shutil.copytree(three_heads, tmp_path / "copy"), f"{first} --stage dmd --generator-every 1"
     train(tmp_path / "run", f"{flags} --steps 1 --teacher {three_heads}")
@@ -265,5 +275,6 @@ def test_a_bidirectional_model_refuses_streaming_flags(three_heads, tmp_path):
 def test_the_shipped_configs_are_valid(path, wan_folders):
     model = wan_folders("ti2v" if "5b" in path.stem else "t2v")
     words = ["--config", str(path), "--model", str(model)]
-    cfg, spec, how = causal_forcing.resolve_config(cli.parse(causal_forcing.Config, words))
-    assert (sum(cfg.sizes(spec)), how.blocks.frames) in ((96, 8), (384, 8), (21, 3)) and how.shift == 5
+    cfg, spec = causal_forcing.resolve_config(cli.parse(causal_forcing.Config, words))
+    streaming = causal_forcing.streaming_config(cfg, spec)
+    assert (sum(cfg.sizes(spec)), streaming.blocks.frames) in ((96, 8), (384, 8), (21, 3)) and streaming.shift == 5

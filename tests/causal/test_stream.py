@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from recipes import generate
-from reeltune.common.causal import stream
-from reeltune.common.causal.cache import Window
-from reeltune.common.causal.sampler import Streaming
+from reeltune.common.causal import kv_cache, stream
+from reeltune.common.causal.kv_cache import CacheIndex, StaticKVCache, Window
+from reeltune.common.causal.rollout import Rollout
 from reeltune.common.causal.shots import Blocks
-from reeltune.common.causal.static_cache import StaticRollout
+from reeltune.common.causal.stream import StreamingConfig
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
 from reeltune.common.models import wan
@@ -23,7 +23,7 @@ from reeltune.common.weights import export
 from tests.causal import helpers
 
 CPU = torch.device("cpu")
-STUDENT = Streaming(Blocks(2), Window(6, 2), 5.0, "", sigmas=(1.0, 0.5))
+STUDENT = StreamingConfig(Blocks(2), Window(6, 2), 5.0, "", sigmas=(1.0, 0.5))
 
 
 def frames(path):
@@ -36,11 +36,11 @@ def run(output, flags):
     return frames(output)
 
 
-def exported(base, folder, how, full):
+def exported(base, folder, streaming, full):
     """The flags that name the base's own weights, marked as causal."""
     dit = wan.build(wan.read_spec(str(base)), ModelConfig(full=full)).load_weights(CPU)
     weights = {name: value.detach() for name, value in dit.named_parameters() if value.requires_grad}
-    export.write(dit, weights, folder, metadata=how.metadata())
+    export.write(dit, weights, folder, metadata=streaming.metadata())
     return f"--model {folder}/model" if full else f"--model {base} --lora {folder}/lora"
 
 
@@ -68,24 +68,25 @@ def test_a_bad_flag_is_named_before_the_model_is_read(tmp_path, flags):
     ("window", "blocks"), [(Window(6), 9), (Window(6, 2), 9), (Window(9, 2, True), 9), (Window(50, 2), 3)]
 )
 @pytest.mark.parametrize("caches", [1, 2])
-def test_the_room_that_a_stream_asks_for_is_what_its_caches_hold(dit, window, blocks, caches):
-    script = helpers.script((2,) * blocks, batch=1, cuts=(2,))
-    rollout, most = StaticRollout(dit, script, window), 0
-    for block in helpers.clip(script, "clean").split(2, 2):
+def test_the_memory_that_a_stream_asks_for_is_what_its_caches_hold(dit, window, blocks, caches):
+    conditioning = helpers.conditioning((2,) * blocks, batch=1, cuts=(2,))
+    cache = StaticKVCache(CacheIndex(window), len(dit.blocks), 2 * blocks)
+    rollout, most = Rollout(dit, conditioning, cache), 0
+    for block in helpers.clip(conditioning, "clean").split(2, 2):
         rollout.commit(block)
-        most = max(most, sum(x.nbytes for x in (*rollout._slots.frames, *rollout._first_keys.values())))
+        most = max(most, kv_cache.nbytes([cache]))
     height, width = 4 * dit.spec.spatial_scale, 6 * dit.spec.spatial_scale
-    how = replace(STUDENT, window=window, sigmas=(), guidance=caches)
-    asked = stream.check_room(dit, how, (8 * blocks - 3, height, width), CPU)
+    streaming = replace(STUDENT, window=window, sigmas=(), guidance=caches)
+    asked = stream.check_memory(dit, streaming, (8 * blocks - 3, height, width), CPU)
     assert asked - wan.WanSpec.stream_decoder_bytes * height * width == caches * most
 
 
 def test_a_window_that_cannot_fit_is_refused(dit, monkeypatch):
     size, gpu = (81, 32, 32), torch.device("cuda")
-    monkeypatch.setattr(devices, "limit", lambda _: stream.check_room(dit, STUDENT, size, CPU))
-    stream.check_room(dit, STUDENT, size, gpu)
+    monkeypatch.setattr(devices, "limit", lambda _: stream.check_memory(dit, STUDENT, size, CPU))
+    stream.check_memory(dit, STUDENT, size, gpu)
     with pytest.raises(UserError, match="Lower --window"):
-        stream.check_room(dit, replace(STUDENT, window=Window(7, 2)), size, gpu)
+        stream.check_memory(dit, replace(STUDENT, window=Window(7, 2)), size, gpu)
 
 
 def test_an_interrupted_stream_keeps_its_frames_and_a_failed_one_keeps_the_old_file(tmp_path):
@@ -104,8 +105,8 @@ def test_an_interrupted_stream_keeps_its_frames_and_a_failed_one_keeps_the_old_f
 @pytest.mark.gpu
 @pytest.mark.parametrize("guided", [False, True])
 def test_generate_replays_graphs_and_writes_what_it_would_without(three_heads, tmp_path, monkeypatch, guided):
-    how = replace(STUDENT, sigmas=(), steps=2, guidance=3.0) if guided else STUDENT
-    flags = f"{exported(three_heads, tmp_path, how, True)} --then blue --frames 45"
+    streaming = replace(STUDENT, sigmas=(), steps=2, guidance=3.0) if guided else STUDENT
+    flags = f"{exported(three_heads, tmp_path, streaming, True)} --then blue --frames 45"
     replays, replay, load = [], torch.cuda.CUDAGraph.replay, stream.inference.load
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(None) or replay(graph))
     ours = run(tmp_path / "a.mp4", flags)

@@ -1,12 +1,12 @@
-"""The VAE on pieces of a clip equals the VAE on all of it."""
+"""The VAE on parts of a clip equals the VAE on all of it."""
 
 import pytest
 import torch
 
 from reeltune.common.causal.shots import halo_window
 from reeltune.common.models import wan
-from reeltune.common.models.wan.vae import Vae
-from reeltune.common.models.wan.vae_stream import StreamDecoder, halo
+from reeltune.common.models.wan.encoder import Vae
+from reeltune.common.models.wan.vae_stream import StreamDecoder, encoder_halo
 from reeltune.kernels.norm_silu import norm_silu, norm_silu_reference
 from tests import tiny
 from tests.causal.helpers import distance, noise
@@ -30,28 +30,32 @@ def test_streamed_decoding_equals_the_whole_clip(wan_folders, variant):
 @pytest.mark.parametrize("variant", ["t2v", "ti2v"])
 def test_encoding_with_a_halo_equals_the_whole_clip(wan_folders, variant):
     spec = wan.read_spec(str(wan_folders(variant)))
-    vae, reach = Vae(spec, CPU), halo(spec)
+    vae, reach = Vae(spec, CPU), encoder_halo(spec)
     vae.model.double()
+
+    def encode(pixels):
+        return vae.encode_pixels(pixels[None])[0]
+
     frames = reach + 5
     pixels = noise(3, 4 * frames - 3, spec.spatial_scale, spec.spatial_scale).double()
-    whole = vae.encode(pixels)
+    whole = encode(pixels)
 
     def error(first, stop, reach):
         window = halo_window(first, stop, reach, 4)
-        return (vae.encode(pixels[:, window.start : window.stop])[:, first - stop :] - whole[:, first:stop]).abs().max()
+        return (encode(pixels[:, window.start : window.stop])[:, first - stop :] - whole[:, first:stop]).abs().max()
 
     assert halo_window(frames - 2, frames, reach, 4).start > 0
     assert max(error(0, 2, reach), error(3, 5, reach), error(frames - 2, frames, reach)) < 1e-14  # float64's rounding
     # Far frames weigh too little for that to show a halo that is too short. A NaN shows exactly how far they reach.
     pixels[:, 5] = torch.nan  # the first video frame of latent frame 2
-    spoilt = vae.encode(pixels).isnan().any(0).flatten(1).any(1).nonzero().max()
-    assert reach - 1 <= spoilt - 2 <= reach
+    last_nan = encode(pixels).isnan().any(0).flatten(1).any(1).nonzero().max()
+    assert reach - 1 <= last_nan - 2 <= reach
 
 
 def test_the_released_vaes_look_28_latent_frames_back(tmp_path):
     from benchmarks import full_size
 
-    assert halo(wan.read_spec(str(full_size.write_configs("wan-5b", tmp_path)))) == 28
+    assert encoder_halo(wan.read_spec(str(full_size.write_configs("wan-5b", tmp_path)))) == 28
 
 
 @pytest.mark.gpu

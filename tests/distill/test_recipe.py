@@ -124,7 +124,7 @@ def test_each_role_updates_in_its_turn_and_the_base_never(distil, tiny_wan, monk
     assert all(torch.equal(p, stored[name]) and not p.requires_grad and p.grad is None for name, p in base.items())
 
 
-@pytest.mark.parametrize("from_clips", [True, False])
+@pytest.mark.parametrize("from_clips", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 def test_a_shared_base_trains_like_three_models(distil, tiny_wan, clips, prompts, from_clips):
     flags = "--steps 6 --generator-every 2 --save-every 2 --keep-checkpoints 0 --memory-plan recompute --batch-size 2"
     data = clips if from_clips else prompts
@@ -132,7 +132,14 @@ def test_a_shared_base_trains_like_three_models(distil, tiny_wan, clips, prompts
     compare.assert_same_training(distil("shared", flags, data=data), separate)
 
 
-@pytest.mark.parametrize("flags", ["", "--full", "--sparsity 0.5 --sparsity-ramp 4"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param("", marks=pytest.mark.exhaustive),
+        pytest.param("--full", marks=pytest.mark.exhaustive),
+        "--sparsity 0.5 --sparsity-ramp 4",
+    ],
+)
 def test_resume_is_exact(distil, prompts, flags):
     flags += " --generator-every 2 --ema-decay 0.5 --critic-lr 1e-3"
     distil("parts", f"{flags} --steps 3", data=prompts)
@@ -246,7 +253,7 @@ def test_samples_generate_and_the_documented_stock_code_agree(distil, tiny_wan, 
         ("--timesteps 900 500", "start at 1000"),
         ("--timesteps 1000 500 700", "and fall"),
         ("--sigma-clamp 20 980", "between 0 and 1"),
-        ("--guidance 0", "1 .no guidance. or more"),
+        ("--guidance 0", "--guidance is 0.0; it must be at least 1"),
         ("--generator-every 0", "--generator-every is 0"),
         ("--teacher /no/such/model", "--teacher /no/such/model"),
         ("--critic {ti2v}", "--critic .* other latents"),

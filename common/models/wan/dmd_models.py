@@ -1,111 +1,158 @@
-"""The three networks of distribution matching: student, critic and teacher, on as few copies of Wan as possible."""
+"""The models of distribution matching distillation (DMD), built on as few copies of Wan as possible.
+
+The student is the generator. The critic gives the fake score, and the frozen teacher the real score.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, NamedTuple
 
+from reeltune.common import console
+from reeltune.common.attention.sparse import SparseConfig
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range
 from reeltune.common.models import lora, wan
+from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.layers import Adapters
-from reeltune.common.models.wan.vae import statistics
+from reeltune.common.models.wan.encoder import statistics
 from reeltune.common.weights import hub, lora_files
 
-Models = dict[str, wan.WanTransformer]
-"""By component."""
+Transformers = dict[str, wan.WanTransformer]
+"""By pipeline component: one transformer, or Wan 2.2's two experts."""
 
 
 @dataclass(frozen=True)
-class Part:
-    """One network, still without weights: a transformer for each expert, and the adapters that make it this one."""
+class DMDConfig(ModelConfig):
+    """The flags that every recipe with distribution matching shares."""
+
+    generator_every: Annotated[int, Range(at_least=1)] = 5
+    """In DMD the student updates once in this many steps, and the critic on every step."""
+    critic_lr: Annotated[float | None, Range(above=0)] = None
+    """The learning rate of DMD's critic. Default: --lr, which is the student's."""
+    teacher: str | None = None
+    """DMD's teacher: a bidirectional Wan of the same VAE and task. Default: --model, or for a causal one --critic."""
+    critic: str | None = None
+    """The bidirectional Wan that DMD's critic starts from. Default: --model, or the last one in --init's history."""
+
+    def warn_if_student_never_updates(self, steps: int) -> None:
+        """Warn if a run of `steps` steps ends before the student's first update."""
+        if 0 < steps < self.generator_every:
+            console.warn(f"The student's first update is at step {self.generator_every}, after --steps {steps}.")
+
+
+@dataclass(frozen=True)
+class DMDModel:
+    """The student, the critic or the teacher, without weights yet. Several may share their transformers."""
 
     spec: wan.WanSpec
-    models: Models
+    transformers: Transformers
     adapters: Adapters
+    """The LoRA adapters to call the transformers with. In the student and the critic, the last one trains."""
+
+
+class DMDModels(NamedTuple):
+    """The three models of DMD."""
+
+    student: DMDModel
+    critic: DMDModel
+    teacher: DMDModel
 
 
 def build(
-    cfg: Any, spec: wan.WanSpec, *, teacher: str | None, critic: str | None, style: Path | None
-) -> tuple[Part, Part, Part]:
-    """Student, critic and teacher. A network that is not given its own model starts from the student's.
+    cfg: ModelConfig, spec: wan.WanSpec, *, teacher: str | None, critic: str | None, style: Path | None
+) -> DMDModels:
+    """Build the three models. `teacher` and `critic` name other models; None means the student's base, `spec`.
 
-    With LoRA those share one frozen base. `style` is a LoRA for the teacher, and for whichever starts from its weights.
+    With LoRA, all that start from that base share one frozen copy of it. `style` is a LoRA for the teacher, which the
+    student and the critic get too if they start from the teacher's weights.
     """
-    dense = {"sparsity": None, "sparsity_ramp": 0} if hasattr(cfg, "sparsity") else {}
-    plain = replace(cfg, init_lora=None, **dense)
-    teacher_spec, critic_spec = _other(teacher, "--teacher", spec), _other(critic, "--critic", spec)
-    if style and cfg.full and cfg.init_lora and not teacher:
+    teacher_spec, critic_spec = _read_spec(teacher, "--teacher", spec), _read_spec(critic, "--critic", spec)
+    student_style = None if teacher else style
+    critic_style = style if critic == teacher else None
+    if cfg.full and cfg.init_lora and student_style:
         raise UserError("With --full, the student starts from --style-lora or from --init-lora. Give only one.")
-
-    files = [file for component in teacher_spec.transformers if (file := _file(style, teacher_spec, component))]
-    if any(lora_files.read_metadata(file).get("sparsity") is not None for file in files):
+    if any(lora_files.read_metadata(file).get("sparsity") is not None for file in _loras(style, teacher_spec).values()):
         raise UserError(
             f"--style-lora {style} needs sparse attention, and the teacher is dense. Train it without --sparsity."
         )
 
-    def load(spec: wan.WanSpec, cfg: Any, start: Path | None = None) -> Models:
-        return {c: wan.build(spec, replace(cfg, init_lora=_file(start, spec, c)), c) for c in spec.transformers}
-
-    def frozen(spec: wan.WanSpec) -> Models:
-        return {c: model.requires_grad_(False) for c, model in load(spec, replace(plain, full=True)).items()}
-
-    def styled(spec: wan.WanSpec, models: Models, wanted: bool = True) -> Models:
-        for component, model in models.items():
-            if wanted and (file := _file(style, spec, component)):
-                if not (cfg.full or teacher) and lora.read(model, file).deltas:
-                    raise UserError(
-                        f"--style-lora {file} also changes whole weights, which the exported LoRA could not hold. "
-                        "Merge it into the model with recipes/convert_lora.py, and distil that."
-                    )
-                lora.apply(model, file, adapter="style")
-        return models
-
-    if cfg.full:  # whole weights take the style in
-        students = load(spec, cfg, cfg.init_lora or (None if teacher else style))
-        critics = load(critic_spec, plain, style if critic == teacher else None)
+    dense_cfg = replace(cfg, init_lora=None)  # for critic and teacher
+    if isinstance(dense_cfg, SparseConfig):
+        dense_cfg = replace(dense_cfg, sparsity=None, sparsity_ramp=0)
+    if cfg.full:  # the style is merged into weights that train
+        students = _trainable(spec, cfg, cfg.init_lora or student_style)
+        critics = _trainable(critic_spec, dense_cfg, critic_style)
     else:
-        students = styled(spec, load(spec, cfg, cfg.init_lora), not teacher)
-        bases = styled(critic_spec, frozen(critic_spec), critic == teacher) if critic else students
-        critics = {component: lora.make_trainable(model, plain, "critic") for component, model in bases.items()}
-    teachers = styled(teacher_spec, frozen(teacher_spec)) if teacher or cfg.full else students
-    return (
-        Part(spec, students, ("style", "default")),
-        Part(critic_spec, critics, ("style", "critic")),
-        Part(teacher_spec, teachers, ("style",)),
+        students = _trainable(spec, cfg, cfg.init_lora)
+        for component, file in _loras(student_style, spec).items():
+            _check_exportable(students[component], file)
+            lora.apply(students[component], file, adapter="style")
+        critics = _frozen(critic_spec, dense_cfg, critic_style) if critic else students
+        for model in critics.values():
+            lora.make_trainable(model, dense_cfg, "critic")
+    teachers = _frozen(teacher_spec, dense_cfg, style) if teacher or cfg.full else students
+    return DMDModels(
+        student=DMDModel(spec, students, ("style", "default")),
+        critic=DMDModel(critic_spec, critics, ("style", "critic")),
+        teacher=DMDModel(teacher_spec, teachers, ("style",)),
     )
 
 
-def identities(critic: Part, teacher: Part, style: Path | None) -> dict[str, str]:
-    """What a resume compares, by content."""
-    files = [_file(style, teacher.spec, component) for component in teacher.spec.transformers]
-    styles = hub.fingerprint(*(lora_files.find(file) for file in files if file))
+def identities(critic: DMDModel, teacher: DMDModel, style: Path | None) -> dict[str, str]:
+    """Fingerprints of the critic's start, the teacher and the style, which a resume must find unchanged."""
+    styles = hub.fingerprint(*map(lora_files.find, _loras(style, teacher.spec).values()))
     return {"--critic": critic.spec.identity, "--teacher": teacher.spec.identity, "--style-lora": styles}
 
 
-def _other(model: str | None, flag: str, student: wan.WanSpec) -> wan.WanSpec:
+def _trainable(spec: wan.WanSpec, cfg: ModelConfig, init_lora: Path | None) -> Transformers:
+    files = _loras(init_lora, spec)
+    return {name: wan.build(spec, replace(cfg, init_lora=files.get(name)), name) for name in spec.transformers}
+
+
+def _frozen(spec: wan.WanSpec, cfg: ModelConfig, style: Path | None) -> Transformers:
+    models = {name: wan.build(spec, replace(cfg, full=True), name).requires_grad_(False) for name in spec.transformers}
+    for component, file in _loras(style, spec).items():
+        lora.apply(models[component], file, adapter="style")
+    return models
+
+
+def _check_exportable(student: wan.WanTransformer, style: Path) -> None:
+    if lora.read(student, style).deltas:
+        raise UserError(
+            f"--style-lora {style} also changes whole weights, which the exported LoRA could not hold. "
+            "Merge it into the model with recipes/convert_lora.py, and distil that."
+        )
+
+
+def _loras(path: Path | None, spec: wan.WanSpec) -> dict[str, Path]:
+    """By component, the LoRAs that `path` holds for a model. With two experts, it may hold only one's."""
+    if path is None:
+        return {}
+    if len(spec.transformers) == 1:
+        return dict.fromkeys(spec.transformers, path)
+    found = {expert.component: file for expert in wan.EXPERTS.values() if (file := expert.own_lora(path))}
+    if not found:
+        raise UserError(f"{path} has no high_noise/ or low_noise/ folder, so it is unclear which expert it is for.")
+    return found
+
+
+def _read_spec(model: str | None, flag: str, student: wan.WanSpec) -> wan.WanSpec:
+    """The spec of a teacher or critic, which must take the same latents and inputs as the student."""
     if model is None:
         return student
-    try:
-        single_file = Path(model).expanduser().is_file()  # it shares the student's encoders
+    base = None
+    if Path(model).expanduser().is_file():  # a single transformer file uses the student's VAE and text encoder
         base = f"{student.hub_id}@{student.folder.name}" if student.hub_id else str(student.folder)
-        spec = wan.read_spec(model, base if single_file else None)
-    except UserError as error:
-        raise UserError(str(error).replace("--model", flag)) from None
-    for name, theirs, ours in zip(("latents", "inputs"), _interface(spec), _interface(student), strict=True):
-        if theirs != ours:
-            raise UserError(f"{flag} {model} has other {name} than the student. Pick a model of the same VAE and task.")
+    spec = wan.read_spec(model, base, flag=flag)
+    for what, describe in (("latents", _latent_space), ("inputs", _input_sizes)):
+        if describe(spec) != describe(student):
+            raise UserError(f"{flag} {model} has other {what} than the student. Pick a model of the same VAE and task.")
     return spec
 
 
-def _interface(spec: wan.WanSpec) -> tuple[Any, Any]:
-    latents = spec.spatial_scale, spec.size_multiple, [values.flatten().tolist() for values in statistics(spec)]
-    return latents, [spec.config.get(key) for key in ("in_channels", "text_dim", "image_dim")]
+def _latent_space(spec: wan.WanSpec) -> object:
+    return spec.spatial_scale, spec.size_multiple, [values.flatten().tolist() for values in statistics(spec)]
 
 
-def _file(path: Path | None, spec: wan.WanSpec, component: str) -> Path | None:
-    """The part of `path` that is for one transformer."""
-    if path is None or len(spec.transformers) == 1:
-        return path
-    found = {expert.component: expert.own_lora(path) for expert in wan.EXPERTS.values()}
-    if not any(found.values()):
-        raise UserError(f"{path} has no high_noise/ or low_noise/ folder, so it is unclear which expert it is for.")
-    return found[component]
+def _input_sizes(spec: wan.WanSpec) -> object:
+    return [spec.config.get(key) for key in ("in_channels", "text_dim", "image_dim")]

@@ -1,0 +1,158 @@
+"""Setting up a stage of causal training: --init resolved into ordinary flags, and the models that the stage needs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from reeltune import ASSETS
+from reeltune.common import console
+from reeltune.common.errors import UserError
+from reeltune.common.models import lora, wan
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.spec import Spec
+from reeltune.common.models.wan import WanTransformer, dmd_models
+from reeltune.common.weights import hub, lora_files, tensor_files
+
+_TOY = str(ASSETS / "toy-wan")
+_INHERITED_FLAGS = (
+    *("height", "width", "negative_prompt", "full", "rank", "alpha", "lora_targets", "block_frames", "start_image"),
+    *("independent_first_frame", "scene_cut_prefix", "max_blocks_per_shot", "min_blocks", "shift", "timesteps"),
+    *("window", "sink", "shot_sink", "base_precision"),
+)
+_DATA_FLAGS = (
+    *("data", "repeats", "split", "video_column", "caption_column", "trigger"),
+    *("val_data", "val_split", "holdout"),
+)
+
+
+@dataclass(frozen=True)
+class _InitFlags(Protocol):
+    """The part of a recipe's config that --init reads and fills in."""
+
+    init: Path | None
+    init_lora: Path | None
+    model: str | None
+    base_model: str | None
+    critic: str | None
+    data: tuple[str, ...]
+    output: Path
+    given: frozenset[str]
+
+
+_Config = TypeVar("_Config", bound=_InitFlags)
+
+
+def init_from_run(cfg: _Config, settings: Mapping[str, Any], weights: Path) -> _Config:
+    """Start from an earlier run's exported `weights`. Flags that the user left unset follow its `settings`."""
+    if not settings["full"]:
+        _check_one_lora(cfg, weights)
+    if Path(cfg.output).resolve() in weights.parents:
+        raise UserError(f"--init {cfg.init} is this run's own folder. Give each stage its own --output.")
+    was_causal = "block_frames" in settings
+    inherited = {*_INHERITED_FLAGS, *(["frames"] if was_causal else []), *([] if cfg.data else _DATA_FLAGS)}
+    unset = {f.name for f in fields(cfg) if f.name not in cfg.given and getattr(cfg, f.name) == f.default}
+    changes = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in settings.items()
+        if name in inherited & unset
+    }
+    if settings["full"]:
+        changes |= {"model": str(weights), "base_model": None}
+    else:
+        changes["init_lora"] = weights
+        if cfg.model is None:
+            changes |= {"model": settings["model"], "base_model": settings["base_model"]}
+
+    # DMD's critic starts from the last bidirectional model in the chain of runs.
+    bidirectional = (settings.get("critic") or settings["model"]) if was_causal else changes.get("model", cfg.model)
+    console.say(f"Starting from {weights}.")
+    return replace(cfg, **changes, critic=cfg.critic or bidirectional or _TOY, given=cfg.given | {*changes})
+
+
+def init_from_file(cfg: _Config) -> _Config:
+    """Start from the --init file: whole weights or a LoRA, such as LongLive's or Causal Forcing's model.pt."""
+    assert cfg.init is not None
+    path = Path(cfg.init).expanduser().resolve()
+    if any("lora_" in name for name in tensor_files.open_file(path)[0]):
+        _check_one_lora(cfg, path)
+        console.say(f"Starting from the LoRA in {path}.")
+        return replace(cfg, init_lora=path)
+    console.say(f"Starting from the weights in {path}.")
+    base = cfg.base_model or cfg.model or _TOY
+    return replace(cfg, model=str(path), base_model=base, critic=cfg.critic or base)
+
+
+def check_model(spec: Spec) -> None:
+    """Refuse a model that cannot be made causal."""
+    if not isinstance(spec, wan.WanSpec) or spec.image_channels or len(spec.transformers) > 1:
+        raise UserError(
+            "A causal model is made from Wan 2.1 text-to-video or from TI2V-5B, and either takes a start image. "
+            "Pass one of those two as --model."
+        )
+
+
+def build_student(cfg: ModelConfig, spec: wan.WanSpec) -> tuple[WanTransformer]:
+    """The model of a stage that needs no teacher, without weights yet."""
+    return (_check_dense(wan.build(spec, cfg)),)
+
+
+def build_student_and_teacher(cfg: ModelConfig, spec: wan.WanSpec) -> tuple[WanTransformer, WanTransformer]:
+    """A student, and its frozen starting point as the teacher: call that with `adapters=("start",)`.
+
+    With LoRA the two are one model.
+    """
+    (student,) = build_student(cfg, spec)
+    teacher = wan.build(spec, replace(cfg, init_lora=None)).requires_grad_(False) if cfg.full else student
+    own = student.adapters
+    if cfg.init_lora:
+        lora.apply(teacher, cfg.init_lora, adapter="start")
+    student.adapters = own
+    return student, teacher
+
+
+def build_dmd_models(
+    cfg: dmd_models.DMDConfig, spec: wan.WanSpec
+) -> tuple[WanTransformer, WanTransformer, WanTransformer]:
+    """The student, critic and teacher of `dmd_models.build`, one transformer each. --teacher defaults to --critic."""
+
+    def unless_student(model: str | None) -> str | None:
+        return None if model is None or os.path.abspath(model) == os.path.abspath(cfg.model or _TOY) else model
+
+    teacher, critic = unless_student(cfg.teacher or cfg.critic), unless_student(cfg.critic)
+    models = dmd_models.build(cfg, spec, teacher=teacher, critic=critic, style=None)
+    for model in models:
+        check_model(model.spec)
+    first, second, third = (_check_dense(*model.transformers.values()) for model in models)
+    first.adapters = tuple(name for name in first.adapters if name != "critic")
+    return first, second, third
+
+
+def identities(models: Sequence[WanTransformer], init_lora: Path | None) -> dict[str, str]:
+    """Fingerprints of a stage's teacher and critic, which a resume must find unchanged. Runs store these keys.
+
+    `models` is the result of one of the `build_` functions.
+    """
+    found = {}
+    if len(models) > 1:
+        found["teacher"] = models[-1].spec.identity
+    if len(models) > 2:
+        found["critic's start"] = models[1].spec.identity
+    if init_lora and "start" in getattr(models[-1], "peft_config", ()):
+        found["teacher's LoRA"] = hub.fingerprint(lora_files.find(init_lora))
+    return found
+
+
+def _check_dense(model: WanTransformer) -> WanTransformer:
+    if model.gated:
+        raise UserError(
+            "Some of these weights were trained with sparse attention, and causal passes would ignore its gates. Give "
+            "--model, --init, --init-lora, --critic and --teacher weights that were trained without --sparsity."
+        )
+    return model
+
+
+def _check_one_lora(cfg: _InitFlags, lora_path: Path) -> None:
+    if cfg.init_lora and Path(cfg.init_lora).resolve() != lora_path:
+        raise UserError("--init is a LoRA, and so is --init-lora. Give one of them.")
