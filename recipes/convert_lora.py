@@ -4,24 +4,22 @@ python recipes/convert_lora.py --model MODEL --lora kohya.safetensors --output n
 python recipes/convert_lora.py --model MODEL --lora runs/style --output merged/ --to merged
 """
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from torch import Tensor
 
 from reeltune.common import console, files
 from reeltune.common.errors import UserError
-from reeltune.common.models import families, lora
+from reeltune.common.flags import Range, check_ranges
+from reeltune.common.models import families, lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import launch
 from reeltune.common.weights import export, lora_files
 from reeltune.common.weights.lora_files import Lora
-
-EXPERTS = {"high": "transformer", "low": "transformer_2"}
 
 
 @dataclass(frozen=True)
@@ -38,28 +36,32 @@ class Config:
     """The model that the LoRA is for. Only a merge reads its weights. Default: the bundled Wan toy."""
     base_model: str | None = None
     """With a single file as --model: the diffusers folder or Hub id that has its VAE and text encoder."""
-    strength: float = 1.0
+    strength: Annotated[float, Range()] = 1.0
     """Multiplies the LoRA's effect."""
     expert: Literal["high", "low"] | None = None
     """With Wan 2.2's two experts: the one that the LoRA is for."""
+    code: Path | None = None
+    """The Python file that defines the family of --model, if that is not Wan or HunyuanVideo."""
 
 
 def choose_component(cfg: Config, spec: Spec) -> str:
+    """The pipeline's name for the transformer that the LoRA is for."""
     if len(spec.transformers) == 1:
         if cfg.expert:
             raise UserError("--expert needs a model with two experts, and this one has one transformer. Leave it out.")
         return next(iter(spec.transformers))
     if cfg.to == "merged" and cfg.expert is None:
         raise UserError("This model has two experts, and a LoRA's keys fit both. Pass --expert high or --expert low.")
-    return EXPERTS[cfg.expert or "high"]
+    return wan.EXPERTS[cfg.expert or "high"].component
 
 
 def merge(model: Transformer, change: Lora, folder: Path) -> None:
-    def weight(name: str) -> Tensor:
-        return change.merged(name, model.first_value(name)())
+    """Write the pipeline with the LoRA added to its transformer's weights."""
 
-    shapes, metadata = lora_files.shapes_of(model), model.files().metadata | change.metadata
-    export.write_pipeline(folder, model.spec, model.naming, model.component, shapes, weight, metadata)
+    def weight(name: str) -> Tensor:
+        return change.merged(name, model.initial_value(name)())
+
+    export.write_model(folder, model, weight, model.files().metadata | change.metadata)
 
 
 def main(cfg: Config) -> None:
@@ -67,17 +69,15 @@ def main(cfg: Config) -> None:
         raise UserError(f"--output {cfg.output} exists. Name a new one, or delete it first.")
     if cfg.to != "merged" and cfg.output.suffix != ".safetensors":
         raise UserError(f"--output {cfg.output} must end in .safetensors, or --to must be merged.")
-    if not math.isfinite(cfg.strength):
-        raise UserError(f"--strength {cfg.strength} is not a finite number. 1 leaves the LoRA as it is.")
-    family = families.of(cfg.model, cfg.base_model)
+    check_ranges(cfg)
+    family = families.from_file(cfg.code) if cfg.code else families.of(cfg.model, cfg.base_model)
     spec = family.read_spec(cfg.model, cfg.base_model)
     model = family.build(spec, ModelConfig(full=True), choose_component(cfg, spec))  # the architecture alone
     if cfg.to == "merged":  # a Hub model's keys show only now
-        model.make_room(model.files())
+        model.add_optional_layers(model.files())
         model.check_files()
 
-    experts = export.lora_folder(cfg.lora, spec, model.component)
-    source = experts if cfg.expert and experts.is_dir() else cfg.lora
+    source = (cfg.expert and wan.EXPERTS[cfg.expert].own_lora(cfg.lora)) or cfg.lora
     change = lora.read(model, source).scaled(cfg.strength)
     if cfg.to == "diffusers" and change.deltas:
         raise UserError(

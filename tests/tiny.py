@@ -1,5 +1,6 @@
 """Tiny random models of the real classes, stored as ordinary diffusers pipelines, and clips to train them on."""
 
+import json
 from pathlib import Path
 
 import av
@@ -103,4 +104,65 @@ def clip_folder(path: Path, count=4, frames=9, size=32, fps=16) -> Path:
             file.mux(stream.encode())
         caption = f"a {('red', 'green', 'blue')[index % 3]} square moving right{' right' * index}"
         (path / f"clip{index}.txt").write_text(caption)
+    return path
+
+
+def action_clips(path: Path) -> Path:
+    """Plain red and plain blue clips under one caption, so that only the `action` column tells them apart."""
+    path.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for name, colour, action in (("red", (200, 30, 30), [1, 0]), ("blue", (30, 30, 200), [0, 1])):
+        with av.open(path / f"{name}.mp4", "w") as file:
+            stream = file.add_stream("libx264", rate=16, width=32, height=32, pix_fmt="yuv420p")
+            for _ in range(9):
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), colour, np.uint8), "rgb24")))
+            file.mux(stream.encode())
+        rows.append({"file_name": f"{name}.mp4", "caption": "a square", "action": action})
+    (path / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def ltx_folder(path: Path, timestep_conditioning=False, **config) -> Path:
+    """LTX-Video with the released scheduler settings, and a VAE that compresses 8 times in space and 4 in time."""
+    from diffusers import (
+        AutoencoderKLLTXVideo,
+        FlowMatchEulerDiscreteScheduler,
+        LTXPipeline,
+        LTXVideoTransformer3DModel,
+    )
+    from transformers import T5Config, T5EncoderModel
+
+    config = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2, **config}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        vae = AutoencoderKLLTXVideo(
+            latent_channels=CHANNELS,
+            block_out_channels=(8, 8, 8, 8),
+            decoder_block_out_channels=(8, 8, 8, 8),
+            layers_per_block=(1, 1, 1, 1, 1),
+            decoder_layers_per_block=(1, 1, 1, 1, 1),
+            spatio_temporal_scaling=(True, True, False, False),
+            decoder_spatio_temporal_scaling=(True, True, False, False),
+            patch_size=2,
+            scaling_factor=0.8,
+            timestep_conditioning=timestep_conditioning,
+        )
+        vae.latents_mean, vae.latents_std = torch.tensor([0.1, -0.2, 0.3, 0.0]), torch.tensor([0.5, 0.8, 0.3, 1.2])
+        LTXPipeline(
+            scheduler=FlowMatchEulerDiscreteScheduler(
+                use_dynamic_shifting=True, base_shift=0.95, max_shift=2.05, base_image_seq_len=1024, shift_terminal=0.1
+            ),
+            vae=vae,
+            text_encoder=T5EncoderModel(
+                T5Config(vocab_size=32, d_model=TEXT_WIDTH, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+            ),
+            tokenizer=tokenizer(),
+            transformer=LTXVideoTransformer3DModel(
+                in_channels=CHANNELS,
+                out_channels=CHANNELS,
+                cross_attention_dim=32,
+                caption_channels=TEXT_WIDTH,
+                **config,
+            ),
+        ).save_pretrained(path)
     return path

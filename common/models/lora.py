@@ -1,4 +1,4 @@
-"""Adding peft's LoRA layers to a model that has no weights yet (Hu et al., "LoRA")."""
+"""Adding peft's LoRA layers (Hu et al., "LoRA") to a model on the meta device, before its weights load."""
 
 import math
 import re
@@ -24,7 +24,7 @@ Model = TypeVar("Model", bound=Transformer)
 
 
 def make_trainable(model: Model, cfg: ModelConfig, adapter: str = "default") -> Model:
-    """Give `model` the trained weights that `cfg` asks for: all of its own, or a new adapter."""
+    """Make trainable what `cfg` asks for: a new LoRA adapter, or with --full all weights. --init-lora starts either."""
     start = read(model, cfg.init_lora) if cfg.init_lora else Lora({})
     if cfg.full:
         _merge(model, start)
@@ -56,12 +56,20 @@ def apply(model: Model, path: Path, strength: float = 1.0, adapter: str = "loade
 
 
 def read(model: Transformer, path: Path) -> Lora:
-    """A LoRA file for `model`, which gains any optional layers that the file adapts."""
-    model.make_room(tensor_files.open_file(lora_files.find(path))[0])
-    return lora_files.read(path, model, model.naming)
+    """Read a LoRA file for `model`, which gains any optional layers that the file adapts, such as sparse gates."""
+    model.add_optional_layers(tensor_files.open_file(lora_files.find(path))[0])
+    lora = lora_files.read(path, model, model.naming)
+    if unknown := sorted(lora.tensors.keys() - lora_files.shapes_of(model).keys()):
+        raise UserError(
+            f"{path} holds the tensor {unknown[0]}, which this model has no layer for. Pass the --model that it was "
+            "trained on. If a recipe attached that layer to the transformer, train it as a module of its own with "
+            "run.train(name, module): see docs/editing.md."
+        )
+    return lora
 
 
 def _targets(model: Transformer, endings: tuple[str, ...] | None) -> list[str]:
+    """The names of the linear layers that --lora-targets selects."""
     layers = [
         name
         for name, module in model.named_modules()
@@ -78,9 +86,15 @@ def _targets(model: Transformer, endings: tuple[str, ...] | None) -> list[str]:
 
 
 def _attach(
-    model: Transformer, adapter: str, ranks: dict[str, int], scale: float, given: dict[str, Factors], seed: int,
+    model: Transformer,
+    adapter: str,
+    ranks: dict[str, int],
+    scale: float,
+    loaded: dict[str, Factors],
+    seed: int,
     trainable: bool,
-) -> None:  # fmt: skip
+) -> None:
+    """Add an adapter to the layers in `ranks`. Those in `loaded` start from a file's matrices, the others afresh."""
     usual = max(set(ranks.values()), key=list(ranks.values()).count)
     unusual = {f"^{re.escape(layer)}": rank for layer, rank in ranks.items() if rank != usual}
     config = LoraConfig(
@@ -94,33 +108,35 @@ def _attach(
     with torch.device("meta"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Already found a `peft_config`")
         inject_adapter_in_model(config, model, adapter)
+    model.adapters += (adapter,)
+    for module in model.modules():
+        if isinstance(module, LoraLayer):  # a stock forward pass runs peft's active adapters
+            module.set_adapter(list(model.adapters))
     model.requires_grad_(False)
     for name in ranks:
         layer: Any = model.get_submodule(name)
         down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
         trained += [down, up] if trainable else []
-        if name in given:
-            first = given[name].down.clone, partial(torch.div, given[name].up, scale)
-        else:
-            first = partial(_random_down, down.shape, seed, adapter, name), partial(torch.zeros, up.shape)
-        model.fresh[f"{name}.lora_A.{adapter}.weight"], model.fresh[f"{name}.lora_B.{adapter}.weight"] = first
-    for parameter in trained:  # peft freezes all but its newest adapter
+        initial_down: Callable[[], Tensor] = partial(_random_down, down.shape, seed, adapter, name)
+        initial_up: Callable[[], Tensor] = partial(torch.zeros, up.shape)
+        if name in loaded:
+            initial_down, initial_up = loaded[name].down.clone, partial(torch.div, loaded[name].up, scale)
+        model.set_initial_value(f"{name}.lora_A.{adapter}.weight", initial_down)
+        model.set_initial_value(f"{name}.lora_B.{adapter}.weight", initial_up)
+    for parameter in trained:  # peft has its own idea of which adapters train
         parameter.requires_grad_(True)
-    model.adapters += (adapter,)
 
 
 def _random_down(shape: torch.Size, *key: int | str) -> Tensor:
-    """peft's default distribution, but keyed by name, so that no layout or loading order changes it."""
+    """A down matrix from peft's default distribution, seeded by name, so that no launch layout changes it."""
     bound = 1 / math.sqrt(shape[1])
     return torch.empty(shape).uniform_(-bound, bound, generator=rng.generator(*key))
 
 
 def _merge(model: Transformer, lora: Lora) -> None:
-    """Have the base weights load with `lora` already added to them."""
-    if foreign := sorted(lora.tensors.keys() - lora_files.shapes_of(model).keys()):
-        raise UserError(f"The LoRA was trained with {foreign[0]}, which this model lacks. Pass its --sparsity too.")
+    """Make the base weights load with `lora` already added to them."""
     for name in {*lora.tensors, *lora.deltas, *(f"{layer}.weight" for layer in lora.layers)}:
-        model.fresh[name] = partial(_merged, lora, name, model.first_value(name))
+        model.set_initial_value(name, partial(_merged, lora, name, model.initial_value(name)))
 
 
 def _merged(lora: Lora, name: str, base: Callable[[], Tensor]) -> Tensor:

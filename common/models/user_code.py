@@ -116,6 +116,51 @@ class Conditioner(nn.Module):
         return replace(prompt, **{side: self(on_device(fields[side]), extra) for side in ("conditioning", "negative")})
 
 
+def parse_extra(assignments: Sequence[str], columns: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any]:
+    """Parse generate.py's `--extra NAME=VALUE ...` into a batch of one, with a value for each of `columns`."""
+    extra: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f'--extra {assignment} is not NAME=VALUE. Quote a value with spaces: "action=[1, 0]".')
+        if name not in columns:
+            known = f"It takes: {', '.join(columns)}." if columns else "It needs a --run that trained a Conditioner."
+            raise UserError(f"--extra {name}: the model has no such input. {known}")
+        if name in extra:
+            raise UserError(f"--extra gives {name} twice. Keep one.")
+        shape = columns[name]
+        extra[name] = [text] if shape is None else _parse_numbers(name, text, shape)[None]
+    for name, shape in columns.items():
+        if name not in extra:
+            raise UserError(f"This run was trained with the input `{name}`. Pass it as {_example(name, shape)}.")
+    return extra
+
+
+def _parse_numbers(name: str, text: str, shape: tuple[int, ...]) -> Tensor:
+    try:
+        value = torch.tensor(json.loads(text))
+    except (ValueError, TypeError, RuntimeError):
+        raise UserError(
+            f"--extra {name}={text} is not a number or a list of numbers. Write {_example(name, shape)}."
+        ) from None
+    if value.shape != shape:
+        raise UserError(
+            f"--extra {name}={text} has the shape {list(value.shape)}, and the run was trained with {list(shape)}. "
+            f"Write {_example(name, shape)}."
+        )
+    if not value.isfinite().all():
+        raise UserError(f"--extra {name}={text} holds NaN or infinity. Give finite numbers.")
+    return value
+
+
+def _example(name: str, shape: tuple[int, ...] | None) -> str:
+    """The flag with a value of the right kind, for error messages."""
+    if shape is None:
+        return f'--extra "{name}=TEXT"'
+    zeros = str(torch.zeros(shape, dtype=torch.int).tolist())
+    return f'--extra "{name}={zeros}"' if len(zeros) < 40 else f'--extra "{name}=[...]" with the shape {list(shape)}'
+
+
 def record(spec: Any, modules: Mapping[str, nn.Module]) -> dict[str, Any]:
     """The `code` entry of run.json, for a model's `Spec` and the run's plain modules by name."""
     code: dict[str, Any] = {"family": asdict(spec.source)} if spec.source else {}

@@ -55,15 +55,24 @@ def write(
     if not any(_ADAPTER_KEY.fullmatch(name) for name in weights):
         if missing := shapes.keys() - set(weights):
             raise ValueError(f"a whole model's export needs every weight, but lacks {min(missing)}")
-        write_pipeline(
-            folder / "model", model.spec, model.naming, model.component, shapes, weights.__getitem__, metadata
-        )
+        write_model(folder / "model", model, weights.__getitem__, metadata)
         return
     lora = _collect(model, weights, (adapter,) if isinstance(adapter, str) else adapter, metadata)
     with files.atomic(lora_folder(folder, model.spec, model.component)) as draft:
         draft.mkdir()
         write_diffusers(draft / lora_files.DIFFUSERS_FILE, lora)
         write_comfyui(draft / lora_files.COMFYUI_FILE, lora, shapes, model.naming)
+
+
+def write_model(folder: Path, model: Any, weight: Callable[[str], Tensor], metadata: Mapping[str, Any]) -> None:
+    """Write a pipeline with `model` as its transformer. `weight` gives each parameter; stored buffers are copied."""
+    parameters = lora_files.shapes_of(model)
+    buffers = {name: tuple(buffer.shape) for name, buffer in model.named_buffers() if name in model.files()}
+
+    def tensor(name: str) -> Tensor:
+        return model.files()[name] if name in buffers else weight(name)
+
+    write_pipeline(folder, model.spec, model.naming, model.component, parameters | buffers, tensor, metadata)
 
 
 def lora_folder(folder: Path, spec: Spec, component: str = "transformer") -> Path:

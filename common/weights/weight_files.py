@@ -179,7 +179,7 @@ def _renamed(stored: Mapping[str, Stored], key_map: KeyMap, path: Path) -> dict[
     """Give the tensors their diffusers names, splitting fused layers."""
     result = {}
     for name, tensor in stored.items():
-        layer, leaf = split_name(name.replace("_norm.scale", "_norm.weight"))  # ComfyUI's RMS norms say `scale`
+        layer, leaf = split_name(re.sub(r"_norm\.scale$", "_norm.weight", name))  # ComfyUI's RMS norms say `scale`
         link = key_map.from_original(layer)
         weight_shape = stored.get(f"{layer}.weight", tensor).shape
         if len(link.parts) > 1 and len(weight_shape) != 2:

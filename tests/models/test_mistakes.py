@@ -39,7 +39,7 @@ def hunyuan(tmp_path_factory):
 )
 def test_it_is_named_before_weights_load(tiny_wan, wan_folders, hunyuan, clips, tmp_path, monkeypatch, flags, message):
     monkeypatch.setattr(Transformer, "load_weights", lambda *_: pytest.fail("loaded the transformer"))
-    monkeypatch.setattr(hub, "load_whole", lambda *_: pytest.fail("loaded an encoder"))
+    monkeypatch.setattr(hub, "load_component", lambda *_: pytest.fail("loaded an encoder"))
     usual = f"--model {tiny_wan} --data {clips} --output {tmp_path}/run --cache {tmp_path}/cache --height 32 --width 32"
     flags = flags.format(tmp=tmp_path, hunyuan=hunyuan, moe=wan_folders("moe"))
     with pytest.raises(UserError, match=message):

@@ -5,7 +5,15 @@ from reeltune.common.models import lora
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.wan.encoder import Encoder
 from reeltune.common.models.wan.sampling import Sampler
-from reeltune.common.models.wan.spec import EXPERTS, Expert, WanSpec, has_expert_loras, read_spec, with_experts
+from reeltune.common.models.wan.spec import (
+    EXPERTS,
+    Expert,
+    WanSpec,
+    has_expert_loras,
+    is_original_layout,
+    read_spec,
+    with_experts,
+)
 from reeltune.common.models.wan.transformer import WanTransformer
 
 __all__ = [
@@ -17,6 +25,7 @@ __all__ = [
     "WanTransformer",
     "build",
     "has_expert_loras",
+    "is_original_layout",
     "read_spec",
     "with_experts",
 ]
@@ -25,14 +34,10 @@ __all__ = [
 def build(spec: WanSpec, cfg: ModelConfig, component: str = "transformer") -> WanTransformer:
     """Build the transformer on the meta device, with the LoRA and the sparse attention that `cfg` asks for."""
     model = WanTransformer.meta_model(spec, component, cfg.attention)
-    flags = cfg if isinstance(cfg, SparseConfig) else None
-    if flags:
-        flags.check_sparsity()
-        model.use_sparsity(flags.sparsity)
+    if isinstance(cfg, SparseConfig):
+        cfg.check_sparsity()
+        model.use_sparsity(cfg.sparsity)
     if not spec.is_on_hub(component):
-        model.make_room(model.files())
+        model.add_optional_layers(model.files())
         model.check_files()
-    lora.make_trainable(model, cfg)
-    if flags:
-        model.use_sparsity(flags.sparsity)  # again, since the checkpoint or --init-lora may have brought gates
-    return model
+    return lora.make_trainable(model, cfg)

@@ -178,6 +178,11 @@ def with_experts(spec: Spec) -> WanSpec:
     return replace(spec, transformers={expert.component: path for expert in EXPERTS.values()}, boundary=boundary)
 
 
+def is_original_layout(model: str) -> bool:
+    """Whether --model is a Wan 2.2 folder as its authors publish it, which has no model_index.json."""
+    return (Path(model).expanduser() / f"{EXPERTS['high'].name}_model").is_dir()
+
+
 def released_boundary(image: bool) -> float:
     """The sigma at which the released A14B models change experts, for image- or text-to-video."""
     return 0.9 if image else 0.875
