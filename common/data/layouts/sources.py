@@ -3,178 +3,226 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from reeltune.common import console
-from reeltune.common.data.layouts import arrow, index, lists, longlive, sidecars, splits, tables, text
-from reeltune.common.data.layouts.columns import CAPTION_COLUMNS, Wanted
-from reeltune.common.data.layouts.paths import Finder, fold
-from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Uncaptioned, Unusable, suffix
+from reeltune.common.data.layouts import folders, hf_datasets, hub, splits, tables
+from reeltune.common.data.layouts.records import ReadOptions, fold, group_scenes, to_rows
+from reeltune.common.data.layouts.tables import Table
+from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Uncaptioned, Unusable, naming, suffix
 from reeltune.common.errors import UserError
-from reeltune.common.weights.hub import from_hub
 
-_INDEX = re.compile(r"(metadata|captions|videos2caption)\.(csv|tsv|json|jsonl|parquet)")
+_INDEX_NAME = re.compile(r"(metadata|captions|videos2caption)\.(csv|tsv|json|jsonl|parquet)")
+_SAMPLE_PROMPTS = "validation.json"  # FastVideo and finetrainers keep it beside the index
 
 
-def read(source: str, wanted: Wanted, cache: Path) -> list[Row]:
+def read_source(source: str, options: ReadOptions, cache_folder: Path) -> list[Row]:
+    """The rows of a folder, a file or a Hub dataset id. Rows that cannot be used are there too, with their fault."""
     path = os.path.abspath(os.path.expanduser(source))
-    if not source.strip() or not os.path.exists(path):
-        flag = "--val-data" if wanted.held_out else "--data"
-        kinds = "a folder of clips with .txt captions, an index file or a Hub dataset id"
-        if suffix(source) in MEDIA_SUFFIXES | sidecars.CONTAINERS:
-            raise UserError(f"{flag} {source}: no such folder or file. Give {kinds}.")
-        path = str(from_hub(source, flag, kinds, repo_type="dataset"))
     try:
-        return _by_scene(_folder(path, wanted, cache) if os.path.isdir(path) else _file(path, wanted, cache))
+        if source.strip() and os.path.isdir(path):
+            rows = _read_folder(hub.select_local(path, options, cache_folder), options, cache_folder)
+        elif source.strip() and os.path.exists(path):
+            if options.data_files:
+                raise UserError(f"--data-files selects from a folder or a Hub dataset, and {source} is one file.")
+            rows = _read_file(path, options, cache_folder)
+        elif suffix(source) in MEDIA_SUFFIXES | folders.CONTAINER_SUFFIXES:
+            raise UserError(f"{options.flag} {source}: no such folder or file. Give {hub.SOURCE_KINDS}.")
+        else:
+            loaded = hub.load(source, options, cache_folder)
+            rows = _read_folder(loaded, options, cache_folder) if isinstance(loaded, hub.Selection) else loaded
     except OSError as error:
         raise UserError(f"{source} cannot be read ({error}). Check the path and its permissions.") from None
+    return group_scenes(rows)
 
 
-def _by_scene(rows: list[Row]) -> list[Row]:
-    """The rows of each scene side by side, in the order that they had."""
-    first: dict[str, int] = {}
-    places = [first.setdefault(row.scene, at) if row.scene else at for at, row in enumerate(rows)]
-    return [rows[at] for at in sorted(range(len(rows)), key=places.__getitem__)] if first else rows
+def read_table(
+    path: str, known_columns: Collection[str], cache_folder: Path, extra_columns: Collection[str] = ()
+) -> Table:
+    """The records of a CSV, JSON, parquet or arrow file. Any other file is read as one prompt a line."""
+    if suffix(path) in hf_datasets.SUFFIXES:
+        with naming(path):
+            return hf_datasets.file_table(path, known_columns, cache_folder, extra_columns)
+    return tables.read(path, known_columns) if suffix(path) in tables.SUFFIXES else tables.read_prompts(path)
 
 
-def _file(path: str, wanted: Wanted, cache: Path) -> list[Row]:
+def _read_file(path: str, options: ReadOptions, cache_folder: Path) -> list[Row]:
     folder, name = os.path.split(path)
     ending = suffix(name)
     if fold(name) == "merge.txt":
-        return lists.read_merge(path, wanted)
+        return folders.read_fastvideo_merge(path, options)
+    if fold(name) in folders.CLIP_LISTS:
+        return folders.read_lists(path, options)
     if ending in tables.SUFFIXES:
-        return index.read(path, Finder.around(folder), wanted)
-    if ending in arrow.SUFFIXES:
-        return arrow.read([path], Finder.around(folder), wanted, cache)
+        return to_rows(tables.read(path, options.known_columns()), path, folder, options)
+    if ending in hf_datasets.SUFFIXES:
+        return hf_datasets.read_files([path], folder, options, cache_folder)
     if ending == ".tar":
-        return sidecars.read_shard(path, wanted)
-    if fold(name) in lists.CLIP_LISTS:
-        return lists.read_pair(path, wanted)
+        return folders.read_webdataset(path, options)
     if ending == ".txt":
-        return index.to_rows(tables.read_prompts(path), path, Finder(folder), Wanted())
+        return to_rows(tables.read_prompts(path), path, folder, ReadOptions(extra_columns=options.extra_columns))
     if ending in MEDIA_SUFFIXES:
         stem = fold(os.path.splitext(name)[0])
-        near = [os.path.join(folder, other) for other in os.listdir(folder) if fold(other).startswith(stem)]
-        return [row for row in sidecars.read({p: File(p) for p in near}, wanted) if row.name == path]
+        nearby = [os.path.join(folder, other) for other in os.listdir(folder) if fold(other).startswith(stem)]
+        return [row for row in _read_sidecars(nearby, options) if row.name == path]
     raise UserError(
         f"{path} is not a kind of file that can be read as data. Give a folder, a .csv, .json, .jsonl, .parquet "
         "or .tar file; unpack a compressed archive, and save a spreadsheet as CSV."
     )
 
 
-def _walk(root: str) -> list[str]:
-    """Every file below `root`, but for hidden ones, archivers' litter and our own run folders."""
+def _read_folder(selection: hub.Selection, options: ReadOptions, cache_folder: Path) -> list[Row]:
+    root = selection.folder
+    names = set(os.listdir(root))
+    if selection.files is None and ("dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names):
+        return hf_datasets.read_saved(root, options, cache_folder)
 
-    def skipped(error: OSError) -> None:
+    all_files = _walk(root)
+    if selection.files is None:
+        left_out = splits.files_outside_split(all_files, root, options)
+    else:
+        left_out = splits.files_outside_selection(all_files, selection.files)
+    files = [path for path in all_files if path not in left_out]
+
+    if selection.files and all(suffix(path) in hf_datasets.SUFFIXES for path in selection.files):
+        return hf_datasets.read_files(selection.files, root, options, cache_folder)
+    if indexes := _find_indexes(files, options):
+        rows = _read_indexed(indexes, files, options, cache_folder)
+    elif selected_tables := _selected_indexes(selection, files):
+        rows = [row for path in selected_tables for row in _read_file(path, options, cache_folder)]
+    else:
+        rows = folders.read_longlive(files, root, options) or _read_unindexed(files, root, options, cache_folder)
+    return [row for row in rows if row.name not in left_out]  # one index may name the clips of all splits
+
+
+def _walk(root: str) -> list[str]:
+    """Every file below `root`, except hidden ones and those in run folders and caches."""
+
+    def warn(error: OSError) -> None:
         console.warn(f"{error.filename} cannot be listed ({error.strerror}) and is left out. Check its permissions.")
 
-    found, seen = [], set()
-    for folder, folders, names in os.walk(root, onerror=skipped, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in seen or (folder != root and ("data_report.json" in names or "CACHEDIR.TAG" in names)):
-            folders.clear()
+    files, visited = [], set()
+    for folder, subfolders, names in os.walk(root, onerror=warn, followlinks=True):
+        real_path = os.path.realpath(folder)
+        is_output = folder != root and ("data_report.json" in names or "CACHEDIR.TAG" in names)
+        if real_path in visited or is_output:
+            subfolders.clear()
             continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not sidecars.is_litter(name))
-        found += [os.path.join(folder, name) for name in sorted(names) if not sidecars.is_litter(name)]
-    return found
+        visited.add(real_path)
+        subfolders[:] = sorted(name for name in subfolders if not folders.is_hidden(name))
+        files += [os.path.join(folder, name) for name in sorted(names) if not folders.is_hidden(name)]
+    return files
 
 
-def _folder(root: str, wanted: Wanted, cache: Path) -> list[Row]:
-    names = set(os.listdir(root))
-    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
-        return arrow.read_saved(root, Finder.around(root), wanted)
-    everything = _walk(root)
-    others = splits.outside(everything, root, wanted)
-    files = [path for path in everything if path not in others]
-    if indexes := _indexes(files, wanted):
-        rows = _indexed(indexes, files, wanted, cache)
-    else:
-        rows = longlive.read(files, root, wanted) or _unindexed(files, root, wanted, cache)
-    return [row for row in rows if row.name not in others]  # one index may name the clips of all splits
-
-
-def _indexed(indexes: list[str], files: list[str], wanted: Wanted, cache: Path) -> list[Row]:
-    """An index decides for its own folder and those below it. Elsewhere, captions are beside their clips."""
-    rows = [row for path in indexes for row in _file(path, wanted, cache)]
-    named = {m.path for row in rows for m in row.media.values() if isinstance(m, File)}
-    unnamed = [path for path in _ending(files, MEDIA_SUFFIXES) if named.isdisjoint((path, os.path.dirname(path)))]
-    if not unnamed:
-        return rows
-    unlisted = Unusable(f"{os.path.basename(indexes[0])} has no row for it", "Add a row to train on it.")
-    covered = tuple(os.path.dirname(path) + os.sep for path in indexes)
-    rows += [Row(path, fault=unlisted) for path in sorted(unnamed) if path.startswith(covered)]
-    rest = {path: File(path) for path in files if not path.startswith(covered) and path not in named}
-    return rows + sidecars.read(rest, wanted)
-
-
-def _unindexed(files: list[str], root: str, wanted: Wanted, cache: Path) -> list[Row]:
-    """Captions beside the clips come first, then parquet or arrow files, then an index under an unusual name."""
-    rows = sidecars.read({path: File(path) for path in files}, wanted)
-    rows += [row for path in _ending(files, {".tar"}) for row in sidecars.read_shard(path, wanted)]
-    stored = _ending(files, {".parquet"}) or _ending(files, {".arrow"})
-    if any(row.captions for row in rows):
-        if stored:  # other trainers keep their caches beside the clips
-            console.say(f"{root}: reading its captioned clips, not its tables, such as {stored[0]}.")
-        lacking = any(isinstance(row.fault, Uncaptioned) for row in rows)
-        if lacking and (indexes := _unusual_indexes(files, root, wanted)):
-            console.warn(f"{root}: reading the captions beside its clips. To read {indexes[0]}, give it as --data.")
-        return rows
-    if stored:
-        return arrow.read(stored, Finder.around(root), wanted, cache)
-    _check_one(root, indexes := _unusual_indexes(files, root, wanted))
-    return _indexed(indexes, files, wanted, cache) if indexes else rows
-
-
-def _ending(files: list[str], suffixes: set[str]) -> list[str]:
+def _with_suffix(files: Iterable[str], suffixes: Collection[str]) -> list[str]:
     return [path for path in files if suffix(path) in suffixes]
 
 
-def _unusual_indexes(files: list[str], root: str, wanted: Wanted) -> list[str]:
-    """The tables in `root`, under any name, that name clips; or else its only table, if that has captions."""
-    stems = {fold(os.path.splitext(path)[0]) for path in _ending(files, MEDIA_SUFFIXES)}
-    candidates = [path for path in _ending(files, tables.SUFFIXES) if os.path.dirname(path) == root]
-    candidates = [path for path in candidates if suffix(path) != ".json" or fold(path[:-5]) not in stems]
-    found, known = [], wanted.known()
-    clip_columns = known.difference(*CAPTION_COLUMNS)
-    for path in candidates:
-        try:
-            columns = {name for record in tables.read(path, known) for name in record if text.filled(record[name])}
-        except Unusable:  # a broken table is reported when it is read; a stray .json is not data
-            columns = set() if suffix(path) == ".json" else known
-        if columns & (known if len(candidates) == 1 else clip_columns):
-            found.append(path)
-    return found
+def _read_sidecars(files: Iterable[str], options: ReadOptions) -> list[Row]:
+    return folders.read_sidecars({path: File(path) for path in files}, options)
 
 
-def _is_card(path: str, wanted: Wanted) -> bool:
-    """A metadata.json may describe the folder as a whole: one object, which names no clip."""
-    try:
-        records = tables.read(path, ()) if suffix(path) == ".json" and os.path.getsize(path) < 2**20 else []
-    except Unusable:
-        return False
-    return len(records) == 1 and (wanted.known() - {"description"}).isdisjoint(records[0])
-
-
-def _check_one(folder: str, indexes: list[str]) -> None:
-    if len(indexes) > 1:
-        names = " and ".join(map(os.path.basename, indexes[:4]))
-        raise UserError(f"{folder} has more than one index: {names}. Give the one to use as --data.")
-
-
-def _indexes(files: Iterable[str], wanted: Wanted) -> list[str]:
-    """The index of each folder that has one."""
-    found = defaultdict(list)
+def _find_indexes(files: Iterable[str], options: ReadOptions) -> list[str]:
+    """The index of each folder that has one under a usual name."""
+    by_folder = defaultdict(list)
     for path in files:
         folder, _, name = path.rpartition(os.sep)
-        if _INDEX.fullmatch(name := name.lower()) or name in lists.CLIP_LISTS or name == "merge.txt":
-            found[folder].append(path)
-    chosen = []
-    for folder, paths in found.items():
-        best = [path for path in paths if suffix(path) != ".txt" and not _is_card(path, wanted)]
+        name = name.lower()
+        if _INDEX_NAME.fullmatch(name) or name in folders.CLIP_LISTS or name == "merge.txt":
+            by_folder[folder].append(path)
+
+    indexes = []
+    for folder, paths in by_folder.items():
+        found = [path for path in paths if suffix(path) != ".txt" and not _describes_folder(path, options)]
+        if len(found) > 1:
+            raise UserError(f"{folder} has more than one index: {_names(found)}. Give the one to use as --data.")
         # A table comes before a list, since merge.txt only points to one.
-        paths = best or [path for path in paths if suffix(path) == ".txt" and lists.names_files(path)][:1]
-        _check_one(folder, paths)
-        chosen += paths
-    return chosen
+        indexes += found or [path for path in _with_suffix(paths, {".txt"}) if folders.lists_files(path)][:1]
+    return indexes
+
+
+def _names(paths: list[str]) -> str:
+    return " and ".join(map(os.path.basename, paths[:4]))
+
+
+def _describes_folder(path: str, options: ReadOptions) -> bool:
+    """Whether a metadata.json is about the folder as a whole: one small object that names no clip or caption."""
+    if suffix(path) != ".json" or os.path.getsize(path) >= 2**20:
+        return False
+    try:
+        table = tables.read(path, ())
+    except Unusable:  # reading it as the index will report the fault
+        return False
+    return len(table.records) == 1 and (options.known_columns() - {"description"}).isdisjoint(table.columns)
+
+
+def _read_indexed(indexes: list[str], files: list[str], options: ReadOptions, cache_folder: Path) -> list[Row]:
+    """Read a folder with indexes. Each decides for its own folder and those below; other clips have sidecars."""
+    rows = [row for path in indexes for row in _read_file(path, options, cache_folder)]
+    listed = {media.path for row in rows for media in row.media.values() if isinstance(media, File)}
+    unlisted = [
+        path
+        for path in _with_suffix(files, MEDIA_SUFFIXES)
+        if path not in listed and os.path.dirname(path) not in listed  # a listed folder holds a clip's frames
+    ]
+    if not unlisted:
+        return rows
+    fault = Unusable(f"{os.path.basename(indexes[0])} has no row for it", "Add a row to train on it.")
+    indexed_folders = tuple(os.path.dirname(path) + os.sep for path in indexes)
+    rows += [Row(path, fault=fault) for path in sorted(unlisted) if path.startswith(indexed_folders)]
+    elsewhere = [path for path in files if not path.startswith(indexed_folders) and path not in listed]
+    return rows + _read_sidecars(elsewhere, options)
+
+
+def _read_unindexed(files: list[str], root: str, options: ReadOptions, cache_folder: Path) -> list[Row]:
+    """Read a folder with no usual index: its sidecars, or else its parquet or arrow files, or else its only table."""
+    rows = _read_sidecars(files, options)
+    rows += [row for path in _with_suffix(files, {".tar"}) for row in folders.read_webdataset(path, options)]
+    arrow_files = _with_suffix(files, {".parquet"}) or _with_suffix(files, {".arrow"})
+    if any(row.captions for row in rows):
+        if arrow_files:  # other trainers keep their caches beside the clips
+            console.say(f"{root}: reading its captioned clips, not its tables, such as {arrow_files[0]}.")
+        if any(isinstance(row.fault, Uncaptioned) for row in rows) and (others := _top_level_tables(files, root)):
+            console.warn(f"{root}: reading the captions beside its clips. To read {others[0]}, give it as --data.")
+        return rows
+    if arrow_files:
+        return hf_datasets.read_files(arrow_files, root, options, cache_folder)
+
+    candidates = _top_level_tables(files, root)
+    if len(candidates) > 1:
+        raise UserError(
+            f"{root} has no caption files, and more than one table that could be its index: {_names(candidates)}. "
+            "Give the index as --data; if none is one, move them away."
+        )
+    if candidates and _is_index(candidates[0], options):
+        return _read_indexed(candidates, files, options, cache_folder)
+    return rows
+
+
+def _without_sidecars(table_files: Iterable[str], files: list[str]) -> list[str]:
+    """These CSV and JSON files, except those that are a clip's sidecar."""
+    stems = {fold(os.path.splitext(path)[0]) for path in _with_suffix(files, MEDIA_SUFFIXES)}
+    return [path for path in table_files if suffix(path) != ".json" or fold(os.path.splitext(path)[0]) not in stems]
+
+
+def _selected_indexes(selection: hub.Selection, files: list[str]) -> list[str]:
+    """The CSV and JSON tables that a card or --data-files selects, which are indexes under any name."""
+    selected = _with_suffix(selection.files or [], tables.SUFFIXES)
+    return _without_sidecars(selected, files) if selected else []
+
+
+def _top_level_tables(files: list[str], root: str) -> list[str]:
+    """The CSV and JSON files in `root` itself that could be its index."""
+    in_root = [path for path in _with_suffix(files, tables.SUFFIXES) if os.path.dirname(path) == root]
+    found = _without_sidecars(in_root, files)
+    return [path for path in found if len(found) == 1 or os.path.basename(path) != _SAMPLE_PROMPTS]
+
+
+def _is_index(path: str, options: ReadOptions) -> bool:
+    """Whether a folder's only table has clips or captions, and is not, say, a file of settings."""
+    known = options.known_columns()
+    try:
+        return any(record.first_filled(known) for record in tables.read(path, known).records)
+    except Unusable:  # a broken table is reported when it is read; a stray .json is not data
+        return suffix(path) != ".json"

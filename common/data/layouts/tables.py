@@ -1,165 +1,222 @@
-"""CSV and JSON files as records, read as spreadsheets and scripts really save them."""
+"""A tolerant reader of CSV, JSON and JSON Lines tables.
+
+It accepts what spreadsheets and captioning scripts write: other separators, title lines, blank rows and headers in any
+case. No type is inferred from a CSV, so captions such as `001` and `NA` stay text.
+"""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from reeltune.common.data.layouts.text import captions, filled, read_lines, read_text
-from reeltune.common.data.rows import MEDIA_SUFFIXES, Unusable, as_fault, naming, suffix
+from reeltune.common.data.layouts.text import clean_captions, is_filled, read_lines, read_text
+from reeltune.common.data.rows import MEDIA_SUFFIXES, CsvCell, Unusable, as_fault, naming, suffix
 
-Record = dict[str, Any]
-SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
-_OBJECTS = "Write a list of objects, one a clip."
-_SURPLUS = "\0surplus"
-"""The last key of a CSV record whose line has more cells than the header."""
-_FAULT = "\0fault"
-"""The only key of a JSON record that could not be read."""
+_JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
+SUFFIXES = {".csv", ".tsv", ".json", *_JSON_LINES_SUFFIXES}
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_LINES = 30
+_WRITE_OBJECTS = "Write a list of objects, one a clip."
+_JSON_DECODER = json.JSONDecoder(strict=False)  # allows line breaks and tabs within strings
+_NOT_SPACE = re.compile(r"\S")
 
 
 def column_name(header: object) -> str:
-    """`File Name` and `file_name` are one column."""
+    """The normalised name of a column, so that `File Name` and `file_name` are the same."""
     return re.sub(r"[\s-]+", "_", str(header).strip().lower())
 
 
-def columns(records: list[Record]) -> list[str]:
-    return [
-        name for name in dict.fromkeys(name for record in records for name in record) if name not in (_SURPLUS, _FAULT)
-    ]
+@dataclass(slots=True)
+class Record:
+    """One row of a table."""
 
+    values: dict[str, Any]
+    """By normalised column name."""
+    fault: Unusable | None = None
+    """Why its line could not be parsed."""
+    overflow_column: str | None = None
+    """The last column of a CSV line that has more cells than the header. Its value includes the surplus cells."""
 
-def check(record: Record) -> None:
-    if _FAULT in record:
-        raise record[_FAULT]
+    def first_filled(self, columns: Iterable[str]) -> str | None:
+        """The first of these columns that has a value."""
+        for column in columns:
+            if is_filled(self.values.get(column)):
+                return column
+        return None
 
-
-def first_filled(record: Record, names: Iterable[str]) -> str | None:
-    return next((name for name in names if filled(record.get(name))), None)
-
-
-def captions_in(record: Record, column: str | None) -> tuple[str, ...]:
-    caption = record.get(column or "")
-    if _SURPLUS in record:
-        if column != list(record)[-2]:
+    def captions(self, column: str | None) -> tuple[str, ...]:
+        """The captions in a column. Surplus cells are accepted only as the rest of an unquoted caption."""
+        if self.overflow_column not in (None, column):
             raise Unusable("its line has more cells than the header", "Put the caption in double quotes.")
-        caption = f"{caption}{record[_SURPLUS]}"  # an unquoted caption with commas
-    return captions(caption)
+        return clean_captions(self.values.get(column)) if column else ()
 
 
-def read(path: str | Path, known: Collection[str]) -> list[Record]:
-    """The records of a CSV, JSON or JSON Lines file. A CSV's header is its first line with a `known` column."""
-    text = read_text(path)
+@dataclass(frozen=True)
+class Table:
+    """The records of an index file or a dataset, with the normalised names of all its columns."""
+
+    columns: list[str]
+    records: list[Record]
+    is_csv: bool = False
+
+    def extra(self, record: Record, names: Iterable[str]) -> dict[str, Any]:
+        """A record's cells in a recipe's extra columns, by the recipe's spelling. CSV text is marked as such."""
+        cells = {}
+        for name in names:
+            if (column := column_name(name)) in record.values:
+                value = record.values[column]
+                cells[name] = CsvCell(value) if self.is_csv and value is not None else value
+        return cells
+
+
+def read(path: str | Path, known_columns: Collection[str]) -> Table:
+    """Read a CSV, JSON or JSON Lines file. A CSV's header is recognised by the `known_columns` in it."""
+    text, ending = read_text(path), suffix(str(path))
     with naming(path):
-        return _json(text) if suffix(str(path)) in (".json", ".jsonl", ".ndjson") else _csv(text, known)
+        if ending == ".json" or ending in _JSON_LINES_SUFFIXES:
+            return _json_table(text, is_json_lines=ending in _JSON_LINES_SUFFIXES)
+        return _csv_table(text, known_columns)
 
 
-def read_prompts(path: str | Path) -> list[Record]:
-    """One a line."""
-    return [{"caption": line} for line in read_lines(path) if line]
+def read_prompts(path: str | Path) -> Table:
+    """Read a text file with one prompt a line, as a table with a `caption` column."""
+    records = [Record({"caption": line}) for line in read_lines(path) if line]
+    return Table(["caption"] if records else [], records)
 
 
-def _values(text: str, first_line: int = 1) -> list[Any]:
-    """One document or many, whatever the file's extension says."""
-    values = []
-    decoder, gap, at = json.JSONDecoder(strict=False), re.compile(r"\s*"), len(text) - len(text.lstrip())
+def _json_table(text: str, is_json_lines: bool) -> Table:
     try:
-        while at < len(text):
-            value, end = decoder.raw_decode(text, at)
-            values.append(value)
-            at = gap.match(text, end).end()  # type: ignore[union-attr]
+        entries = _unwrap(_parse_json(text))
+    except Unusable:
+        if not is_json_lines or text.lstrip().startswith("["):
+            raise
+        entries = _parse_each_line(text)
+        if not any(isinstance(entry, dict) for entry in entries):
+            raise
+
+    names: dict[str, str] = {}  # normalising every key of every record would be slow
+    records = []
+    for entry in filter(None, entries):
+        if isinstance(entry, str):
+            entry = {"caption": entry}
+        if isinstance(entry, dict):
+            for key in entry:
+                if key not in names:
+                    names[key] = column_name(key)
+            records.append(Record({names[key]: value for key, value in entry.items()}))
+        else:
+            records.append(Record({}, fault=entry if isinstance(entry, Unusable) else _not_an_object(entry)))
+    if not names and records and records[0].fault:
+        raise records[0].fault
+    return Table(list(dict.fromkeys(names.values())), records)
+
+
+def _not_an_object(entry: Any) -> Unusable:
+    return Unusable(f"the entry {str(entry)[:40]} is not an object", _WRITE_OBJECTS)
+
+
+def _parse_json(text: str, first_line: int = 1) -> list[Any]:
+    """All the JSON documents in the text: scripts write one or many, whatever the file's extension."""
+    documents, position = [], 0
+    try:
+        while start := _NOT_SPACE.search(text, position):
+            document, position = _JSON_DECODER.raw_decode(text, start.start())
+            documents.append(document)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise Unusable(f"line {line} is not valid JSON ({error.msg})", "Mend that line.") from None
     except RecursionError:
-        raise Unusable("its JSON is nested too deeply", _OBJECTS) from None
-    return values
+        raise Unusable("its JSON is nested too deeply", _WRITE_OBJECTS) from None
+    return documents
 
 
-def _lines(text: str) -> list[Any]:
-    """The values of each line by itself, or that line's fault."""
-    values = []
+def _parse_each_line(text: str) -> list[dict[str, Any] | Unusable]:
+    """The objects of a damaged JSON Lines file, with a fault in place of each bad line."""
+    entries: list[dict[str, Any] | Unusable] = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
-            values += _values(line, number)
+            entries += [
+                entry if isinstance(entry, dict) else _not_an_object(entry) for entry in _parse_json(line, number)
+            ]
         except Unusable as fault:
-            values.append(as_fault(fault))
-    return values
+            entries.append(as_fault(fault))
+    return entries
 
 
-def _json(text: str) -> list[Record]:
-    try:
-        values = _values(text)
-    except Unusable:
-        values = _lines(text)  # in JSON Lines a fault ends with its line; in one document, nothing after it is certain
-        if text.lstrip().startswith("[") or 2 * sum(isinstance(value, dict) for value in values) < len(values):
-            raise
-    if len(values) == 1 and isinstance(values[0], list):
-        values = values[0]
-    elif len(values) == 1 and isinstance(whole := values[0], dict):
-        wrapped = [v for k, v in whole.items() if column_name(k) == "data" and isinstance(v, list)]
-        if wrapped:
-            values = wrapped[0]
-        elif any(suffix(key.strip()) in MEDIA_SUFFIXES for key in whole):  # diffusion-pipe's captions.json
-            values = [{**(v if isinstance(v, dict) else {"caption": v}), "file_name": k} for k, v in whole.items()]
-    names: dict[str, str] = {}
-    records = []
-    for value in filter(None, values):
-        if isinstance(value, dict | str):
-            items = value.items() if isinstance(value, dict) else [("caption", value)]
-            records.append({names.get(k) or names.setdefault(k, column_name(k)): v for k, v in items})
-        elif isinstance(value, Unusable):
-            records.append({_FAULT: value})
-        else:
-            records.append({_FAULT: Unusable(f"the entry {str(value)[:40]} is not an object", _OBJECTS)})
-    if records and not names:
-        check(records[0])
-    return records
+def _unwrap(documents: list[Any]) -> list[Any]:
+    """The entries of a file that is one list, one object with a `data` list, or one object keyed by file name."""
+    if len(documents) != 1:
+        return documents
+    [document] = documents
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict):
+        return documents
+    for key, value in document.items():
+        if isinstance(value, list) and column_name(key) == "data":
+            return value
+    if any(suffix(key.strip()) in MEDIA_SUFFIXES for key in document):  # diffusion-pipe's captions.json
+        return [
+            (value if isinstance(value, dict) else {"caption": value}) | {"file_name": key}
+            for key, value in document.items()
+        ]
+    return documents
 
 
-def _csv(text: str, known: Collection[str]) -> list[Record]:
+def _csv_table(text: str, known_columns: Collection[str]) -> Table:
     csv.field_size_limit(2**31 - 1)  # an overlong caption rejects its own row, not the file
-
-    def parse(text: str, delimiter: str) -> list[list[str]]:
-        lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        return [cells for cells in lines if any(cell.strip() for cell in cells)]
-
-    starts = [(delimiter, parse(text[:65536], delimiter)[:30]) for delimiter in ",;\t|"]
-    score, _, at, delimiter = max(
-        (
-            (len({column_name(cell) for cell in cells} & set(known)), -at, at, delimiter)
-            for delimiter, lines in starts
-            for at, cells in enumerate(lines)
-        ),
-        key=lambda candidate: candidate[:2],
-        default=(0, 0, 0, ","),
-    )
-    if not score:
-        delimiter = max(starts, key=lambda start: min(map(len, start[1]), default=0))[0]
-    lines = parse(text, delimiter)
+    delimiter, header_line = _find_header(text[:65536], set(known_columns))
+    lines = _parse_csv(text, delimiter)
     if not lines:
-        return []
-    header, body = [column_name(cell) for cell in lines[at]], lines[at + 1 :]
-    if not score and len(header) == 2 and suffix(header[0]) in MEDIA_SUFFIXES:
-        header, body = ["file_name", "caption"], lines
+        return Table([], [])
+    header, body = [column_name(cell) for cell in lines[header_line]], lines[header_line + 1 :]
+    if len(header) == 2 and suffix(header[0]) in MEDIA_SUFFIXES and header[1] not in known_columns:
+        header, body = ["file_name", "caption"], lines  # the file has no header
     while not header[-1]:
         header.pop()
-    if twice := [name for name in known if header.count(name) > 1]:
-        raise Unusable(f"two columns are named {twice[0]}", "Rename or remove one.")
+    if repeated := [name for name in known_columns if header.count(name) > 1]:
+        raise Unusable(f"two columns are named {repeated[0]}", "Rename or remove one.")
 
+    # An unclosed quote swallows the following lines, which shows as a line with a clip's name inside a cell.
+    extensions = "|".join(map(re.escape, MEDIA_SUFFIXES))
+    swallowed_line = re.compile(rf'\n[^\n]*(?:{extensions})"?{re.escape(delimiter)}', re.IGNORECASE)
     records = []
-    next_row = re.compile(rf"\n[^\n]*\.(?:{'|'.join(s[1:] for s in MEDIA_SUFFIXES)})\"?{re.escape(delimiter)}", re.I)
     for cells in body:
-        if any("\n" in cell and next_row.search(cell) for cell in cells):
+        if any("\n" in cell and swallowed_line.search(cell) for cell in cells):
             raise Unusable(f"a quote in the row of {cells[0][:60]} is never closed", 'Close it, or write it as "".')
         while len(cells) > len(header) and not cells[-1].strip():
             cells.pop()
-        if [column_name(cell) for cell in cells[:1]] == header[:1] and list(map(column_name, cells)) == header:
+        if column_name(cells[0]) == header[0] and [column_name(cell) for cell in cells] == header:
             continue  # files joined end to end repeat the header
-        record: Record = dict.fromkeys(header) | dict(zip(header, cells, strict=False))
+        record = Record(dict.fromkeys(header) | dict(zip(header, cells, strict=False)))
         if len(cells) > len(header):
-            record[_SURPLUS] = f"{delimiter} ".join(["", *cells[len(header) :]])
+            record.overflow_column = header[-1]
+            record.values[header[-1]] = f"{delimiter} ".join(cells[len(header) - 1 :])
         records.append(record)
-    return records
+    return Table(list(dict.fromkeys(header)), records, is_csv=True)
+
+
+def _parse_csv(text: str, delimiter: str) -> list[list[str]]:
+    """The cells of each line that is not blank."""
+    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    return [cells for cells in lines if any(cell.strip() for cell in cells)]
+
+
+def _find_header(text: str, known_columns: set[str]) -> tuple[str, int]:
+    """The delimiter and the index of the header: the earliest line with the most known column names.
+
+    If no line has one, the header is the first line, and the delimiter is the one that splits every line.
+    """
+    starts = {delimiter: _parse_csv(text, delimiter)[:_HEADER_SEARCH_LINES] for delimiter in _DELIMITERS}
+    best, most_known = None, 0
+    for index in range(_HEADER_SEARCH_LINES):
+        for delimiter, lines in starts.items():
+            cells = lines[index] if index < len(lines) else []
+            known = len(known_columns.intersection(map(column_name, cells)))
+            if known > most_known:
+                best, most_known = (delimiter, index), known
+    return best or (max(starts, key=lambda delimiter: min(map(len, starts[delimiter]), default=0)), 0)

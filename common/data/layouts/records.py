@@ -1,0 +1,320 @@
+"""From the records of a table to rows: which column holds what, and which local file a path means."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reeltune.common.data.layouts.tables import Record, Table, column_name
+from reeltune.common.data.layouts.text import CaptionReader, is_filled
+from reeltune.common.data.rows import LATENT_SUFFIXES, Cell, File, Media, Row, Uncaptioned, Unusable, as_fault, suffix
+from reeltune.common.errors import UserError
+
+# The usual column names, in groups by preference. A table with two names of its best group is ambiguous.
+_LATENT_COLUMNS = ("latents", "latent", "latent_path", "latents_path", "vae_latent")
+CLIP_COLUMNS = (
+    _LATENT_COLUMNS,
+    ("video", "video_path", "video_file_name", "video_file", "videos", "clip", "mp4", "webm", "mov", "mkv"),
+    ("file_name", "filename", "file_path", "filepath", "file", "path", "media_path", "media"),
+    ("image", "image_path", "image_file_name", "image_file", "images", "jpg", "jpeg", "png", "webp", "gif"),
+    ("video_file_names", "file_names"),
+)
+CAPTION_COLUMNS = (("caption", "captions", "cap", "prompt", "prompts"), ("text", "txt"), ("description",))
+MEDIA_ALIASES = {"control_video": ("control", "control_path"), "reference_image": ("reference", "ref_image")}
+
+_URL = re.compile(r"\s*[A-Za-z][\w+.-]+://")
+_ABSOLUTE_PATH = re.compile(r"/|~/|[A-Za-z]:/")
+
+
+def column_aliases(column: str) -> tuple[str, ...]:
+    """The names that a media column such as `control_video` may have in a table."""
+    return column, f"{column}_path", f"{column}_file_name", *MEDIA_ALIASES.get(column, ())
+
+
+def caption_endings(clip_suffix: str) -> tuple[str, ...]:
+    """What may follow a clip's stem in the name of its caption file, by preference."""
+    return f"{clip_suffix}.txt", ".txt", ".txt.txt", ".caption", ".caption.txt", ".prompt.txt"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What to read from a source: the data flags, and the columns that the model and the recipe ask for."""
+
+    split: str | None = None
+    held_out: bool = False
+    """Whether the source is --val-data."""
+    video_column: str | None = None
+    caption_column: str | None = None
+    media_columns: tuple[str, ...] = ()
+    """The model's other media, such as `control_video`."""
+    extra_columns: tuple[str, ...] = ()
+    """The recipe's own columns, whose cells go into `Row.extra`."""
+    config: str | None = None
+    """One of the configs in a dataset card."""
+    data_files: tuple[str, ...] = ()
+    """Glob patterns of the files to read."""
+    caption_reader: CaptionReader = field(default_factory=CaptionReader)
+
+    @property
+    def flag(self) -> str:
+        """The flag that named the source."""
+        return "--val-data" if self.held_out else "--data"
+
+    def known_columns(self) -> set[str]:
+        """Every name that the clip or the caption column may have."""
+        chosen = [column_name(name) for name in (self.video_column, self.caption_column) if name]
+        return {name for group in (*CLIP_COLUMNS, *CAPTION_COLUMNS, chosen) for name in group}
+
+    def media_aliases(self) -> list[str]:
+        """Every name that a column of the model's other media may have."""
+        return [alias for column in self.media_columns for alias in column_aliases(column)]
+
+    def find_clip_columns(self, columns: Collection[str], source: str) -> list[str]:
+        """A table's clip columns. Each row uses the first that it fills: a mix of clips and stills has two."""
+        return _find_columns(columns, CLIP_COLUMNS, self.video_column, "--video-column", source)
+
+    def find_caption_column(self, columns: Collection[str], source: str) -> str | None:
+        """A table's caption column, if it has one."""
+        found = _find_columns(columns, CAPTION_COLUMNS, self.caption_column, "--caption-column", source)
+        return found[0] if found else None
+
+
+def _find_columns(
+    columns: Collection[str], groups: Sequence[Sequence[str]], chosen: str | None, flag: str, source: str
+) -> list[str]:
+    if chosen:
+        if column_name(chosen) not in columns:
+            raise UserError(f"{flag} {chosen}: {source} has no such column. It has: {_listed(columns)}.")
+        return [column_name(chosen)]
+    found: list[str] = []
+    for group in groups:
+        present = [name for name in group if name in columns]
+        if len(present) > 1 and not found:
+            raise UserError(f"{source} has the columns {' and '.join(present)}. Choose one with {flag}.")
+        found += present
+    return found
+
+
+def _listed(columns: Iterable[str]) -> str:
+    return ", ".join([name[:40] for name in columns][:30]) or "none"
+
+
+def fold(name: str) -> str:
+    """A file name with case and Unicode accents normalised, as Windows and macOS compare them."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class PathResolver:
+    """Resolves the paths in an index against base folders, in order. It accepts backslashes and any letter case."""
+
+    def __init__(self, *bases: str) -> None:
+        self.bases = [os.path.abspath(base) for base in bases]
+        self._listings: dict[str, dict[str, list[str]]] = {}
+
+    @classmethod
+    def beside(cls, folder: str) -> "PathResolver":
+        """The resolver for an index in `folder`, whose clips are there or in its `videos/`."""
+        return cls(folder, os.path.join(folder, "videos"))
+
+    def media(self, value: Any) -> Media:
+        """The media in a table cell, which holds a path, a `datasets` struct with a path, or embedded bytes."""
+        if isinstance(value, dict):
+            value = value.get("path")
+        if isinstance(value, Cell):
+            return value
+        if not isinstance(value, str) or len(value) > 4096:
+            raise Unusable(f"{str(value)[:40]} is not a path", "Choose the column of clips with --video-column.")
+        return File(self.resolve(value))
+
+    def resolve(self, written: str) -> str:
+        """The absolute path of the existing file or folder that `written` names."""
+        if _URL.match(written):
+            raise Unusable("it is a URL, and only local files are opened", "Download it and name the file.")
+        for base in self.bases:
+            if os.path.exists(path := os.path.join(base, written)):
+                return os.path.normpath(path)
+
+        cleaned = written.strip().strip("\"'").replace("\\", "/")
+        if _ABSOLUTE_PATH.match(cleaned):
+            if os.path.exists(path := os.path.expanduser(cleaned)):
+                return os.path.abspath(path)
+            raise Unusable(
+                f"the absolute path {cleaned[:300]} does not exist on this machine",
+                f"If the dataset was moved, write its paths relative to {self.bases[0]}.",
+            )
+        if parts := [part for part in cleaned.split("/") if part not in ("", ".")]:
+            for base in self.bases:
+                if found := self.find_in_any_case(base, parts):
+                    return found
+        raise Unusable(f"there is no {cleaned[:300]} in {self.bases[0]}", "Mend the path, or remove the row.")
+
+    def find_in_any_case(self, folder: str, parts: list[str]) -> str | None:
+        """The path that `parts` name below `folder`. A part may differ in case if only one name matches it."""
+        path = folder
+        for part in parts:
+            if not os.path.exists(os.path.join(path, part)):
+                matches = self._listing(path).get(fold(part), [])
+                if len(matches) != 1:
+                    return None
+                part = matches[0]
+            path = os.path.join(path, part)
+        return os.path.normpath(path)
+
+    def finds(self, value: Any) -> bool:
+        """Whether a table cell names media that exist."""
+        try:
+            self.media(value)
+        except Unusable:
+            return False
+        return True
+
+    def _listing(self, folder: str) -> dict[str, list[str]]:
+        """The names in a folder, by their folded form."""
+        if folder not in self._listings:
+            listing = self._listings[folder] = {}
+            if os.path.isdir(folder) and os.access(folder, os.R_OK):
+                for name in os.listdir(folder):
+                    listing.setdefault(fold(name), []).append(name)
+        return self._listings[folder]
+
+
+def _column_resolver(folder: str, values: Iterable[Any]) -> PathResolver:
+    """The resolver for one column's paths. They start from `folder` or its `videos/`, else its parent, else here.
+
+    The choice holds for the whole column, so that one missing clip is not replaced by a like-named file elsewhere.
+    """
+    inside = PathResolver.beside(folder)
+    relative = [value for value in values if _is_relative_path(value)]
+    for resolver in (inside, PathResolver(os.path.dirname(folder)), PathResolver(".")):
+        if any(resolver.finds(value) for value in relative):
+            return resolver
+    return inside
+
+
+def _is_relative_path(value: Any) -> bool:
+    path = value.get("path") if isinstance(value, dict) else value
+    return isinstance(path, str) and bool(path.strip()) and not path.startswith(("/", "~"))
+
+
+def to_rows(table: Table, source: str, folder: str, options: ReadOptions) -> list[Row]:
+    """One row for each record, or for each shot of a record. `source` names the table; its paths start at `folder`."""
+    return _RowBuilder(table, source, os.path.abspath(folder), options).rows() if table.records else []
+
+
+class _RowBuilder:
+    """Builds the rows of one table, whose columns and base folders are chosen once."""
+
+    def __init__(self, table: Table, source: str, folder: str, options: ReadOptions) -> None:
+        self.table, self.source, self.folder, self.options = table, source, folder, options
+        self.clip_columns = options.find_clip_columns(table.columns, source)
+        self.caption_column = options.find_caption_column(table.columns, source)
+        columns = _listed(table.columns)
+        if not self.clip_columns and not self.caption_column:
+            raise UserError(
+                f"{source} has no column of clips or captions under a usual name. It has: {columns}. "
+                "Name them with --video-column and --caption-column."
+            )
+        for name in options.extra_columns:
+            if column_name(name) not in table.columns:
+                raise UserError(
+                    f"{source} has no column {name}, which the recipe asks for. It has: {columns}. "
+                    "Give --data a table with that column, such as a metadata.csv."
+                )
+        self.no_caption_column = Uncaptioned(
+            f"{source} has no caption column under a usual name; it has: {columns}",
+            "Name it with --caption-column, or give every clip one caption with --trigger.",
+        )
+        self.shots = list(self._split_into_shots())
+        self.resolvers = {
+            column: _column_resolver(folder, (record.values.get(column) for _, _, record in self.shots))
+            for column in (*self.clip_columns, *options.media_aliases())
+            if column in table.columns
+        }
+
+    def rows(self) -> list[Row]:
+        return [self._row(name, scene, record) for name, scene, record in self.shots]
+
+    def _split_into_shots(self) -> Iterator[tuple[str, str | None, Record]]:
+        """Each row's name, scene and record. A record with a list of clips is a scene, with a row for each shot."""
+        for number, record in enumerate(self.table.records, 1):
+            name = f"{self.source}, row {number}"
+            clips = record.values.get(self.clip_columns[0]) if self.clip_columns else None
+            if not isinstance(clips, list) or not clips:
+                yield name, None, record
+                continue
+            captions = record.values.get(self.caption_column) if self.caption_column else None
+            if not isinstance(captions, list) or len(clips) == 1:
+                captions = [captions] * len(clips)
+            if len(captions) != len(clips):
+                fault = Unusable(
+                    f"it has {len(clips)} clips and {len(captions)} captions", "Give each shot one caption."
+                )
+                yield name, None, Record(record.values, fault)
+                continue
+            for shot, (clip, caption) in enumerate(zip(clips, captions, strict=True), 1):
+                values = record.values | {self.clip_columns[0]: clip}
+                if self.caption_column:
+                    values[self.caption_column] = caption
+                yield f"{name}, shot {shot}", name, Record(values)
+
+    def _row(self, origin: str, scene: str | None, record: Record) -> Row:
+        if is_filled(scene_id := record.values.get("scene_id")):
+            scene = f"{self.folder}/{scene_id}"
+        if record.fault:
+            return Row(origin, scene=scene, fault=record.fault)
+
+        name, media = origin, {}
+        captions: tuple[str, ...] = ()
+        fault: Unusable | None = None
+        try:
+            if self.clip_columns:
+                column = record.first_filled(self.clip_columns)
+                if column is None:
+                    raise Unusable(f"its {self.clip_columns[0]} is empty", "Name a clip, or remove the row.")
+                clip = self.resolvers[column].media(record.values[column])
+                media[_media_key(clip, column)] = clip
+                if isinstance(clip, File):
+                    name = clip.path
+            for key in self.options.media_columns:
+                if alias := record.first_filled(column_aliases(key)):
+                    media[key] = self.resolvers[alias].media(record.values[alias])
+            captions = record.captions(self.caption_column)
+            if self.caption_column is None:
+                captions = self._sidecar_caption(clip, self.resolvers[self.clip_columns[0]])
+                fault = None if captions else self.no_caption_column
+        except (Unusable, OSError) as error:
+            fault = as_fault(error)
+        extra = self.table.extra(record, self.options.extra_columns)
+        return Row(
+            name, captions=captions, media=media, fault=fault, scene=scene, extra=extra, origin=origin if extra else ""
+        )
+
+    def _sidecar_caption(self, clip: Media, resolver: PathResolver) -> tuple[str, ...]:
+        """The caption in the text file beside a clip, for an index without a caption column."""
+        if isinstance(clip, File):
+            folder, name = os.path.split(clip.path)
+            stem, clip_suffix = os.path.splitext(name)
+            for ending in caption_endings(clip_suffix):
+                if path := resolver.find_in_any_case(folder, [stem + ending]):
+                    return self.options.caption_reader.read(File(path))
+        return ()
+
+
+def _media_key(clip: Media, column: str) -> str:
+    """The key of `Row.media` that a clip goes under."""
+    if column == "vae_latent":  # FastVideo's, which are not normalised
+        return "raw_latents"
+    is_latent_file = isinstance(clip, File) and suffix(clip.path) in LATENT_SUFFIXES
+    return "latents" if is_latent_file or column in _LATENT_COLUMNS else "video"
+
+
+def group_scenes(rows: list[Row]) -> list[Row]:
+    """The rows with each scene's shots together, at the place of its first. The order is otherwise kept."""
+    if not any(row.scene for row in rows):
+        return rows
+    groups: dict[str | int, list[Row]] = {}
+    for index, row in enumerate(rows):
+        groups.setdefault(row.scene or index, []).append(row)
+    return [row for group in groups.values() for row in group]
