@@ -1,68 +1,171 @@
-"""Batches of scenes, for a causal run: padded clips with a script and a loss mask."""
+"""The data loader of a causal run: padded multi-shot clips, with a prompt for each block and a loss mask."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reeltune.common.causal import multishot_prompts
+from reeltune.common.causal import multishot
 from reeltune.common.causal.conditioning import BlockConditioning, make_conditioning
-from reeltune.common.causal.halo import HaloEncoder
-from reeltune.common.causal.multishot import MultiShotSample
-from reeltune.common.causal.shots import ShotConfig, block_captions
-from reeltune.common.data import draws
-from reeltune.common.data.batch import Batch
+from reeltune.common.causal.multishot import MultiShotPrompt, MultiShotSample
+from reeltune.common.causal.shots import ShotConfig, block_captions, halo_window, video_frames
+from reeltune.common.data import extras
+from reeltune.common.data.batch import Batch, uniform
 from reeltune.common.data.loader import Loader
+from reeltune.common.data.preparation import Pipeline, open_store
 from reeltune.common.data.prompts import Prompt
-from reeltune.common.data.rows import Unusable, naming
-from reeltune.common.data.store import Store
-from reeltune.common.models.spec import Tensors
+from reeltune.common.data.rows import naming
+from reeltune.common.data.samples import Finding, ProbedRow, evaluation_samples
+from reeltune.common.data.store import EncodeJob, Size, Store
+from reeltune.common.distributed.world import World
+from reeltune.common.models.spec import Encoder, Tensors
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def prepare_multishot(
+    cfg: ShotConfig,
+    encoder: Encoder,
+    world: World,
+    *,
+    halo: int,
+    prompts_only: bool = False,
+    trains: bool = True,
+    window: int | None = None,
+    teacher_forced: bool = True,
+    columns: Sequence[str] = (),
+    dataset: "Dataset | None" = None,
+) -> "MultiShotClips":
+    """`data.prepare` for a causal run, with the same `columns` and `dataset`. Every rank calls this.
+
+    `halo` is how many latent frames back the VAE's encoder looks. With `prompts_only` the clips are ignored, and
+    without `trains` only what evaluation needs is encoded. `window` is the latent frames that a sample's rollout
+    attends to, by default a training clip's. Memory is planned for two copies of a clip if the passes are
+    `teacher_forced`.
+    """
+    store = open_store(cfg, encoder, world)
+    samples, requests = _ScenePipeline(cfg, store, columns, dataset, prompts_only, trains).run()
+    return MultiShotClips(cfg, store, samples, requests, halo, window, teacher_forced)
+
+
+@dataclass(frozen=True)
+class _ScenePipeline(Pipeline[MultiShotSample, MultiShotPrompt]):
+    """Consecutive rows of one scene are joined into a clip."""
+
+    cfg: ShotConfig
+    trains: bool
+
+    @property
+    def sample_size(self) -> Size:
+        spec = self.store.encoder.spec
+        frames, height, width = self.cfg.clip_size(spec)
+        sizes = self.cfg.blocks.covering(self.cfg.sample_frames or 2 * frames, spec)
+        return video_frames(sum(sizes), spec), height, width
+
+    def read_prompts(self, path: Path) -> list[MultiShotPrompt]:
+        return multishot.read_prompts(path, self.store, self.sample_size, self.cfg.start_image, self.columns)
+
+    def cut(self, rows: list[ProbedRow]) -> tuple[list[MultiShotSample], list[Finding]]:
+        return multishot.cut_scenes(rows, self.cfg, self.store.encoder, self.prompts_only_ok, self.store.heartbeat)
+
+    def choose_prompts(self, given: list[MultiShotPrompt], samples: list[MultiShotSample]) -> list[MultiShotPrompt]:
+        return multishot.choose_prompts(given, evaluation_samples(samples), self.sample_size, self.cfg.start_image)
+
+    def to_encode(
+        self, samples: list[MultiShotSample], requests: list[MultiShotPrompt]
+    ) -> tuple[Iterable[str], list[MultiShotSample]]:
+        cfg, evaluated = self.cfg, evaluation_samples(samples)
+        captions = []
+        for sample in samples if self.trains else evaluated:
+            own = [caption for row in sample.rows for caption in row.captions]
+            captions += own
+            if len(sample.rows) > 1 or cfg.max_blocks_per_shot:
+                captions += [cfg.scene_cut_prefix + caption for caption in own]
+        for request in requests:
+            sizes = cfg.blocks.covering(request.size[0], self.store.encoder.spec)
+            captions += request.captions(sizes, cfg.scene_cut_prefix)[0]
+        return captions, samples if self.trains and not cfg.encode_on_the_fly else evaluated
 
 
 @dataclass(frozen=True)
 class MultiShotBatch(Batch):
-    """Its `conditioning` is empty: see `script`."""
+    """A micro-batch of multi-shot clips. Its `conditioning` is empty: the prompts are in `block_conditioning`."""
 
-    script: BlockConditioning
-    filled: tuple[int, ...]
-    """Each sample's real blocks. The rest are padding."""
+    block_conditioning: BlockConditioning
+    real_blocks: tuple[int, ...]
+    """How many blocks each sample fills. The rest are padding."""
     mask: Tensor
     """[batch, frames]: 1 for the real frames that are to be predicted."""
-    counted: float
+    loss_frames: float
     """The mask's sum, averaged over all micro-batches of the step on all ranks."""
 
     def per_block(self, name: str) -> Tensor:
-        """[batch, blocks] on the CPU, strictly between 0 and 1. The same name gives the same numbers."""
-        blocks = len(self.script.sizes)
-        return draws.uniform((*self.key, name), self.first_slot * blocks, len(self.names) * blocks).view(-1, blocks)
+        """Uniform numbers [batch, blocks] on the CPU, strictly between 0 and 1. The same name gives the same ones."""
+        blocks = len(self.block_conditioning.sizes)
+        return uniform((*self.key, name), self.first_slot * blocks, len(self.names) * blocks).view(-1, blocks)
 
     def mean(self, squares: Tensor) -> Tensor:
-        """This micro-batch's loss, such that every real frame of the global batch weighs the same."""
-        return (squares.mean((1, 3, 4)) * self.mask).sum() / self.counted
+        """The masked mean of squared errors, scaled so that every real frame of the global batch weighs the same."""
+        return (squares.mean((1, 3, 4)) * self.mask).sum() / self.loss_frames
 
-    def _moved(self, move: Callable[[Tensor], Tensor]) -> Self:
-        clean = move(self.latents)
-        first_frame = clean[:, :, :1] if self.script.given else None
-        script = replace(self.script, text=move(self.script.text), first_frame=first_frame)
-        return replace(self, latents=clean, script=script, mask=move(self.mask))
+    def _map_tensors(self, move: Callable[[Tensor], Tensor]) -> Self:
+        moved, conditioning = super()._map_tensors(move), self.block_conditioning
+        first_frame = None if conditioning.first_frame is None else moved.latents[:, :, :1]
+        conditioning = replace(conditioning, text=move(conditioning.text), first_frame=first_frame)
+        return replace(moved, block_conditioning=conditioning, mask=move(self.mask))
 
 
-class _Loaded(NamedTuple):
+class HaloEncoder:
+    """Sequence-parallel VAE encoding: each rank encodes its own part of a clip, with a halo of frames before it.
+
+    The VAE stays loaded, and so counts in the run's memory plan.
+    """
+
+    def __init__(self, encoder: Encoder, world: World, halo: int) -> None:
+        self._spec, self._world, self._halo, self._loaded = encoder.spec, world, halo, ExitStack()
+        with world.no_timeout("loading the VAE"):
+            self._encode = self._loaded.enter_context(encoder.video(world.device))
+
+    def decode(self, job: EncodeJob) -> Tensors | None:
+        """This rank's pixels, or None if the clip ends before its part."""
+        first, stop, _ = self._own_frames(job)
+        window = halo_window(first, stop, self._halo, self._spec.temporal_scale)
+        return job.decode(self._spec.fps, window) if first < stop else None
+
+    def encode(self, job: EncodeJob, pixels: Tensors | None) -> Tensor:
+        """The whole clip's latents, from what `decode` gave. All ranks of the sequence group call this together."""
+        channels, length, height, width = self._spec.latent_shape(*job.size)
+        first, stop, per_rank = self._own_frames(job)
+        own = torch.zeros(channels, per_rank, height, width, device=self._world.device)
+        if pixels is not None:
+            own[:, : stop - first] = self._encode(pixels)["latents"][:, first - stop :]
+        return self._world.sequence.gather(own, 1, length)
+
+    def _own_frames(self, job: EncodeJob) -> tuple[int, int, int]:
+        """Where this rank's latent frames begin and end, and how many a rank has at most."""
+        sequence, length = self._world.sequence, self._spec.latent_shape(*job.size)[1]
+        per_rank = -(-length // sequence.size)
+        return sequence.rank * per_rank, min(length, (sequence.rank + 1) * per_rank), per_rank
+
+
+class _Prefetched(NamedTuple):
     batch: MultiShotBatch
-    pixels: dict[int, Tensors | None]
-    """By their places in the batch, this rank's frames of the samples that are still to be encoded."""
-    reels: list[MultiShotSample]
+    to_encode: dict[int, tuple[EncodeJob, Tensors | None]]
+    """By their index in the batch, the samples that are encoded on the fly, with this rank's pixels."""
 
 
 class MultiShotClips(Loader[MultiShotSample, MultiShotBatch]):
-    """Every batch is as large as any, so a rehearsal takes them as they come."""
+    """The loader that `prepare_multishot` returns. All its batches have one size, so any serves the memory probe."""
 
     _cfg: ShotConfig
 
@@ -70,22 +173,25 @@ class MultiShotClips(Loader[MultiShotSample, MultiShotBatch]):
         self,
         cfg: ShotConfig,
         store: Store,
-        reels: Sequence[MultiShotSample],
-        told: Sequence[multishot_prompts.MultiShotPrompt],
+        samples: Sequence[MultiShotSample],
+        requests: Sequence[MultiShotPrompt],
         halo: int,
         window: int | None,
         teacher_forced: bool,
     ) -> None:
-        super().__init__(cfg, store, reels)
-        self._stories, self.sizes = told, cfg.sizes(self._spec)
-        self._ends = list(itertools.accumulate(self.sizes, initial=0))
+        super().__init__(cfg, store, samples)
+        self._requests = requests
+        self.sizes = cfg.sizes(self._spec)
+        """The latent frames of each block."""
         self.shape = channels, frames, height, width = self._spec.latent_shape(*cfg.clip_size(self._spec))
+        """The latent shape of one clip."""
+        self._block_ends = list(itertools.accumulate(self.sizes, initial=0))
         # A teacher-forced pass has two copies of a clip, and a rollout holds one window, however long it is.
         self.largest_shape = cfg.batch_size, channels, frames + sum(self.sizes[:-1]) * teacher_forced, height, width
-        shapes = [self._spec.latent_shape(*story.size) for story in told]
-        held = [(channels, min(length, window or frames), *area) for _, length, *area in shapes]
-        self.sample_shape = max(held, key=math.prod, default=None)
-        on_the_fly = cfg.encode_on_the_fly and not cfg.dry_run and any(reel.entry for reel in self._samples)
+        shapes = [self._spec.latent_shape(*request.size) for request in requests]
+        windows = [(channels, min(length, window or frames), *area) for _, length, *area in shapes]
+        self.sample_shape = max(windows, key=math.prod, default=None)
+        on_the_fly = cfg.encode_on_the_fly and not cfg.dry_run and any(sample.cache_key for sample in self._samples)
         self._vae = HaloEncoder(store.encoder, self._world, halo) if on_the_fly else None
 
     @functools.cached_property
@@ -95,75 +201,82 @@ class MultiShotClips(Loader[MultiShotSample, MultiShotBatch]):
 
     @functools.cached_property
     def prompts(self) -> list[Prompt[BlockConditioning]]:
+        """The encoded prompts for sample videos."""
         cfg, loaded = self._cfg, []
-        for story in self._stories:
-            lent = self._latents(story.start)[None, :, :1] if isinstance(story.start, MultiShotSample) else None
-            loaded.append(
-                multishot_prompts.load(story, cfg.blocks, cfg.scene_cut_prefix, cfg.negative_prompt, self._store, lent)
-            )
+        for request in self._requests:
+            start = request.start
+            first_frame = self._clip(start)["latents"][None, :, :1] if isinstance(start, MultiShotSample) else None
+            loaded.append(request.load(self._store, cfg.negative_prompt, cfg.blocks, cfg.scene_cut_prefix, first_frame))
         return loaded
 
-    def _alone(self, sample: MultiShotSample) -> MultiShotBatch:
-        return self._batch([sample], [self._latents(sample)], [0.0])
-
-    def _load(self, samples: list[MultiShotSample], picks: list[float | None], step: int, first: int) -> _Loaded:
-        pixels = {}
+    def _prefetch(
+        self, samples: list[MultiShotSample], picks: list[float | None], step: int, first_slot: int
+    ) -> _Prefetched:
+        to_encode = {}
         if self._vae:
-            starts = self._draw(step, "start", first)
-            for place, reel in enumerate(samples):
-                if reel.entry:
-                    samples[place] = reel = reel.anywhere(starts[place])
-                    with naming(reel.name):
-                        pixels[place] = self._vae.read(reel.job)
-        clips = [torch.zeros(self.shape) if at in pixels else self._latents(reel) for at, reel in enumerate(samples)]
+            draws = self._uniform(step, "start", first_slot)
+            for index, cached in enumerate(samples):
+                if cached.cache_key:
+                    samples[index] = sample = cached.random_window(draws[index])
+                    with naming(sample.name):
+                        to_encode[index] = sample.job, self._vae.decode(sample.job)
         everyone = self._global_batch(step)
-        real = sum(self._ends[self._samples[n].blocks] - self._cfg.start_image for n in everyone)
+        real_frames = sum(self._block_ends[self._samples[n].blocks] - self._cfg.start_image for n in everyone)
         batch = replace(
-            self._batch(samples, clips, picks),
+            self._collate(samples, picks, on_the_fly=to_encode),
             key=(self._cfg.seed, step),
-            first_slot=first,
-            counted=real * len(samples) / len(everyone) or 1,
+            first_slot=first_slot,
+            loss_frames=real_frames * len(samples) / len(everyone) or 1,
         )
-        return _Loaded(batch.pinned(self._world.device), pixels, samples)
+        return _Prefetched(batch.pinned(self._world.device), to_encode)
 
-    def _deliver(self, loading: Future[_Loaded]) -> MultiShotBatch:
+    def _to_device(self, loading: Future[_Prefetched]) -> MultiShotBatch:
+        device = self._world.device
         if self._vae is None:
-            return loading.result().batch.to(self._world.device)
-        error = loading.exception()  # a broken file shows on some ranks only, and the others must not wait for those
-        for fault in self._world.gather_objects(error if isinstance(error, Unusable) else None, "reading clips"):
-            if fault:
-                raise fault
-        batch, pixels, reels = loading.result()
-        clean = batch.latents.to(self._world.device, non_blocking=True, copy=True)
-        for place, frames in pixels.items():
-            clean[place] = self._padded(self._vae.encode(reels[place].job, frames))
-        return replace(batch, latents=clean).to(self._world.device)
+            return loading.result().batch.to(device)
+        with self._world.sync_errors("reading clips"):  # a broken file shows on some ranks only
+            batch, to_encode = loading.result()
+        latents = batch.latents.to(device, non_blocking=True, copy=True)
+        for index, (job, pixels) in to_encode.items():
+            latents[index] = self._pad(self._vae.encode(job, pixels))
+        return replace(batch, latents=latents).to(device)
 
-    def _batch(
-        self, reels: list[MultiShotSample], clips: list[Tensor], picks: Sequence[float | None]
+    def _collate(
+        self, samples: list[MultiShotSample], picks: Sequence[float | None], on_the_fly: Container[int] = ()
     ) -> MultiShotBatch:
-        clean, given = torch.stack(clips), int(self._cfg.start_image)
-        frames, filled = torch.arange(self.shape[1]), tuple(reel.blocks for reel in reels)
-        mask = (frames >= given) & (frames < torch.tensor([self._ends[n] for n in filled])[:, None])
-        captions = list(map(self._captions, reels, picks))
-        script = make_conditioning(self.sizes, captions, lambda caption: self._text(caption)["text"])
-        script = replace(script, first_frame=clean[:, :, :1] if given else None)
-        names = tuple(reel.name for reel in reels)
-        return MultiShotBatch(clean, {}, names, (), 0, script, filled, mask.float(), int(mask.sum()) or 1)
+        """The samples at the indices in `on_the_fly` get zero latents, to be filled in on the device."""
+        clips = [
+            torch.zeros(self.shape) if n in on_the_fly else self._clip(s)["latents"] for n, s in enumerate(samples)
+        ]
+        latents, given_frames = torch.stack(clips), int(self._cfg.start_image)
+        real_blocks = tuple(sample.blocks for sample in samples)
+        frames, ends = torch.arange(self.shape[1]), torch.tensor([self._block_ends[n] for n in real_blocks])
+        mask = (frames >= given_frames) & (frames < ends[:, None])
+        captions = list(map(self._block_captions, samples, picks))
+        conditioning = make_conditioning(self.sizes, captions, lambda caption: self._text(caption)["text"])
+        return MultiShotBatch(
+            latents=latents,
+            conditioning={},
+            names=tuple(sample.name for sample in samples),
+            key=(),
+            first_slot=0,
+            extra=extras.collate([sample.extra for sample in samples]),
+            block_conditioning=replace(conditioning, first_frame=latents[:, :, :1] if given_frames else None),
+            real_blocks=real_blocks,
+            mask=mask.float(),
+            loss_frames=int(mask.sum()) or 1,
+        )
 
-    def _captions(self, reel: MultiShotSample, pick: float | None) -> list[str]:
+    def _block_captions(self, sample: MultiShotSample, pick: float | None) -> list[str]:
         if pick is None:
             return [""] * len(self.sizes)
-        shots = [(reel.shots[take.shot].caption(pick), take.blocks) for take in reel.takes]
+        shots = [(sample.shots[segment.shot].caption(pick), segment.blocks) for segment in sample.segments]
         return block_captions(shots, len(self.sizes), self._cfg.scene_cut_prefix)[0]
 
-    def _latents(self, reel: MultiShotSample) -> Tensor:
-        return self._clip(reel)["latents"]
+    def _read_clip(self, sample: MultiShotSample) -> Tensors:
+        return {"latents": self._pad(super()._read_clip(sample)["latents"].float())}
 
-    def _read(self, sample: MultiShotSample) -> Tensors:
-        return {"latents": self._padded(super()._read(sample)["latents"].float())}
-
-    def _padded(self, clip: Tensor) -> Tensor:
-        """The last frame repeats. No real frame sees the padding, since the model is causal."""
+    def _pad(self, clip: Tensor) -> Tensor:
+        """Pad to the training length with the last frame. No real frame sees the padding: the model is causal."""
         missing = self.shape[1] - clip.shape[1]
         return F.pad(clip, (0, 0, 0, 0, 0, missing), "replicate") if missing else clip

@@ -1,4 +1,4 @@
-"""Which frames of which shots make up a causal model's training clip, and which prompt each block gets."""
+"""The block arithmetic of multi-shot clips: which frames of which shots fill the blocks, and with which captions."""
 
 import bisect
 import itertools
@@ -17,6 +17,8 @@ SCENE_CUT_PREFIX = "The scene transitions. "
 
 @dataclass(frozen=True)
 class Blocks:
+    """How a causal model divides a clip into blocks, the units that it generates at once."""
+
     frames: int
     """Latent frames a block."""
     lone_first: bool = False
@@ -29,11 +31,14 @@ class Blocks:
 
 
 def video_frames(latent_frames: int, spec: Spec) -> int:
+    """How many video frames that many latent frames decode to."""
     return spec.temporal_scale * (latent_frames - 1) + 1
 
 
 @dataclass(frozen=True)
 class ShotConfig(DataConfig):
+    """The data flags of a causal run."""
+
     block_frames: Annotated[int, Range(at_least=1)] = 3
     """Latent frames in a block, the unit that is generated at once."""
     independent_first_frame: bool = False
@@ -47,19 +52,21 @@ class ShotConfig(DataConfig):
     min_blocks: Annotated[int, Range(at_least=1)] = 1
     """Samples with fewer blocks are rejected. Those short of --frames are padded, and the padding has no loss."""
     encode_on_the_fly: bool = False
-    """Cache no latents: draw a new start at each visit, and let each process of --sp-size encode its own stretch."""
+    """Cache no latents: draw a new start at each visit, and let each process of --sp-size encode its own part."""
     sample_frames: Annotated[int | None, Range(at_least=1)] = None
     """The length of sample videos, rounded up to whole blocks. Default: twice --frames."""
 
     @property
     def blocks(self) -> Blocks:
+        """The block layout that the flags ask for."""
         return Blocks(self.block_frames, self.independent_first_frame)
 
     def sizes(self, spec: Spec) -> tuple[int, ...]:
-        """The blocks of a training clip."""
+        """The latent frames of each block of a training clip."""
         return self.blocks.covering(self.clip_size(spec)[0], spec)
 
     def check(self, spec: Spec) -> None:
+        """Check the flags without opening the data. Here --prompts may be a folder too."""
         folder = self.prompts is not None and Path(self.prompts).is_dir()
         DataConfig.check(replace(self, prompts=None) if folder else self, spec)
         frames, sizes = self.clip_size(spec)[0], self.sizes(spec)
@@ -78,7 +85,7 @@ class ShotConfig(DataConfig):
 
 
 class ShotSegment(NamedTuple):
-    """An unbroken stretch of one shot."""
+    """Consecutive frames of one shot, and the number of blocks that they fill."""
 
     shot: int
     start: int
@@ -87,62 +94,64 @@ class ShotSegment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cutter:
-    """Cuts one scene. Frames are the source's: video frames, or latent frames if the shots are latents."""
+class SceneCutter:
+    """Cuts a scene into windows of blocks. It counts video frames, or latent frames if the shots are latents."""
 
     lengths: Sequence[int]
-    """Of each shot."""
-    needs: Sequence[int]
+    """The frames of each shot."""
+    block_lengths: Sequence[int]
     """The frames that each block takes."""
-    most: int = 0
-    """Blocks in one take, if there is a limit."""
+    max_blocks: int = 0
+    """The most blocks in one segment; 0 for no limit."""
     skip: int = 0
-    """The frames left out after a take that reaches the limit."""
+    """The frames left out after a segment that reaches the limit."""
 
-    def walk(self, shot: int = 0, start: int = 0) -> tuple[ShotSegment, ...]:
-        """Fill as many blocks as possible from here on. A block never spans two shots: a short rest is dropped."""
-        takes, block = [], 0
-        while block < len(self.needs) and shot < len(self.lengths):
-            ends = list(itertools.accumulate(self.needs[block : block + self.most if self.most else None]))
+    def window_from(self, shot: int = 0, start: int = 0) -> tuple[ShotSegment, ...]:
+        """Fill as many blocks as possible from here on. A block never spans two shots: a remainder is dropped."""
+        segments, block = [], 0
+        while block < len(self.block_lengths) and shot < len(self.lengths):
+            stop = block + self.max_blocks if self.max_blocks else None
+            ends = list(itertools.accumulate(self.block_lengths[block:stop]))
             if count := bisect.bisect_right(ends, self.lengths[shot] - start):
-                takes.append(ShotSegment(shot, start, ends[count - 1], count))
+                segments.append(ShotSegment(shot, start, ends[count - 1], count))
                 block += count
-            if count and count == self.most:
+            if count and count == self.max_blocks:
                 start += ends[-1] + self.skip
             else:
                 shot, start = shot + 1, 0
-        return tuple(takes)
+        return tuple(segments)
 
-    def fills(self, takes: Sequence[ShotSegment]) -> bool:
-        return sum(take.blocks for take in takes) == len(self.needs)
+    def fills(self, segments: Sequence[ShotSegment]) -> bool:
+        """Whether a window fills all the blocks."""
+        return sum(segment.blocks for segment in segments) == len(self.block_lengths)
 
     def windows(self) -> list[tuple[ShotSegment, ...]]:
-        """Back to back from the scene's start. Only the first may be short."""
-        found = [self.walk()]
+        """Back-to-back windows from the scene's start. Only the first may be short."""
+        found = [self.window_from()]
         while self.fills(found[-1]):
             last = found[-1][-1]
-            found.append(self.walk(last.shot, last.start + last.frames))
+            found.append(self.window_from(last.shot, last.start + last.frames))
         return found[:-1] or found
 
-    def anywhere(self, draw: float) -> tuple[ShotSegment, ...]:
-        """From one of the starts that fill all blocks, chosen by `draw` in [0, 1); failing that, from the first."""
+    def random_window(self, draw: float) -> tuple[ShotSegment, ...]:
+        """One of the windows that fill all blocks, chosen by `draw` in [0, 1); failing that, the first window."""
 
-        def starts(shot: int) -> int:
-            frames = range(self.lengths[shot] - self.needs[0] + 1)
-            return bisect.bisect_left(frames, True, key=lambda start: not self.fills(self.walk(shot, start)))
+        def count_starts(shot: int) -> int:
+            frames = range(self.lengths[shot] - self.block_lengths[0] + 1)
+            return bisect.bisect_left(frames, True, key=lambda start: not self.fills(self.window_from(shot, start)))
 
-        ends = list(itertools.accumulate(map(starts, range(len(self.lengths))), initial=0))
-        place = int(draw * ends[-1])
-        shot = bisect.bisect_right(ends, place) - 1
-        takes = self.walk(shot, place - ends[shot])
-        return takes if self.fills(takes) else self.walk()
+        ends = list(itertools.accumulate(map(count_starts, range(len(self.lengths))), initial=0))
+        index = int(draw * ends[-1])
+        shot = bisect.bisect_right(ends, index) - 1
+        segments = self.window_from(shot, index - ends[shot])
+        return segments if self.fills(segments) else self.window_from()
 
 
-def share_out(wishes: Sequence[int | None], blocks: int) -> list[int]:
-    """Each shot's blocks: what it asks for, or an even part of the rest. The last one takes what is still left."""
-    rest, open_shots = max(0, blocks - sum(filter(None, wishes))), sum(not wish for wish in wishes)
+def allocate_blocks(durations: Sequence[int | None], blocks: int) -> list[int]:
+    """Divide the blocks among shots: each gets its duration, or an even part of the rest. The last gets any left."""
+    rest, open_shots = max(0, blocks - sum(filter(None, durations))), sum(not duration for duration in durations)
     parts = iter(-(-(rest - n) // open_shots) for n in range(open_shots))
-    ends = [min(blocks, end) for end in itertools.accumulate(wish or next(parts) for wish in wishes)]
+    ends = [min(blocks, end) for end in itertools.accumulate(duration or next(parts) for duration in durations)]
     return [stop - start for start, stop in itertools.pairwise([0, *ends[:-1], blocks])]
 
 
@@ -161,6 +170,6 @@ def block_captions(shots: Sequence[tuple[str, int]], blocks: int, prefix: str) -
 def halo_window(first: int, stop: int, halo: int, scale: int) -> range:
     """The video frames whose encoding ends with the whole clip's latent frames `first` to `stop`.
 
-    A causal VAE takes its first frame for a whole latent frame, so a window inside the clip starts one frame early.
+    A causal VAE segments its first frame for a whole latent frame, so a window inside the clip starts one frame early.
     """
     return range(scale * max(0, first - halo - 1), scale * (stop - 1) + 1)

@@ -1,9 +1,8 @@
-"""Files to rows, rows to frames, frames to cached latents and text, and those to batches. See docs/data.md."""
+"""The data pipeline: files to rows, rows to cached latents and text, and those to batches. See docs/data.md."""
 
 from reeltune.common.data.batch import Batch
-from reeltune.common.data.clips import Clips
 from reeltune.common.data.config import DataConfig
-from reeltune.common.data.loader import Loader
+from reeltune.common.data.loader import Clips, Loader
 from reeltune.common.data.media.writer import write_video
 from reeltune.common.data.preparation import prepare
 from reeltune.common.data.prompts import Prompt, encode_prompts

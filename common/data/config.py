@@ -1,4 +1,4 @@
-"""The flags that say what to train on."""
+"""The data flags, and their checks."""
 
 import os
 from dataclasses import dataclass
@@ -14,12 +14,18 @@ from reeltune.common.models.spec import Spec
 
 @dataclass(frozen=True)
 class DataConfig:
+    """The flags that say what to train on, at what size, and in what batches."""
+
     data: tuple[str, ...] = ()
     """Folders, index files or Hub dataset ids; the layout is recognised. Default: the bundled demo clips."""
     repeats: tuple[int, ...] = ()
     """How often each --data source is seen in an epoch, one number a source. Default: once."""
     split: str | None = None
     """The split of --data to train on. Default: `train`, where there are splits."""
+    data_config: str | None = None
+    """The configuration (subset) of a dataset whose card lists several. Default: the card's default."""
+    data_files: tuple[str, ...] = ()
+    """Glob patterns: read only these files of the --data folder or Hub dataset."""
     video_column: str | None = None
     """The column that holds or names the clips. Default: the one with a usual name."""
     caption_column: str | None = None
@@ -70,7 +76,7 @@ class DataConfig:
         return list(zip(names, self.repeats or [1] * len(names), strict=True))
 
     def clip_size(self, spec: Spec) -> tuple[int, int, int]:
-        """Frames, height and width."""
+        """The training size as (frames, height, width), with the model's defaults filled in."""
         return (
             spec.frames if self.frames is None else self.frames,
             spec.height if self.height is None else self.height,
@@ -78,15 +84,16 @@ class DataConfig:
         )
 
     def cache_folder(self) -> Path:
+        """The absolute path of the latent cache."""
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         return Path(self.cache or os.environ.get("REELTUNE_CACHE") or home / "reeltune").expanduser().absolute()
 
     def check(self, spec: Spec) -> None:
-        """Refuse what can be seen to be wrong without opening the data."""
+        """Check the flags without opening the data. It covers the `Range` of every field, a subclass's too."""
         check_ranges(self)
         check_size(spec, *self.clip_size(spec))
-        for source in [name for name, _ in self.sources()] + [self.val_data] * bool(self.val_data):
-            if os.path.realpath(os.path.expanduser(str(source))) == os.path.realpath(self.output):
+        for source in [*(name for name, _ in self.sources()), self.val_data]:
+            if source and os.path.realpath(os.path.expanduser(str(source))) == os.path.realpath(self.output):
                 raise UserError(
                     f"--output {self.output} is a data folder: its samples would become data. Pick another."
                 )
@@ -101,6 +108,8 @@ class DataConfig:
 
 
 def check_size(spec: Spec, frames: int, height: int, width: int, prefix: str = "--") -> None:
+    """Refuse a clip size that the model cannot take, and name the nearest that it can."""
+
     def nearest(value: int, step: int, least: int) -> str:
         below = value - (value - least) % step
         return f"{below} or {below + step}" if below >= least else str(least)

@@ -1,11 +1,13 @@
-"""The prepared data as a run sees it, be it clips or scenes: batches by step, read from disk ahead of their use."""
+"""The data loader: the batches of each step, read from the cache by a background thread."""
 
+import bisect
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -13,46 +15,97 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltune.common.data import draws
-from reeltune.common.data.batch import Batch
+from reeltune.common import rng
+from reeltune.common.data import extras
+from reeltune.common.data.batch import Batch, collate, uniform
 from reeltune.common.data.config import DataConfig
+from reeltune.common.data.prompts import ClipPrompt, Prompt
 from reeltune.common.data.rows import naming
-from reeltune.common.data.samples import S, evaluated, fingerprint
-from reeltune.common.data.schedule import Schedule
+from reeltune.common.data.samples import S, Sample, evaluation_samples, fingerprint
 from reeltune.common.data.store import Store
 from reeltune.common.models.spec import Tensors
 
 B = TypeVar("B", bound=Batch)
 
 NOISE_LEVELS = (0.2, 0.45, 0.7, 0.95)
-"""Of the fixed-noise loss. The last is above the boundary between Wan 2.2's experts."""
+"""The sigmas of the evaluation loss. The last is above the boundary between Wan 2.2's experts."""
 
-_AHEAD = 2  # micro-batches
-_MEMORY = 2**28  # bytes of entries that are kept: reading many small ones costs more than the step that they feed
+_PREFETCH = 2  # micro-batches
+_MEMORY = 2**28  # bytes of cache entries kept in memory: reading many small ones costs more than the step they feed
+
+
+class BucketBatchSampler:
+    """The sample indices of each step: a function of the seed and the step, whatever the launch layout.
+
+    Each bucket is an endless stream of shuffles of its members, cut into global batches. An epoch takes from each
+    stream the batches that begin in one shuffle, and mixes them. So every sample is visited in the first epoch, a
+    short last batch is filled from the next shuffle, and buckets come up in proportion to their size.
+    """
+
+    def __init__(self, buckets: Sequence[np.ndarray], global_batch: int, seed: int) -> None:
+        self.buckets, self.global_batch, self.seed = buckets, global_batch, seed
+        self._sizes = np.array([len(members) for members in buckets])
+        self._epoch = functools.lru_cache(2)(self._mix)
+        self._shuffle = functools.lru_cache(2 * len(buckets))(self._permute)
+
+    def at(self, step: int) -> list[int]:
+        """The global batch of a step, counted from 1."""
+        index, size = step - 1, self.global_batch
+        # An epoch has a batch for every `size` members, but for each bucket's rounding up.
+        total = int(self._sizes.sum())
+        epochs = range(max(0, index - len(self.buckets)) * size // total, index * size // total + 1)
+        epoch = epochs[bisect.bisect_right(epochs, index, key=lambda e: self._batches_before(e).sum()) - 1]
+        bucket, batch = self._epoch(epoch)[index - self._batches_before(epoch).sum()].tolist()
+        count = len(self.buckets[bucket])
+        chosen: list[int] = []
+        while len(chosen) < size:
+            shuffle, offset = divmod(batch * size + len(chosen), count)
+            chosen += self._shuffle(bucket, shuffle)[offset : offset + size - len(chosen)].tolist()
+        return chosen
+
+    def _batches_before(self, epoch: int) -> np.ndarray:
+        """How many batches each bucket has given when an epoch begins."""
+        return -(-epoch * self._sizes // self.global_batch)
+
+    def _mix(self, epoch: int) -> np.ndarray:
+        spans = enumerate(zip(self._batches_before(epoch), self._batches_before(epoch + 1), strict=True))
+        batches = np.concatenate([np.stack([np.full(b - a, n), np.arange(a, b)], 1) for n, (a, b) in spans])
+        return batches[torch.randperm(len(batches), generator=rng.generator(self.seed, "epoch", epoch)).numpy()]
+
+    def _permute(self, bucket: int, shuffle: int) -> np.ndarray:
+        members = self.buckets[bucket]
+        return members[
+            torch.randperm(len(members), generator=rng.generator(self.seed, "order", bucket, shuffle)).numpy()
+        ]
 
 
 class Loader(ABC, Generic[S, B]):
+    """What the loaders of clips and of multi-shot scenes share: the order of samples, prefetching and evaluation."""
+
     largest_shape: tuple[int, ...]
-    """The latents of a micro-batch that memory is planned for."""
+    """The latent shape of the micro-batch that memory is planned for."""
     sample_shape: tuple[int, ...] | None
-    """The latents that making a sample holds at once, if samples are made."""
+    """The latent shape that sampling a video holds at once, if samples are made."""
     probing = False
-    """While set, every step has the largest batch."""
+    """Whether the memory probe is running: see `probe`."""
 
     def __init__(self, cfg: DataConfig, store: Store, samples: Sequence[S]) -> None:
         self._cfg, self._store, self._world, self._spec = cfg, store, store.world, store.encoder.spec
-        self._samples, self._evaluated = [sample for sample in samples if not sample.row.held_out], evaluated(samples)
+        self._samples = [sample for sample in samples if not sample.held_out]
+        self._evaluated = evaluation_samples(samples)
         self.eval_name = "val_loss" if len(self._samples) < len(samples) else "train_clips_loss"
-        """The metric's name says whether `at_fixed_noise` gives held-out clips or training clips."""
+        """The metric's name, which says whether `at_fixed_noise` gives held-out clips or training clips."""
+        self.extra_shapes = {column: extras.shape(value) for column, value in samples[0].extra.items()}
+        """For each extra column, the shape of one sample's value: () for a number, and None for text."""
 
         members = defaultdict(list)
-        for number, sample in enumerate(self._samples):
-            members[sample.bucket].append((number, sample.row.repeats))
-        buckets = [np.repeat(*np.array(members[bucket]).T) for bucket in sorted(members)]
-        schedule = Schedule(buckets, cfg.batch_size * cfg.grad_accum * self._world.dp_size, cfg.seed)
-        self._global_batch = functools.lru_cache(2)(schedule.at)
-        self._kept: dict[tuple[str, str], Tensors] = {}
-        self._kept_bytes = 0
+        for index, sample in enumerate(self._samples):
+            members[sample.bucket] += [index] * sample.row.repeats
+        buckets = [np.array(members[bucket]) for bucket in sorted(members)]
+        sampler = BucketBatchSampler(buckets, cfg.batch_size * cfg.grad_accum * self._world.dp_size, cfg.seed)
+        self._global_batch = functools.lru_cache(2)(sampler.at)
+        self._in_memory: dict[tuple[str, str], Tensors] = {}
+        self._bytes_in_memory = 0
         self._thread = ThreadPoolExecutor(1, "prefetch")
         self._loading: dict[int, Future[Any]] = {}
 
@@ -61,7 +114,17 @@ class Loader(ABC, Generic[S, B]):
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A hash of the training samples, by which a resumed run notices changed data."""
         return fingerprint(self._samples)
+
+    @contextmanager
+    def probe(self) -> Iterator[None]:
+        """For the memory probe: inside, every step has batches that need as much memory as any."""
+        self.probing = True
+        try:
+            yield
+        finally:
+            self.probing = False
 
     def at(self, step: int) -> Iterator[B]:
         """This rank's micro-batches of a step, counted from 1, on its device."""
@@ -69,64 +132,122 @@ class Loader(ABC, Generic[S, B]):
         for number in range((step - 1) * accum, step * accum):
             self._loading = {
                 n: self._loading.get(n) or self._thread.submit(self._micro_batch, n)
-                for n in range(number, number + _AHEAD + 1)
+                for n in range(number, number + _PREFETCH + 1)
             }
-            yield self._deliver(self._loading[number])
+            yield self._to_device(self._loading[number])
 
     def at_fixed_noise(self, levels: Sequence[float] = NOISE_LEVELS) -> Iterator[tuple[B, Tensor]]:
-        """Each evaluated clip at each noise level, with noise that never changes.
+        """The evaluation batches: each evaluation clip with each sigma, and with noise that never changes.
 
-        All ranks get as many pairs, and the same level at the same time. Where the clips do not divide among the
+        All ranks get as many pairs, and the same sigma at the same time. Where the clips do not divide among the
         ranks, all of them are repeated equally, so the mean over the ranks is the same on every layout.
         """
         world, count = self._world, len(self._evaluated)
-        for place in range(world.dp_rank, math.lcm(count, world.dp_size), world.dp_size):
-            one = self._alone(self._evaluated[place % count]).to(world.device)
+        for index in range(world.dp_rank, math.lcm(count, world.dp_size), world.dp_size):
+            batch = self._collate([self._evaluated[index % count]], [0.0]).to(world.device)
             for number, level in enumerate(levels):
-                keyed = replace(one, key=(self._cfg.seed, "fixed", number), first_slot=place % count)
+                keyed = replace(batch, key=(self._cfg.seed, "fixed", number), first_slot=index % count)
                 yield keyed, torch.full((1,), level, device=world.device)
 
     @abstractmethod
-    def _alone(self, sample: S) -> B:
-        """A batch of one on the CPU, with its first caption."""
+    def _collate(self, samples: list[S], picks: Sequence[float | None]) -> B:
+        """A batch on the CPU. Each pick, in [0, 1), chooses among a sample's captions; None drops the caption."""
 
-    @abstractmethod
-    def _load(self, samples: list[S], picks: list[float | None], step: int, first: int) -> Any:
-        """In the thread: what `_deliver` takes, for the slots from `first`. A pick draws a caption; None drops it."""
+    def _prefetch(self, samples: list[S], picks: list[float | None], step: int, first_slot: int) -> Any:
+        """The background thread's share of a micro-batch. `_to_device` does the rest."""
+        batch = replace(self._collate(samples, picks), key=(self._cfg.seed, step), first_slot=first_slot)
+        return batch.pinned(self._world.device)
 
-    def _deliver(self, loading: Future[Any]) -> B:
+    def _to_device(self, loading: Future[Any]) -> B:
         return loading.result().to(self._world.device)
 
     def _micro_batch(self, number: int) -> Any:
         cfg, world = self._cfg, self._world
-        step, turn = number // cfg.grad_accum + 1, number % cfg.grad_accum
-        first = (turn * world.dp_size + world.dp_rank) * cfg.batch_size
+        step, micro_step = number // cfg.grad_accum + 1, number % cfg.grad_accum
+        first = (micro_step * world.dp_size + world.dp_rank) * cfg.batch_size
         samples = [self._samples[n] for n in self._global_batch(step)[first : first + cfg.batch_size]]
-        pairs = zip(self._draw(step, "caption dropout", first), self._draw(step, "caption choice", first), strict=True)
-        return self._load(samples, [None if drop < cfg.caption_dropout else pick for drop, pick in pairs], step, first)
+        drops, choices = self._uniform(step, "caption dropout", first), self._uniform(step, "caption choice", first)
+        picks = [None if drop < cfg.caption_dropout else pick for drop, pick in zip(drops, choices, strict=True)]
+        return self._prefetch(samples, picks, step, first)
 
-    def _draw(self, step: int, name: str, first: int) -> list[float]:
-        return draws.uniform((self._cfg.seed, step, name), first, self._cfg.batch_size).tolist()
+    def _uniform(self, step: int, name: str, first_slot: int) -> list[float]:
+        return uniform((self._cfg.seed, step, name), first_slot, self._cfg.batch_size).tolist()
 
     def _text(self, caption: str) -> Tensors:
-        return self._kept.get(key := ("text", caption)) or self._keep(key, self._store.text(caption))
+        key = "text", caption
+        return self._in_memory.get(key) or self._keep_in_memory(key, self._store.text(caption))
 
     def _clip(self, sample: S) -> Tensors:
-        """Its `latents`, and the conditioning that was encoded with them."""
-        return self._kept.get(key := ("clip", sample.key)) or self._keep(key, self._read(sample))
+        """A sample's `latents`, and the conditioning that was encoded with them."""
+        key = "clip", sample.key
+        return self._in_memory.get(key) or self._keep_in_memory(key, self._read_clip(sample))
 
-    def _read(self, sample: S) -> Tensors:
-        if sample.entry:
-            return self._store.cache.load(sample.entry)
+    def _read_clip(self, sample: S) -> Tensors:
+        if sample.cache_key:
+            return self._store.cache.load(sample.cache_key)
         if not sample.media:
             return {"latents": torch.zeros(()).expand(self._spec.latent_shape(*sample.bucket.size))}
         with naming(sample.name):
             stored = torch.from_numpy(np.require(sample.precomputed(), requirements="W"))
         return {"latents": stored if "latents" in sample.media else self._store.encoder.normalise(stored)}
 
-    def _keep(self, key: tuple[str, str], tensors: Tensors) -> Tensors:
+    def _keep_in_memory(self, key: tuple[str, str], tensors: Tensors) -> Tensors:
         size = sum(tensor.untyped_storage().nbytes() + 1024 for tensor in tensors.values())
-        if self._kept_bytes + size <= _MEMORY:
-            self._kept[key] = tensors
-            self._kept_bytes += size
+        if self._bytes_in_memory + size <= _MEMORY:
+            self._in_memory[key] = tensors
+            self._bytes_in_memory += size
         return tensors
+
+
+class Clips(Loader[Sample, Batch]):
+    """The loader that `data.prepare` returns: batches of clips, each with one caption."""
+
+    def __init__(
+        self, cfg: DataConfig, store: Store, samples: Sequence[Sample], requests: Sequence[ClipPrompt]
+    ) -> None:
+        super().__init__(cfg, store, samples)
+        self._requests = requests
+        self.has_video = bool(self._samples[0].media)
+        """False for prompts alone, whose batches have zero latents."""
+        size = max((sample.bucket.size for sample in self._samples), key=math.prod)
+        self.largest_shape = cfg.batch_size, *self._spec.latent_shape(*size)
+        sizes = [request.size for request in requests]
+        self.sample_shape = self._spec.latent_shape(*max(sizes, key=math.prod)) if sizes else None
+
+    def at(self, step: int) -> Iterator[Batch]:
+        """This rank's micro-batches of a step, counted from 1, on its device."""
+        if self.probing:
+            yield from [self.largest()] * self._cfg.grad_accum
+        else:
+            yield from super().at(step)
+
+    def largest(self) -> Batch:
+        """A micro-batch that needs as much memory as any: the largest clip with the longest caption."""
+        sample = max(self._samples, key=lambda s: (math.prod(s.bucket.size), len(s.bucket.media)))
+        caption = max((caption for s in self._samples for caption in s.row.captions), key=len)
+        size = self._cfg.batch_size
+        return self._batch([sample] * size, [caption] * size).to(self._world.device)
+
+    @functools.cached_property
+    def prompts(self) -> list[Prompt[Tensors]]:
+        """The encoded prompts for sample videos."""
+        return [request.load(self._store, self._cfg.negative_prompt) for request in self._requests]
+
+    @functools.cached_property
+    def negative(self) -> Tensors:
+        """The negative prompt's text conditioning, as a batch of one on the CPU."""
+        return collate([self._text(self._cfg.negative_prompt)])
+
+    def _collate(self, samples: list[Sample], picks: Sequence[float | None]) -> Batch:
+        captions = ["" if pick is None else s.row.caption(pick) for s, pick in zip(samples, picks, strict=True)]
+        return self._batch(samples, captions)
+
+    def _batch(self, samples: list[Sample], captions: list[str]) -> Batch:
+        tensors = collate([self._clip(sample) for sample in samples])
+        latents = tensors.pop("latents").float()
+        distinct = {caption: index for index, caption in enumerate(dict.fromkeys(captions))}
+        texts = collate([self._text(caption) for caption in distinct])
+        order = torch.tensor([distinct[caption] for caption in captions])
+        conditioning = {name: tensor.index_select(0, order) for name, tensor in texts.items()} | tensors
+        names, extra = tuple(sample.name for sample in samples), extras.collate([sample.extra for sample in samples])
+        return Batch(latents, conditioning, names, (self._cfg.seed, 0), 0, extra=extra)

@@ -1,86 +1,99 @@
-"""What sample videos are made from."""
+"""The prompts of sample videos: read from --prompts or taken from the data, and encoded for a sampler."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from reeltune.common import console
-from reeltune.common.data.batch import stack
+from reeltune.common.data import extras, layouts
+from reeltune.common.data.batch import collate
 from reeltune.common.data.config import check_size
-from reeltune.common.data.jobs import Excerpt, Size, is_still
-from reeltune.common.data.media import probe
-from reeltune.common.data.prompt_files import Request
-from reeltune.common.data.samples import Sample, spread
-from reeltune.common.data.store import Store, scratch
+from reeltune.common.data.media.probe import probe, probe_path
+from reeltune.common.data.rows import MediaInfo, Unusable, naming
+from reeltune.common.data.samples import Sample, evenly_spaced
+from reeltune.common.data.store import EncodeJob, Size, Store, is_still, temporary_store, window_key
 from reeltune.common.errors import UserError
+from reeltune.common.flags import flag
 from reeltune.common.models.spec import Encoder, Tensors
 
 C = TypeVar("C")
+
 DEFAULT_COUNT = 2
-"""The samples that are made without --prompts."""
+"""How many sample videos are made without --prompts."""
+
+_CAPTION_COLUMNS = sum(layouts.CAPTION_COLUMNS, ())
+_SIZE_COLUMNS = (("num_frames", "frames"), ("height",), ("width",))
+_STEPS_COLUMNS = ("num_inference_steps", "steps")
 
 
 @dataclass(frozen=True)
 class Prompt(Generic[C]):
-    """Ready for a sampler. The tensors are on the CPU, as a batch of one."""
+    """An encoded prompt, ready for a sampler. Its tensors are on the CPU, as a batch of one."""
 
     caption: str
     conditioning: C
     """Tensors by name, or for a causal model a `BlockConditioning`."""
     negative: Tensors
+    """The conditioning that guidance steers away from."""
     latent_shape: tuple[int, int, int, int]
     steps: int | None = None
+    """Its own number of denoising steps, if it has one."""
+    extra: extras.Extras = field(default_factory=dict)
+    """Its values of the extra columns, in the form of `Batch.extra`."""
 
 
-def load(request: Request, negative_prompt: str, store: Store) -> Prompt[Tensors]:
-    media = store.media(request.job) if request.job.media else {}
-    conditioning, negative = (stack([store.text(caption) | media]) for caption in (request.caption, negative_prompt))
-    shape = store.encoder.spec.latent_shape(*request.job.size)
-    return Prompt(request.caption, conditioning, negative, shape, request.steps)
+class PromptRequest(Protocol):
+    """A prompt before it is encoded, for a plain or for a causal model."""
+
+    @property
+    def caption(self) -> str:
+        """Its text, for messages."""
+
+    @property
+    def job(self) -> EncodeJob:
+        """The pixels that it is conditioned on."""
+
+    def cache_key(self, encoder: Encoder) -> str | None:
+        """Where the result of `job` is cached. None if there are no pixels to encode."""
 
 
-def _needed(encoder: Encoder) -> list[str]:
-    return ["image"] * encoder.spec.needs_image + list(encoder.required_media)
+@dataclass(frozen=True)
+class ClipPrompt:
+    """A prompt with one caption, before it is encoded."""
 
+    caption: str
+    size: Size
+    media: dict[str, MediaInfo] = field(default_factory=dict)
+    """A start image, a control video and the like, by column."""
+    start: int = 0
+    """The frame of the media at which the video begins."""
+    steps: int | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+    """Its extra columns: a table's raw cells, until `choose` has checked them against the data."""
+    origin: str = ""
+    """Its file and row, for messages."""
 
-def taken(encoder: Encoder) -> list[str]:
-    """The columns of media that a prompt may have."""
-    return list(dict.fromkeys([*_needed(encoder), *encoder.optional_media]))
+    @property
+    def job(self) -> EncodeJob:
+        """The pixels that it is conditioned on."""
+        return EncodeJob.window(self.media, self.size, self.start)
 
+    def cache_key(self, encoder: Encoder) -> str | None:
+        """Where the result of `job` is cached. None if it has no media."""
+        return window_key(encoder, self.media, self.size, self.start) if self.media else None
 
-def choose(given: list[Request], samples: list[Sample], encoder: Encoder, size: Size) -> list[Request]:
-    """Those given, made complete; or else some captions, of held-out clips if there are any."""
-    pool = [sample for sample in samples if sample.row.held_out] or samples
-    if given:
-        lenders = spread(pool, len(given))
-        return [_complete(request, lenders[n % len(lenders)], encoder) for n, request in enumerate(given)]
-    distinct = list({sample.row.captions[0]: sample for sample in reversed(pool)}.values())[::-1]
-    return [_from_sample(sample, encoder, size) for sample in spread(distinct, DEFAULT_COUNT)]
-
-
-def _from_sample(sample: Sample, encoder: Encoder, size: Size) -> Request:
-    """The sample's caption, with the start image and the other media of its clip."""
-    if "video" not in sample.media:
-        return Request(sample.row.captions[0], Excerpt({}, size))
-    media = {name: seen for name, seen in sample.media.items() if name != "video"}
-    frames = size[0] if all(map(is_still, media)) else sample.bucket.frames
-    if encoder.spec.needs_image:
-        media["image"] = sample.media["video"]
-    return Request(sample.row.captions[0], Excerpt(media, (frames, *sample.bucket.size[1:]), sample.start))
-
-
-def _complete(request: Request, sample: Sample, encoder: Encoder) -> Request:
-    """A prompt that lacks media which the model needs borrows them from a clip."""
-    lacking = [name for name in _needed(encoder) if name not in request.job.media]
-    if not lacking:
-        return request
-    lent = _from_sample(sample, encoder, request.job.size).job
-    console.say(f"The prompt {request.caption[:50]!r} takes its {' and '.join(lacking)} from {sample.name}.")
-    media = request.job.media | {name: lent.media[name] for name in lacking}
-    return replace(request, job=Excerpt(media, request.job.size, 0 if request.job.media else lent.start))
+    def load(self, store: Store, negative_prompt: str) -> Prompt[Tensors]:
+        """The encoded prompt, from a store that holds its caption and media."""
+        key = self.cache_key(store.encoder)
+        media = store.cache.load(key) if key else {}
+        conditioning, negative = (collate([store.text(text) | media]) for text in (self.caption, negative_prompt))
+        shape = store.encoder.spec.latent_shape(*self.size)
+        return Prompt(self.caption, conditioning, negative, shape, self.steps, extras.collate([self.extra]))
 
 
 def encode_prompts(
@@ -93,22 +106,136 @@ def encode_prompts(
     width: int,
     negative_prompt: str = "",
     media: Mapping[str, Path | str | None] | None = None,
+    extra: Mapping[str, Any] | None = None,
 ) -> list[Prompt[Tensors]]:
-    """Prompts outside a run. `media` gives all of them files by column: `image`, `control_video`, and so on."""
+    """Encode prompts outside a run. All of them get the same `media` and `extra`.
+
+    `media` has files by column: `image`, `control_video`, and so on. `extra` has the values of extra columns: numbers,
+    lists of numbers, or strings, which are parsed as CSV cells are, so that "[1, 0]" from a command line is a list.
+    """
     check_size(encoder.spec, frames, height, width)
-    given = {column: str(path) for column, path in (media or {}).items() if path is not None}
-    for column in {*given, *_needed(encoder)}:
-        flag = f"--{column.replace('_', '-')}"
-        if column not in given:
-            raise UserError(f"This model needs {flag}. Give it a file.")
-        if column not in taken(encoder):
-            raise UserError(f"This model does not take {flag}. Leave it out.")
-    seen = {column: probe.look_at(path, encoder.spec.fps) for column, path in given.items()}
-    for column, path in given.items():
-        if not is_still(column) and (count := seen[column].info.frames_at(encoder.spec.fps)) < frames:
+    values = extras.from_arguments(extra)
+    paths = {column: str(path) for column, path in (media or {}).items() if path is not None}
+    for column in [*paths, *_required_media(encoder)]:
+        if column not in paths:
+            raise UserError(f"This model needs {flag(column)}. Give it a file.")
+        if column not in accepted_media(encoder):
+            raise UserError(f"This model does not take {flag(column)}. Leave it out.")
+    probed = {column: probe_path(path, encoder.spec.fps) for column, path in paths.items()}
+    for column, path in paths.items():
+        if not is_still(column) and (count := probed[column].info.frames_at(encoder.spec.fps)) < frames:
             console.warn(f"{path} has {count} of the {frames} frames; its last frame is held.")
-    job, texts = Excerpt(seen, (frames, height, width)), [" ".join(caption.split()) for caption in captions]
-    with scratch(
-        encoder, device, [*texts, negative_prompt], job if seen else None, " or ".join(given.values())
-    ) as store:
-        return [load(Request(text, job), negative_prompt, store) for text in texts]
+
+    requests = [ClipPrompt(" ".join(text.split()), (frames, height, width), probed, extra=values) for text in captions]
+    texts = [*(request.caption for request in requests), negative_prompt]
+    jobs = {key: request.job for request in requests if (key := request.cache_key(encoder))}
+    with temporary_store(encoder, device, texts, jobs, " or ".join(paths.values())) as store:
+        return [request.load(store, negative_prompt) for request in requests]
+
+
+def _required_media(encoder: Encoder) -> list[str]:
+    return ["image"] * encoder.spec.needs_image + list(encoder.required_media)
+
+
+def accepted_media(encoder: Encoder) -> list[str]:
+    """The media columns that a prompt may have."""
+    return list(dict.fromkeys([*_required_media(encoder), *encoder.optional_media]))
+
+
+def read_file(
+    path: Path, store: Store, size: Size, media_columns: Sequence[str], extra_columns: Sequence[str] = ()
+) -> list[ClipPrompt]:
+    """Read a --prompts file, with a line or a table row for each video. `size` is for prompts without their own."""
+    spec, aliases = store.encoder.spec, layouts.column_aliases
+    media_aliases = {column: aliases(column) for column in media_columns}
+    if spec.needs_image:
+        media_aliases["image"] = (*aliases("image"), *aliases("video"))
+    known = {*_CAPTION_COLUMNS, *sum(_SIZE_COLUMNS, ()), *_STEPS_COLUMNS, *map(layouts.column_name, extra_columns)}
+    known |= {alias for column in ("image", "video", *media_columns) for alias in aliases(column)}
+    table = layouts.read_table(os.path.abspath(path), known, store.cache.folder)
+    caption_column = next((column for column in _CAPTION_COLUMNS if column in table.columns), None)
+    if caption_column is None:
+        raise UserError(f"--prompts {path} has no prompts. Write one a line, or a table with a `caption` column.")
+    if "image" not in media_columns and any(record.first_filled(aliases("image")) for record in table.records):
+        console.warn(f"{path} names start images, which this model does not take; only the captions are used.")
+
+    resolver = layouts.PathResolver(os.path.dirname(os.path.abspath(path)), ".")
+    requests = []
+    for number, (record, extra) in enumerate(zip(table.records, table.extra_values(extra_columns), strict=True), 1):
+        origin = f"{path}, prompt {number}"
+        with naming(origin):
+            if record.fault:
+                raise record.fault
+            if not (captions := record.captions(caption_column)):
+                raise Unusable("it has no caption", "Write one, or remove the row.")
+            media = {
+                column: probe(resolver.media(record.values[given]), spec.fps)
+                for column, names in media_aliases.items()
+                if (given := record.first_filled(names))
+            }
+            own_size = [_positive_integer(record, names) for names in _SIZE_COLUMNS]
+            frames, height, width = (own or default for own, default in zip(own_size, size, strict=True))
+            steps = _positive_integer(record, _STEPS_COLUMNS)
+        check_size(spec, frames, height, width, prefix=f"{origin}: ")
+        requests.append(ClipPrompt(captions[0], (frames, height, width), media, 0, steps, extra, origin))
+    return requests
+
+
+def _positive_integer(record: layouts.Record, names: Sequence[str]) -> int | None:
+    if (name := record.first_filled(names)) is None:
+        return None
+    written = str(record.values[name])
+    with suppress(ValueError):
+        if float(written) >= 1 and float(written).is_integer():
+            return int(float(written))
+    raise Unusable(f"{name} is {written[:40]!r}", "Write a positive whole number, or leave it empty.")
+
+
+def choose(given: list[ClipPrompt], samples: list[Sample], encoder: Encoder, size: Size) -> list[ClipPrompt]:
+    """The given prompts, completed from the data; or else prompts made from clips, held-out ones if there are any."""
+    pool = [sample for sample in samples if sample.held_out] or samples
+    if given:
+        donors = evenly_spaced(pool, len(given))
+        return [_complete(request, donors[n % len(donors)], encoder) for n, request in enumerate(given)]
+    distinct = {(sample.row.captions[0], sample.extra_digest): sample for sample in reversed(pool)}
+    chosen = evenly_spaced(list(distinct.values())[::-1], DEFAULT_COUNT)
+    return [_from_sample(sample, encoder, size) for sample in chosen]
+
+
+def _from_sample(sample: Sample, encoder: Encoder, size: Size) -> ClipPrompt:
+    """A sample's caption and extra columns, with the start image and the other media of its clip."""
+    caption = sample.row.captions[0]
+    if "video" not in sample.media:
+        return ClipPrompt(caption, size, extra=sample.extra)
+    media = {column: file for column, file in sample.media.items() if column != "video"}
+    frames = size[0] if all(map(is_still, media)) else sample.bucket.frames
+    if encoder.spec.needs_image:
+        media["image"] = sample.media["video"]
+    return ClipPrompt(caption, (frames, *sample.bucket.size[1:]), media, sample.start, extra=sample.extra)
+
+
+def _complete(request: ClipPrompt, donor: Sample, encoder: Encoder) -> ClipPrompt:
+    """Fill in from a clip the media and the extra columns that a prompt needs and lacks."""
+    request = replace(request, extra=complete_extras(request.extra, donor, request.caption, request.origin))
+    lacking = [column for column in _required_media(encoder) if column not in request.media]
+    if not lacking:
+        return request
+    source = _from_sample(donor, encoder, request.size)
+    say_borrowed(request.caption, lacking, donor)
+    media = request.media | {column: source.media[column] for column in lacking}
+    return replace(request, media=media, start=0 if request.media else source.start)
+
+
+def complete_extras(cells: Mapping[str, Any], donor: Sample, caption: str, origin: str) -> dict[str, extras.Value]:
+    """Check a prompt's raw cells against the data's columns, and take those that it lacks from `donor`."""
+    if lacking := [column for column in donor.extra if column not in cells]:
+        say_borrowed(caption, lacking, donor)
+    return {
+        column: extras.parse_like(cells[column], value, f"{origin}, column `{column}`") if column in cells else value
+        for column, value in donor.extra.items()
+    }
+
+
+def say_borrowed(caption: str, columns: Sequence[str], donor: Sample) -> None:
+    """Tell the user that a prompt takes some columns from a clip."""
+    console.say(f"The prompt {caption[:50]!r} takes its {' and '.join(columns)} from {donor.name}.")

@@ -1,4 +1,4 @@
-"""What every layout is read into: rows that say where a clip is and what it shows."""
+"""`Row`, which every dataset layout is read into: where a clip's bytes are, its captions, and any error."""
 
 import io
 import os
@@ -26,13 +26,13 @@ MEDIA_SUFFIXES = VIDEO_SUFFIXES | PICTURE_SUFFIXES | LATENT_SUFFIXES
 
 
 def suffix(name: str) -> str:
-    """As os.path.splitext finds it, in lower case, but fast enough to ask of every file several times."""
+    """A file's extension in lower case. Faster than os.path.splitext, since it is asked of every file many times."""
     dot = name.rfind(".")
     return name[dot:].lower() if dot > name.rfind("/") + 1 else ""
 
 
 class Unusable(UserError):
-    """A fault in one file. In a dataset it rejects that row; anywhere else it ends the run."""
+    """An error in one file, with its reason and its fix. In a dataset it rejects the row; elsewhere it ends the run."""
 
     def __init__(self, reason: str, fix: str) -> None:
         super().__init__(reason, fix)
@@ -42,15 +42,16 @@ class Unusable(UserError):
         return f"{self.reason}. {self.fix}"
 
     def about(self, name: object) -> "Unusable":
+        """The same error, with the name of the file or row in front."""
         return Unusable(f"{name}: {self.reason}", self.fix)
 
 
 class Uncaptioned(Unusable):
-    """The one fault that --trigger mends."""
+    """A row has no caption. It is the one error that --trigger repairs."""
 
 
 def as_fault(error: Unusable | OSError) -> Unusable:
-    """Fit to be kept: it holds on to no stack frames, and so to none of their pictures."""
+    """A copy of the error to store on a row. It has no traceback, which would keep decoded frames in memory."""
     if isinstance(error, Unusable):
         return type(error)(error.reason, error.fix)
     return Unusable(f"it cannot be read ({error.strerror or error})", "Check that it exists, and its permissions.")
@@ -58,25 +59,15 @@ def as_fault(error: Unusable | OSError) -> Unusable:
 
 @contextmanager
 def naming(name: object) -> Iterator[None]:
-    """A fault in here says what it is about."""
+    """Put `name` in front of any file error that the block raises."""
     try:
         yield
     except (Unusable, OSError) as error:
         raise as_fault(error).about(name) from None
 
 
-@contextmanager
-def rejecting(*rows: "Row") -> Iterator[None]:
-    """A fault in here rejects the rows, and the work goes on after the block."""
-    try:
-        yield
-    except (Unusable, OSError) as error:
-        for row in rows:
-            row.fault = as_fault(error)
-
-
 def file_stamp(path: str) -> str:
-    """Changes whenever the file may have. The change time catches copies that keep the modification time."""
+    """A string that changes whenever the file may have. Its ctime catches copies that keep the modification time."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         return "|".join([path, *map(file_stamp, frame_files(path))])
@@ -99,9 +90,11 @@ class File:
     span: tuple[int, int] | None = None
 
     def stamp(self) -> str:
+        """A string that changes whenever the content may have."""
         return file_stamp(self.path) + (f"|{self.span}" if self.span else "")
 
     def open(self) -> BinaryIO:
+        """The content as a binary stream."""
         if self.span is None:
             return open(self.path, "rb")
         with open(self.path, "rb") as archive:
@@ -126,10 +119,11 @@ class Column:
     name: str
     stamp: str
     flat: bool = False
-    """Whether the column holds lists, whose items are then counted through."""
+    """Whether the column holds lists, which are then flattened into one sequence of items."""
 
     @cached_property
     def values(self) -> Any:
+        """The memory-mapped Arrow array."""
         values = map_table(self.paths).column(self.name)
         return pa.chunked_array([c.flatten() for c in values.chunks], values.type.value_type) if self.flat else values
 
@@ -146,9 +140,11 @@ class Cell:
     layout: tuple[tuple[int, ...], str] | None = None
 
     def stamp(self) -> str:
+        """A string that changes whenever the content may have."""
         return f"{self.column.stamp}|{self.column.name}|{self.index}"
 
     def open(self) -> BinaryIO:
+        """The content as a binary stream."""
         value = self.column.values[self.index].as_py()
         return io.BytesIO(value["bytes"] if isinstance(value, dict) else value)
 
@@ -158,12 +154,12 @@ LATENT_COLUMNS = ("latents", "raw_latents")
 
 
 class MediaInfo(NamedTuple):
-    """Media that have been hashed and probed."""
+    """A probed file: where it is, the hash of its content, and its size."""
 
     media: Media
     digest: str
     info: Any
-    """A `video.Info`, or the shape of latents."""
+    """A `VideoInfo`, or the shape of latents."""
 
 
 class CsvCell(str):
@@ -172,28 +168,25 @@ class CsvCell(str):
     __slots__ = ()
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Row:
+    """One clip of a dataset, as a layout's reader found it. Its media have not been opened yet."""
+
     name: str
+    """Its file or table row, for the report."""
     captions: tuple[str, ...] = ()
     """Alternatives: each visit draws one."""
     media: dict[str, Media] = field(default_factory=dict)
-    """By column: `video`, `latents` or `raw_latents`, and the model's other media. Empty for a bare prompt."""
-    seen: dict[str, MediaInfo] = field(default_factory=dict)
-    """The same media after the survey."""
-    notes: list[str] = field(default_factory=list)
+    """By column: `video`, `latents` or `raw_latents`, and the model's other media. Empty for a prompt alone."""
+    notes: tuple[str, ...] = ()
     """How training will see something other than the file as it is."""
     fault: Unusable | None = None
-    repeats: int = 1
-    held_out: bool = False
+    """Why the row is rejected, if it is."""
     scene: str | None = None
     """Shared by the shots of one scene, whose rows are consecutive and in order."""
     blocks: int | None = None
-    """How long a shot is to last, where the source says."""
+    """A shot's length in blocks, where the source gives one."""
     extra: dict[str, Any] = field(default_factory=dict)
     """The cells of the extra columns that the recipe asked for, unchecked. A column that the row lacks has no key."""
     origin: str = ""
     """Where `extra` was read, for messages: `metadata.csv, row 3`."""
-
-    def caption(self, draw: float) -> str:
-        return self.captions[int(draw * len(self.captions))]

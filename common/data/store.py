@@ -1,70 +1,147 @@
-"""One model's encoded captions and clips: what the cache lacks of them, encoding that, and reading them back."""
+"""Encoding captions and clips into the cache, shared among the ranks, and reading them back."""
 
 import functools
+import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
 import torch
+from tqdm import tqdm
 
 from reeltune.common import console
-from reeltune.common.data import cache, workers
-from reeltune.common.data.jobs import Job
-from reeltune.common.data.rows import Unusable, as_fault
+from reeltune.common.data import cache
+from reeltune.common.data.media import video
+from reeltune.common.data.rows import MediaInfo, Unusable, as_fault
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
 from reeltune.common.models.spec import Encoder, Tensors
 
+A = TypeVar("A")
+B = TypeVar("B")
+
+Size = tuple[int, int, int]
+"""Frames, height, width."""
+
 _TEXT_BATCH = 16
 
 
+def is_still(column: str) -> bool:
+    """Whether a media column holds one picture, as `reference_image` does."""
+    return column.endswith("image")
+
+
+class Segment(NamedTuple):
+    """Consecutive frames of one file, counted at the model's frame rate."""
+
+    file: MediaInfo
+    start: int
+    frames: int
+
+
+class EncodeJob(NamedTuple):
+    """The input of one VAE call: for each media column, the segments that are joined end to end."""
+
+    columns: dict[str, tuple[Segment, ...]]
+    size: Size
+
+    @classmethod
+    def window(cls, media: Mapping[str, MediaInfo], size: Size, start: int = 0) -> Self:
+        """The same instants of each file: a training clip or, without `video`, the conditioning of a prompt."""
+        columns: dict[str, tuple[Segment, ...]] = {}
+        for column, file in media.items():
+            follows_video = column == "image" or not is_still(column)  # a start image may be a frame of a clip
+            columns[column] = (Segment(file, start if follows_video else 0, 1 if is_still(column) else size[0]),)
+        return cls(columns, size)
+
+    @classmethod
+    def joined(cls, segments: Sequence[Segment], height: int, width: int) -> Self:
+        """Segments of several videos, encoded as one clip."""
+        return cls({"video": tuple(segments)}, (sum(segment.frames for segment in segments), height, width))
+
+    def decode(self, fps: float, frames: range | None = None) -> Tensors:
+        """What `Encoder.video` takes: uint8 pixels by column. `frames` chooses a part of the clip."""
+        length, height, width = self.size
+        wanted = frames or range(length)
+        pixels = {} if "video" in self.columns else {"frames": torch.tensor(length)}
+        for column, segments in self.columns.items():
+            parts, offset = [], 0
+            for file, start, count in segments:
+                first, stop = max(0, wanted.start - offset), min(count, wanted.stop - offset)
+                if first < stop:
+                    parts.append(video.read(file.media, file.info, (stop - first, height, width), fps, start + first))
+                offset += count
+            pixels[column] = torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        return pixels
+
+
+def window_key(encoder: Encoder, media: Mapping[str, MediaInfo], size: Size, start: int = 0) -> str:
+    """The cache key of `EncodeJob.window`. Users' caches depend on this formula."""
+    digests = sorted([(column, file.digest) for column, file in media.items()])
+    return cache.key("video", encoder.video_identity, encoder.spec.fps, digests, size, start)
+
+
+def joined_key(encoder: Encoder, segments: Sequence[Segment], height: int, width: int) -> str:
+    """The cache key of `EncodeJob.joined`. Users' caches depend on this formula."""
+    parts = [(file.digest, start, frames) for file, start, frames in segments]
+    return cache.key("footage", encoder.video_identity, encoder.spec.fps, parts, height, width)
+
+
+class Encodable(Protocol):
+    """A sample or a prompt that has pixels. Its job is built only if the cache lacks the result."""
+
+    @property
+    def job(self) -> EncodeJob: ...
+
+
 class Work(NamedTuple):
-    """What is still to be encoded."""
+    """What is still to be encoded. The jobs are by cache key."""
 
     captions: list[str]
-    jobs: dict[str, Job]
-    """By their keys."""
+    jobs: dict[str, EncodeJob]
 
 
 @dataclass(frozen=True)
 class Store:
+    """The cache as one model uses it: finds what is missing, encodes that, and loads the results."""
+
     encoder: Encoder
     cache: cache.Cache
     world: World
 
     def heartbeat(self) -> None:
-        """For loops over rows and entries, which may outlast --timeout."""
+        """Report progress from loops over rows and cache entries, which may outlast --timeout."""
         self.world.heartbeat("reading the data")
 
     def text(self, caption: str) -> Tensors:
+        """An encoded caption."""
         return self.cache.load(self._text_key(caption))
 
-    def media(self, job: Job) -> Tensors:
-        return self.cache.load(job.key(self.encoder))
-
-    def lacking(self, captions: Iterable[str], jobs: Mapping[str, Job]) -> Work:
-        """In an order that puts like sizes together."""
+    def find_work(self, captions: Iterable[str], clips: Mapping[str, Encodable]) -> Work:
+        """The captions, and the clips by cache key, that the cache lacks, with like sizes together."""
         texts = {self._text_key(caption): caption for caption in dict.fromkeys(captions)}
-        missing = self.cache.missing(
-            [*texts, *jobs], self.heartbeat, self._room - devices.GIB
-        )  # free memory varies a little
+        memory = self._device_memory - devices.GIB  # free memory varies a little
+        missing = self.cache.missing([*texts, *clips], self.heartbeat, memory)
+        jobs = [(key, clip.job) for key, clip in clips.items() if key in missing]
         work = Work(
             sorted((caption for key, caption in texts.items() if key in missing), key=len),
-            dict(sorted(((key, job) for key, job in jobs.items() if key in missing), key=lambda item: item[1].size)),
+            dict(sorted(jobs, key=lambda item: item[1].size)),
         )
         console.say(
-            f"  to encode: {len(work.jobs):,} of {len(jobs):,} clips and {len(work.captions):,} of {len(texts):,} "
+            f"  to encode: {len(work.jobs):,} of {len(clips):,} clips and {len(work.captions):,} of {len(texts):,} "
             f"captions; the cache is {self.cache.root}"
         )
         return work
 
-    def fill(self, work: Work) -> dict[str, Unusable]:
-        """Each rank encodes its share. All return the jobs that turned out to be broken, by their keys."""
+    def encode(self, work: Work) -> dict[str, Unusable]:
+        """Encode this rank's share of the work. Every rank gets the errors of all failed jobs, by cache key."""
         if not work.captions and not work.jobs:
             return {}
         world = self.world
@@ -74,13 +151,13 @@ class Store:
         failed = {key: fault for part in world.gather_objects(own, "encoding") for key, fault in part.items()}
 
         keys = [*(work.jobs.keys() - failed.keys()), *map(self._text_key, work.captions)]
-        unseen = self.cache.missing(keys, self.heartbeat)
-        if any(world.gather_objects(bool(unseen), "checking the cache")):
+        missing = self.cache.missing(keys, self.heartbeat)
+        if any(world.gather_objects(bool(missing), "checking the cache")):
             raise UserError(f"Not every process sees the cache {self.cache.root}. Put --cache on a shared file system.")
         return failed
 
     @functools.cached_property
-    def _room(self) -> int:
+    def _device_memory(self) -> int:
         return devices.limit(self.world.device) if self.world.device.type == "cuda" else 0
 
     def _text_key(self, caption: str) -> str:
@@ -93,9 +170,9 @@ class Store:
         with ExitStack() as stack:
             with self.world.no_timeout("loading the text encoder"):
                 encode = stack.enter_context(self.encoder.text(self.world.device))
-            bar = stack.enter_context(workers.progress("Encoding captions", len(captions), "caption"))
-            for at in range(0, len(captions), _TEXT_BATCH):
-                batch = captions[at : at + _TEXT_BATCH]
+            bar = stack.enter_context(progress_bar("Encoding captions", len(captions), "caption"))
+            for start in range(0, len(captions), _TEXT_BATCH):
+                batch = captions[start : start + _TEXT_BATCH]
                 for caption, tensors in zip(batch, encode(batch), strict=True):
                     if not self._save(self._text_key(caption), tensors):
                         raise UserError(f"The text encoder gave NaN for {caption[:80]!r}. Download the model again.")
@@ -103,14 +180,14 @@ class Store:
                 self.world.heartbeat("encoding")
 
     @torch.no_grad()
-    def _encode_clips(self, jobs: dict[str, Job]) -> dict[str, Unusable]:
+    def _encode_clips(self, jobs: dict[str, EncodeJob]) -> dict[str, Unusable]:
         """Threads decode the next clips and write the last one while the device encodes."""
         failed: dict[str, Unusable] = {}
-        device, room = self.world.device, self._room
+        device, memory = self.world.device, self._device_memory
 
         def decode(key: str) -> tuple[str, Tensors | None]:
             try:
-                return key, jobs[key].read(self.encoder.spec.fps)
+                return key, jobs[key].decode(self.encoder.spec.fps)
             except (Unusable, OSError) as error:
                 failed[key] = as_fault(error)
                 return key, None
@@ -118,15 +195,15 @@ class Store:
         def write(key: str, tensors: Tensors, copied: torch.cuda.Event | None) -> None:
             if copied is not None:
                 copied.synchronize()
-            if not self._save(key, tensors, room if tensors.pop("tiled", False) else None):
+            if not self._save(key, tensors, memory if tensors.pop("tiled", False) else None):
                 failed[key] = Unusable("the VAE gave NaN or infinity for it", "Check the model's VAE weights.")
 
         with ExitStack() as stack:
-            bar = stack.enter_context(workers.progress("Encoding clips", len(jobs), "clip"))
+            bar = stack.enter_context(progress_bar("Encoding clips", len(jobs), "clip"))
             writer = stack.enter_context(ThreadPoolExecutor(1))
             encode = None
             writing: Future[None] | None = None
-            for key, pixels in workers.ahead(decode, jobs, workers.thread_count()):
+            for key, pixels in threaded_map(decode, jobs, thread_count()):
                 if pixels is not None:
                     if encode is None:  # not sooner: files that are broken would load the VAE at every start
                         with self.world.no_timeout("loading the VAE"):
@@ -145,6 +222,7 @@ class Store:
         return failed
 
     def _save(self, key: str, tensors: Tensors, tiled: int | None = None) -> bool:
+        """Cache the tensors if all are finite, and return whether they were."""
         tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         finite = all(bool(tensor.isfinite().all()) for tensor in tensors.values())
         if finite:
@@ -153,13 +231,40 @@ class Store:
 
 
 @contextmanager
-def scratch(
-    encoder: Encoder, device: torch.device, captions: Sequence[str], job: Job | None, name: str
+def temporary_store(
+    encoder: Encoder, device: torch.device, captions: Sequence[str], jobs: dict[str, EncodeJob], files: str
 ) -> Iterator[Store]:
-    """A passing store that holds these, for use outside a run. `name` says what the job's files are."""
+    """A store in a temporary folder that holds these, for use outside a run. `files` names the jobs in errors."""
     with tempfile.TemporaryDirectory() as folder:
         store = Store(encoder, cache.Cache(Path(folder)), World.single(device))
-        for fault in store.fill(Work([], {job.key(encoder): job} if job else {})).values():
-            raise fault.about(name)
-        store.fill(Work(list(dict.fromkeys(captions)), {}))
+        for fault in store.encode(Work([], jobs)).values():  # a broken file fails before the text encoder loads
+            raise fault.about(files)
+        store.encode(Work(list(dict.fromkeys(captions)), {}))
         yield store
+
+
+def thread_count() -> int:
+    """This process's share of the cores. Decoding and hashing release the interpreter lock."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+
+
+def threaded_map(function: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
+    """`map` in a thread pool, in order. At most `threads + 1` results wait, so that memory stays bounded."""
+    pool = ThreadPoolExecutor(threads)
+    waiting: deque[Future[B]] = deque()
+    try:
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def progress_bar(title: str, total: int, unit: str) -> tqdm:
+    """A progress bar that shows on the first process only, and only if there is work."""
+    quiet = not total or not console.is_first_process()
+    return tqdm(desc=title, total=total, unit=unit, disable=quiet, dynamic_ncols=True, mininterval=0.5)

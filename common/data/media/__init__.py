@@ -1,1 +1,1 @@
-"""From a row's files to frames or latents, and from frames back to a file."""
+"""Media files: probing them, decoding them to frames or latents, and writing frames to an mp4 file."""

@@ -1,12 +1,14 @@
-"""One decoded frame as a player would show it, in RGB at the size asked for."""
+"""Converting a decoded frame to RGB as a player would show it: orientation, fields, scaling and colour.
+
+HDR and wide-gamut frames become the BT.709 that video models were trained on (ITU-R BT.2100, BT.2087, BT.2408).
+"""
 
 from fractions import Fraction
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 
-from reeltune.common.data.media import color
 from reeltune.common.data.rows import Unusable
 
 SCALING = (
@@ -15,8 +17,17 @@ SCALING = (
 _UNTAGGED = (2, 3)  # matrices, as ITU-T H.273 numbers them: unspecified, and reserved, which some VP9 encoders write
 _CONVERTIBLE = (0, 1, 4, 5, 6, 7, 9, *_UNTAGGED)
 
+HDR = PQ, HLG = ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67
+
+_WHITE = 203.0  # nits of diffuse white in an HDR picture
+_KNEE = 0.7  # light below this share of white is kept as it is
+_GAMMA = 2.4
+_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32)
+
 
 def check_matrix(frame: av.VideoFrame) -> None:
+    """Refuse a frame whose colour matrix FFmpeg cannot convert to RGB."""
     if frame.colorspace not in _CONVERTIBLE and not frame.format.is_rgb:
         reason = f"its colour matrix (number {frame.colorspace}, such as YCgCo or ICtCp) cannot be converted"
         raise Unusable(reason, "Export it as BT.709.")
@@ -31,14 +42,16 @@ def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
 
 
-def fit(frame: av.VideoFrame, shown: tuple[int, int], height: int, width: int, scaler: VideoReformatter) -> np.ndarray:
-    """uint8 [height, width, 3], scaled to cover and centre-cropped. `shown` is the size at which it is displayed."""
+def to_rgb(
+    frame: av.VideoFrame, displayed: tuple[int, int], height: int, width: int, scaler: VideoReformatter
+) -> np.ndarray:
+    """uint8 [height, width, 3], scaled to cover and centre-cropped. `displayed` is its size on a screen."""
     transpose, mirror, flip = orientation(frame)
     if frame.interlaced_frame:
         frame = _one_field(frame)
-    scale = max(height / shown[0], width / shown[1])
-    tall, wide = max(height, round(shown[0] * scale)), max(width, round(shown[1] * scale))
-    wide_gamut = frame.color_trc in color.HDR or frame.color_primaries == ColorPrimaries.BT2020
+    scale = max(height / displayed[0], width / displayed[1])
+    tall, wide = max(height, round(displayed[0] * scale)), max(width, round(displayed[1] * scale))
+    wide_gamut = frame.color_trc in HDR or frame.color_primaries == ColorPrimaries.BT2020
     matrix = None
     if frame.colorspace in _UNTAGGED and not frame.format.is_rgb:  # players go by the size
         high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
@@ -60,13 +73,32 @@ def fit(frame: av.VideoFrame, shown: tuple[int, int], height: int, width: int, s
         return pixels
     # FFmpeg widens limited-range white to 255 << 8, not 65535. On the PQ curve that is 4% of the light.
     white = 65535 if frame.format.is_rgb or frame.color_range == ColorRange.JPEG else 255 << 8
-    return color.to_sdr(np.minimum(pixels / np.float32(white), 1), frame.color_trc, frame.color_primaries)
+    return _to_sdr(np.minimum(pixels / np.float32(white), 1), frame.color_trc, frame.color_primaries)
 
 
 def _one_field(frame: av.VideoFrame) -> av.VideoFrame:
-    """The two fields of an interlaced frame show different instants; together they comb."""
+    """Deinterlace by keeping the top field. The two fields show different instants, so together they comb."""
     graph = av.filter.Graph()
     source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000))
     graph.link_nodes(source, graph.add("field", "top"), graph.add("buffersink")).configure()
     graph.vpush(frame)
     return graph.vpull()
+
+
+def _to_sdr(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
+    """Tone-map RGB in [0, 1] to BT.709 uint8. The curve is fixed, so brightness cannot flicker between frames."""
+    if transfer == PQ:
+        root = signal ** (1 / 78.84375)
+        light = (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578) * (1e4 / _WHITE)
+    elif transfer == HLG:
+        scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+        light = scene * (scene @ _LUMA)[..., None] ** 0.2 * (1000 / _WHITE)
+    else:
+        light = signal**_GAMMA
+    if primaries != ColorPrimaries.BT709:  # HDR that does not name its primaries has BT.2020's
+        light = np.maximum(light @ _TO_BT709.T, 0)
+    if transfer in HDR:  # squeeze the brightest channel and scale the others with it, which keeps the hue
+        peak = np.maximum(light.max(axis=-1, keepdims=True), _KNEE)
+        over = (peak - _KNEE) / (1 - _KNEE)
+        light = light * (_KNEE + (1 - _KNEE) * over / (1 + over)) / peak
+    return np.rint(np.minimum(light, 1) ** (1 / _GAMMA) * 255).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Latents that users encoded themselves. They are read where they lie, never copied to the cache."""
+"""Precomputed latents, in files or table cells. They are read in place, and never copied to the cache."""
 
 import io
 import math
@@ -17,7 +17,7 @@ _FIX = "Store one finite [channels, frames, height, width] tensor, named `latent
 
 
 def load(media: Media) -> np.ndarray:
-    """fp32 [channels, frames, height, width]."""
+    """Read latents as fp32 [channels, frames, height, width]."""
     try:
         array = _cell(media) if isinstance(media, Cell) else _file(media)
     except (

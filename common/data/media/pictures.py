@@ -11,25 +11,27 @@ from PIL import Image, ImageCms, ImageOps
 from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, frame_files
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")  # not EPS, which would start Ghostscript
-_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
+_MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 
 
 def is_folder(media: Media) -> bool:
+    """Whether it is a folder of frames."""
     return isinstance(media, File) and os.path.isdir(media.path)
 
 
 def is_picture(media: Media) -> bool:
-    """By content: downloaded files often have the wrong extension, and embedded ones have none."""
+    """Whether Pillow reads it, by its first bytes: downloads often have the wrong extension, and cells have none."""
     if is_folder(media):
         return True
     with media.open() as stream:
         start = stream.read(12)
     if start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
         raise Unusable("HEIC pictures cannot be read", "Export it as JPEG or PNG.")
-    return start.startswith(_STARTS) or start[8:] == b"WEBP" or start[4:] in (b"ftypavif", b"ftypavis")
+    return start.startswith(_MAGIC_BYTES) or start[8:] == b"WEBP" or start[4:] in (b"ftypavif", b"ftypavis")
 
 
 def check_frame(width: int, height: int) -> None:
+    """Refuse frames that are too large to decode safely."""
     if width * height > MAX_PIXELS:
         raise Unusable(f"its {width}x{height} frames have more than {MAX_PIXELS:,} pixels", "Scale it down.")
 
@@ -48,7 +50,7 @@ def _open(media: Media) -> Iterator[Image.Image]:
         raise Unusable(f"the picture is damaged ({error})", "Copy or export it again.") from None
 
 
-def timed(media: Media, fps: float) -> Iterator[tuple[float, float, Image.Image]]:
+def timed_frames(media: Media, fps: float) -> Iterator[tuple[float, float, Image.Image]]:
     """Each frame with its start and end in seconds. A folder's frames are taken to be at `fps`."""
     if isinstance(media, File) and is_folder(media):
         for number, path in enumerate(frame_files(media.path)):
@@ -68,7 +70,7 @@ def timed(media: Media, fps: float) -> Iterator[tuple[float, float, Image.Image]
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
-    """sRGB, with white behind what is transparent."""
+    """A picture as uint8 sRGB, with white behind what is transparent."""
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

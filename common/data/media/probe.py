@@ -1,15 +1,15 @@
-"""Hashing and probing every file once. What is learnt is remembered by path, size and time."""
+"""Probing media files: their content hash, size and length. Results are cached by path, size and time."""
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from reeltune.common.data import cache, workers
+from reeltune.common.data import cache
 from reeltune.common.data.media import latents, pictures, video
 from reeltune.common.data.rows import (
     LATENT_COLUMNS,
@@ -21,11 +21,17 @@ from reeltune.common.data.rows import (
     as_fault,
     frame_files,
     naming,
-    rejecting,
 )
+from reeltune.common.data.store import Store, progress_bar, thread_count, threaded_map
+
+_SAVE_EVERY = 60  # seconds between saves of the results, so that an interrupted start keeps its work
+
+_Pending = tuple[str, str, Media]
+"""A file that has not been probed before: its stamp, its column, and the file."""
 
 
-def look(media: Media, fps: float, is_latents: bool = False) -> MediaInfo:
+def probe(media: Media, fps: float, is_latents: bool = False) -> MediaInfo:
+    """Hash and measure one file."""
     media.stamp()  # refuses pipes and devices
     if is_latents:
         array = np.ascontiguousarray(latents.load(media))
@@ -33,63 +39,94 @@ def look(media: Media, fps: float, is_latents: bool = False) -> MediaInfo:
             raise Unusable("its latents hold NaN or infinity", "Encode the clip again, in fp32 or bf16.")
         return MediaInfo(media, xxhash.xxh3_128_hexdigest(array.data), array.shape)
     info = video.probe(media, fps)
+    parts = [media]
+    if isinstance(media, File) and pictures.is_folder(media):
+        parts = [File(path) for path in frame_files(media.path)]
     digest = xxhash.xxh3_128()
-    folder = isinstance(media, File) and pictures.is_folder(media) and media.path
-    for part in map(File, frame_files(folder)) if folder else [media]:
+    for part in parts:
         with part.open() as stream:
             while block := stream.read(2**20):
                 digest.update(block)
     return MediaInfo(media, digest.hexdigest(), info)
 
 
-def look_at(path: Path | str, fps: float) -> MediaInfo:
-    """A file that a flag names."""
+def probe_path(path: Path | str, fps: float) -> MediaInfo:
+    """Probe a file that a flag names. An error names the file."""
     with naming(path):
-        return look(File(os.path.abspath(path)), fps)
+        return probe(File(os.path.abspath(path)), fps)
 
 
-def survey(rows: Sequence[Row], source: str, store: cache.Cache, fps: float, heartbeat: Callable[[], None]) -> None:
-    """Fill in each row's `seen`, or else its fault."""
-    name = cache.key(source, fps)
-    known = store.recall(name)
-    current, new = {}, []
+def probe_rows(rows: Sequence[Row], source: str, store: Store) -> list[dict[str, MediaInfo] | Unusable]:
+    """For each row of a source, its probed media by column, or the reason to reject it."""
+    index_name = cache.key(source, store.encoder.spec.fps)
+    previous = store.cache.read_index(index_name)
+    index: dict[str, list[Any]] = {}  # by stamp, the digest and then the fields of the info
+    pending: dict[str, _Pending] = {}
+    stamps: list[list[str] | Unusable] = []
     for row in rows:
-        with rejecting(row):
-            for column, media in row.media.items() if row.fault is None else ():
-                stamp = cache.key(media.stamp(), column in LATENT_COLUMNS)
-                if stamp in known:
-                    digest, *info = current[stamp] = known[stamp]
-                    row.seen[column] = MediaInfo(
-                        media, digest, tuple(info) if column in LATENT_COLUMNS else video.Info(*info)
-                    )
+        own = row.fault or _stamps(row)
+        stamps.append(own)
+        if isinstance(own, list):
+            for stamp, column in zip(own, row.media, strict=True):
+                if stamp in previous:
+                    index[stamp] = previous[stamp]
                 else:
-                    new.append((row, column, stamp))
-        heartbeat()
+                    pending[stamp] = stamp, column, row.media[column]
+        store.heartbeat()
 
-    def learn(chunk: list[tuple[Row, str, str]]) -> tuple[int, dict[str, Any]]:
-        learnt = {}
-        for row, column, stamp in chunk:
-            try:
-                seen = row.seen[column] = look(row.media[column], fps, column in LATENT_COLUMNS)
-                learnt[stamp] = [seen.digest, *seen.info]
-            except (Unusable, OSError) as error:
-                own = column in ("video", *LATENT_COLUMNS)
-                row.fault = as_fault(error) if own else as_fault(error).about(f"its {column}")
-            heartbeat()
-        return len(chunk), learnt
+    results = _probe_pending(list(pending.values()), index, index_name, store) if pending else index
+    return [
+        _row_media(row, own, results) if isinstance(own, list) else own for row, own in zip(rows, stamps, strict=True)
+    ]
 
-    size = min(64, len(new) // 256 + 1)
-    chunks = (new[at : at + size] for at in range(0, len(new), size))
-    threads = workers.thread_count() if any(column == "video" for _, column, _ in new) else 1
-    saved, remembered = time.monotonic(), len(current)
+
+def _stamps(row: Row) -> list[str] | Unusable:
     try:
-        with workers.progress("Checking files", len(new), "file") as bar:
-            for count, learnt in workers.ahead(learn, chunks, threads):
-                current |= learnt
-                bar.update(count)
-                if time.monotonic() > saved + 60:
-                    store.remember(name, current)
-                    saved = time.monotonic()
+        return [cache.key(media.stamp(), column in LATENT_COLUMNS) for column, media in row.media.items()]
+    except (Unusable, OSError) as error:
+        return as_fault(error)
+
+
+def _row_media(row: Row, stamps: list[str], results: dict[str, Any]) -> dict[str, MediaInfo] | Unusable:
+    probed = {}
+    for stamp, (column, media) in zip(stamps, row.media.items(), strict=True):
+        result = results[stamp]
+        if isinstance(result, Unusable):
+            return result if column in ("video", *LATENT_COLUMNS) else result.about(f"its {column}")
+        info = tuple(result[1:]) if column in LATENT_COLUMNS else video.VideoInfo(*result[1:])
+        probed[column] = MediaInfo(media, result[0], info)
+    return probed
+
+
+def _probe_pending(pending: list[_Pending], known: dict[str, Any], index_name: str, store: Store) -> dict[str, Any]:
+    """Probe new files in threads, and save the index as it grows. Returns the index with the errors added."""
+
+    def probe_chunk(chunk: list[_Pending]) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for stamp, column, media in chunk:
+            try:
+                probed = probe(media, store.encoder.spec.fps, column in LATENT_COLUMNS)
+                results[stamp] = [probed.digest, *probed.info]
+            except (Unusable, OSError) as error:
+                results[stamp] = as_fault(error)
+            store.heartbeat()
+        return results
+
+    size = min(64, len(pending) // 256 + 1)
+    chunks = (pending[start : start + size] for start in range(0, len(pending), size))
+    threads = thread_count() if any(column == "video" for _, column, _ in pending) else 1
+    index, errors = dict(known), {}
+    saved_at = time.monotonic()
+    try:
+        with progress_bar("Checking files", len(pending), "file") as bar:
+            for results in threaded_map(probe_chunk, chunks, threads):
+                for stamp, result in results.items():
+                    (errors if isinstance(result, Unusable) else index)[stamp] = result
+                bar.update(len(results))
+                if time.monotonic() > saved_at + _SAVE_EVERY:
+                    store.cache.write_index(index_name, index)
+                    saved_at = time.monotonic()
     finally:
-        if len(current) > remembered:
-            store.remember(name, current)
+        if len(index) > len(known):
+            store.cache.write_index(index_name, index)
+    return index | errors

@@ -1,4 +1,4 @@
-"""The one reader of clips: which frame a player would show at each instant."""
+"""Probing and decoding clips with PyAV. A clip is resampled by taking the frame on screen at each instant."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from reeltune.common.data.media import color, frames, pictures
+from reeltune.common.data.media import frames, pictures
 from reeltune.common.data.rows import MAX_PIXELS, Media, Unusable
 
 MAX_ASPECT = 32
@@ -21,8 +21,8 @@ _FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
 
 
-class Info(NamedTuple):
-    """Measured from the frames and packets themselves; headers are often wrong."""
+class VideoInfo(NamedTuple):
+    """A clip's size and timing, measured from its frames and packets, since headers are often wrong."""
 
     height: int
     width: int
@@ -34,17 +34,19 @@ class Info(NamedTuple):
     last: float = 0.0
     """When the last frame appears, from the first."""
     remarks: str = ""
+    """What the report says about how it is decoded."""
 
     @property
-    def slack(self) -> float:
-        """A frame this little after a sampled instant counts as shown: containers round their timestamps."""
+    def tolerance(self) -> float:
+        """The tolerance of timestamps, in seconds: containers round them, so a frame this late still counts."""
         return min(0.011, 0.3 * self.seconds / self.stored_frames)
 
     def frames_at(self, fps: float) -> int:
-        return 1 if self.stored_frames == 1 else max(1, math.ceil((self.seconds - self.slack) * fps))
+        """Its length in frames when resampled to `fps`."""
+        return 1 if self.stored_frames == 1 else max(1, math.ceil((self.seconds - self.tolerance) * fps))
 
     def changes(self, height: int, width: int, fps: float, hint: str = "") -> list[str]:
-        """For the report: what reading it at this size and rate does to it. `hint` follows a heavy crop."""
+        """The report's notes on what decoding at this size and rate changes. `hint` follows a heavy crop."""
         notes = [self.remarks] if self.remarks else []
         if (self.height, self.width) != (height, width):
             scale = max(height / self.height, width / self.width)
@@ -89,7 +91,8 @@ class _Nameless:
             return -1
 
 
-def probe(media: Media, fps: float) -> Info:
+def probe(media: Media, fps: float) -> VideoInfo:
+    """Measure a video or a picture. `fps` is the rate of a folder of frames, which has none of its own."""
     info = _probe_pictures(media, fps) if pictures.is_picture(media) else _probe_video(media)
     if max(info.height, info.width) > MAX_ASPECT * min(info.height, info.width):
         raise Unusable(f"at {info.width}x{info.height}, one side is over {MAX_ASPECT} times the other", "Crop it.")
@@ -98,16 +101,16 @@ def probe(media: Media, fps: float) -> Info:
     return info
 
 
-def _probe_pictures(media: Media, fps: float) -> Info:
+def _probe_pictures(media: Media, fps: float) -> VideoInfo:
     info = None
-    for count, (start, end, image) in enumerate(pictures.timed(media, fps), 1):
-        info = Info(image.height, image.width, count, end, last=start)
+    for count, (start, end, image) in enumerate(pictures.timed_frames(media, fps), 1):
+        info = VideoInfo(image.height, image.width, count, end, last=start)
     if info is None:
         raise Unusable("it is a folder without pictures", "Name a video, or a folder of its frames.")
     return info
 
 
-def _probe_video(media: Media) -> Info:
+def _probe_video(media: Media) -> VideoInfo:
     with _open(media) as (container, stream):
         frame, count, first, last, length, remarks = None, 0, math.inf, -math.inf, 0, []
         try:
@@ -135,15 +138,15 @@ def _probe_video(media: Media) -> Info:
         height, width = frame.height, max(1, round(frame.width * aspect))
         if frames.orientation(frame)[0]:
             height, width = width, height
-        if frame.color_trc in color.HDR:
+        if frame.color_trc in frames.HDR:
             remarks.append("HDR, tone-mapped to SDR")
         if frame.interlaced_frame:
             remarks.append("interlaced; one field of each frame is used")
         shown = (last - origin) * tick
-        return Info(height, width, count, shown + duration * tick, origin * tick, shown, "; ".join(remarks))
+        return VideoInfo(height, width, count, shown + duration * tick, origin * tick, shown, "; ".join(remarks))
 
 
-def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[float, Any]]:
+def _timed_frames(media: Media, info: VideoInfo, start: float) -> Generator[tuple[float, Any]]:
     """Decoded frames with their times, from one that is shown at or before `start`."""
     for back in (0.0, 15.0, math.inf):  # some containers seek only roughly
         with _open(media) as (container, stream):
@@ -159,7 +162,7 @@ def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[flo
                 following = float((key[0].dts or 0) * stream.time_base) - info.origin if seek and key else 0.0
             for frame in (frame for packet in packets for frame in packet.decode()):
                 now = following if counted or frame.time is None else frame.time - info.origin
-                if seek and time is None and (now > start + info.slack or (frame.time is None and not counted)):
+                if seek and time is None and (now > start + info.tolerance or (frame.time is None and not counted)):
                     break
                 time, following = now, now + info.seconds / info.stored_frames
                 yield time, frame
@@ -167,32 +170,33 @@ def _timed_frames(media: Media, info: Info, start: float) -> Generator[tuple[flo
                 return
 
 
-def read(media: Media, info: Info, size: tuple[int, int, int], fps: float, start: int = 0) -> np.ndarray:
+def read(media: Media, info: VideoInfo, size: tuple[int, int, int], fps: float, start: int = 0) -> np.ndarray:
     """uint8 [frames, height, width, 3]: what is on screen at (start + k) / fps, scaled to cover and centre-cropped."""
     count, height, width = size
     clip = np.empty((count, height, width, 3), np.uint8)
     timed: Generator[tuple[float, Any]]
     if pictures.is_picture(media):
-        timed = ((time, image) for time, _, image in pictures.timed(media, fps))
+        timed = ((time, image) for time, _, image in pictures.timed_frames(media, fps))
     else:
         timed = _timed_frames(media, info, start / fps)
     scaler, previous = VideoReformatter(), None
     with closing(timed):
-        for k, frame in enumerate(_shown(timed, [(start + k) / fps + info.slack for k in range(count)], info)):
+        for k, frame in enumerate(_resample(timed, [(start + k) / fps + info.tolerance for k in range(count)], info)):
             if frame is previous:
                 clip[k] = clip[k - 1]
             else:
                 decoded = (
                     frame if isinstance(frame, av.VideoFrame) else av.VideoFrame.from_ndarray(pictures.to_rgb(frame))
                 )
-                clip[k] = frames.fit(decoded, (info.height, info.width), height, width, scaler)
+                clip[k] = frames.to_rgb(decoded, (info.height, info.width), height, width, scaler)
             previous = frame
             if getattr(frame, "is_corrupt", False):  # the decoder has painted over what it could not read
                 raise Unusable(f"it is damaged at {(start + k) / fps:.1f} s", "Copy or export it again.")
     return clip
 
 
-def _shown(timed: Iterable[tuple[float, Any]], instants: list[float], info: Info) -> Iterator[Any]:
+def _resample(timed: Iterable[tuple[float, Any]], instants: list[float], info: VideoInfo) -> Iterator[Any]:
+    """The frame that is on screen at each of the instants."""
     done, held, since = 0, None, 0.0
     for time, frame in timed:
         while held is not None and instants[done] < time:
@@ -201,7 +205,7 @@ def _shown(timed: Iterable[tuple[float, Any]], instants: list[float], info: Info
             if done == len(instants):
                 return
         held, since = frame, time
-        if since >= info.last - info.slack:
+        if since >= info.last - info.tolerance:
             break
     if held is None or since < min(info.last, instants[-1]) - 2.5 * info.seconds / info.stored_frames:
         raise Unusable(f"it cannot be decoded beyond {since:.1f} s", "Copy or export it again.")

@@ -1,4 +1,4 @@
-"""Frames to an mp4 file."""
+"""Writing frames to an mp4 file, at once or as they are generated."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -22,11 +22,11 @@ from reeltune.common.data.media.frames import SCALING
 def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> None:
     """Write an H.264 file that browsers play.
 
-    `frames` is uint8 [frames, height, width, 3], a tensor or an array, or an iterator of such pieces, which are
+    `frames` is uint8 [frames, height, width, 3], a tensor or an array, or an iterator of such chunks, which are
     encoded as they come. `quick` searches less and works on several frames at once, to keep up with a GPU.
     """
-    pieces = frames if isinstance(frames, Iterator) else [frames]
-    pixels = (picture for piece in pieces for picture in np.asarray(piece.cpu() if hasattr(piece, "cpu") else piece))
+    chunks = frames if isinstance(frames, Iterator) else [frames]
+    pixels = (picture for chunk in chunks for picture in np.asarray(chunk.cpu() if hasattr(chunk, "cpu") else chunk))
     first = next(pixels)
     # Without `file:`, FFmpeg would take a folder such as `exp:1` for a protocol.
     with (
@@ -59,11 +59,11 @@ def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> Non
 def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
     """Write uint8 [frames, height, width, 3] chunks as they come. A thread encodes them, so the GPU never waits."""
     waiting: SimpleQueue[tuple[Tensor, torch.cuda.Event | None] | Exception | None] = SimpleQueue()
-    room = Semaphore(2)
+    free_slots = Semaphore(2)
 
     def arrivals() -> Iterator[Tensor]:
         while (item := waiting.get()) is not None:
-            room.release()
+            free_slots.release()
             if isinstance(item, Exception):
                 raise item
             if item[1] is not None:
@@ -73,9 +73,9 @@ def write_stream(path: Path, chunks: Iterable[Tensor], fps: float) -> None:
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(write_video, path, arrivals(), fps, quick=True)
         try:
-            writer.add_done_callback(lambda _: room.release())
+            writer.add_done_callback(lambda _: free_slots.release())
             for chunk in chunks:
-                room.acquire()
+                free_slots.acquire()
                 if writer.done():
                     break
                 on_host = chunk.to("cpu", non_blocking=True)
