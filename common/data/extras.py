@@ -70,9 +70,14 @@ def _read_column(rows: Sequence[Row], column: str) -> list[Value]:
     return cells
 
 
+def is_empty(cell: Any) -> bool:
+    """Whether a raw cell is null or blank."""
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
 def parse(cell: Any, where: str) -> Value:
     """A raw cell as text or as an int64 or float32 array. `where` names the cell in messages."""
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
+    if is_empty(cell):
         raise UserError(f"{where} is empty. Give it a value.")
     if isinstance(cell, CsvCell):
         cell = _parse_csv(cell.strip(), where)

@@ -150,9 +150,9 @@ def read_file(
     media_aliases = {column: aliases(column) for column in media_columns}
     if spec.needs_image:
         media_aliases["image"] = (*aliases("image"), *aliases("video"))
-    known = {*_CAPTION_COLUMNS, *sum(_SIZE_COLUMNS, ()), *_STEPS_COLUMNS, *map(layouts.column_name, extra_columns)}
+    known = {*_CAPTION_COLUMNS, *sum(_SIZE_COLUMNS, ()), *_STEPS_COLUMNS}
     known |= {alias for column in ("image", "video", *media_columns) for alias in aliases(column)}
-    table = layouts.read_table(os.path.abspath(path), known, store.cache.folder)
+    table = layouts.read_table(os.path.abspath(path), known, store.cache.folder, extra_columns)
     caption_column = next((column for column in _CAPTION_COLUMNS if column in table.columns), None)
     if caption_column is None:
         raise UserError(f"--prompts {path} has no prompts. Write one a line, or a table with a `caption` column.")
@@ -161,7 +161,7 @@ def read_file(
 
     resolver = layouts.PathResolver(os.path.dirname(os.path.abspath(path)), ".")
     requests = []
-    for number, (record, extra) in enumerate(zip(table.records, table.extra_values(extra_columns), strict=True), 1):
+    for number, record in enumerate(table.records, 1):
         origin = f"{path}, prompt {number}"
         with naming(origin):
             if record.fault:
@@ -177,6 +177,7 @@ def read_file(
             frames, height, width = (own or default for own, default in zip(own_size, size, strict=True))
             steps = _positive_integer(record, _STEPS_COLUMNS)
         check_size(spec, frames, height, width, prefix=f"{origin}: ")
+        extra = {name: cell for name, cell in table.extra(record, extra_columns).items() if not extras.is_empty(cell)}
         requests.append(ClipPrompt(captions[0], (frames, height, width), media, 0, steps, extra, origin))
     return requests
 

@@ -69,10 +69,11 @@ def pool(pixels):
     return F.avg_pool2d(torch.as_tensor(pixels)[::4].permute(3, 0, 1, 2).float(), 8)
 
 
-def prepare(tmp_path, source, encoder=None, world=None, prompts_only_ok=False, **flags):
+def prepare(tmp_path, source, encoder=None, world=None, prompts_only_ok=False, columns=(), dataset=None, **flags):
     sources = tuple(map(str, source if isinstance(source, list) else [source]))
     cfg = data.DataConfig(data=sources, **{"cache": tmp_path / "cache", "output": tmp_path / "run"} | flags)
-    return data.prepare(cfg, encoder or Encoder(), world or World.single(CPU), prompts_only_ok=prompts_only_ok)
+    encoder, world = encoder or Encoder(), world or World.single(CPU)
+    return data.prepare(cfg, encoder, world, prompts_only_ok=prompts_only_ok, columns=columns, dataset=dataset)
 
 
 def report(tmp_path):

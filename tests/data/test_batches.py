@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltune.common.data import Batch, draws
-from reeltune.common.data.schedule import Schedule
+from reeltune.common.data.batch import Batch, _splitmix64
+from reeltune.common.data.loader import BucketBatchSampler
 from reeltune.common.distributed.world import SequenceGroup, World
 from tests.data.helpers import CPU, Encoder, clip, embed, prepare
 
@@ -18,7 +18,9 @@ from tests.data.helpers import CPU, Encoder, clip, embed, prepare
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("batches")
     for number in range(5):
-        clip(root / "data", f"{number}.mp4", "word " * (number + 1), 40 * number, frames=9 if number % 2 else 5)
+        clip(root / "data", f"{number}.mp4", None, 40 * number, frames=9 if number % 2 else 5)
+    rows = [f'{n}.mp4,{"word " * (n + 1)},"[{n}, 0.5]"' for n in range(5)]
+    (root / "data/metadata.csv").write_text("\n".join(["video,caption,action", *rows]))
     prepare(root, root / "data")
     return root
 
@@ -32,15 +34,17 @@ class Offline(World):
 
 def ranks(root, size, sp_size=1, **flags):
     worlds = [Offline(CPU, rank, size, SequenceGroup(sp_size, rank % sp_size)) for rank in range(size)]
-    return [prepare(root, root / "data", world=world, caption_dropout=0.3, **flags) for world in worlds]
+    return [
+        prepare(root, root / "data", world=world, caption_dropout=0.3, columns=("action",), **flags) for world in worlds
+    ]
 
 
 def by_slot(batches):
     slots = {}
     for b in batches:
         texts = [text[:n] for text, n in zip(b.conditioning["text"], b.conditioning["text_lengths"], strict=True)]
-        for slot, parts in enumerate(zip(b.latents, texts, b.uniform("u"), b.normal("n"), strict=True), b.first_slot):
-            slots[slot] = parts
+        parts = zip(b.latents, texts, b.extra["action"], b.uniform("u"), b.normal("n"), strict=True)
+        slots |= dict(enumerate(parts, b.first_slot))
     return slots
 
 
@@ -73,23 +77,23 @@ def test_text_is_padded_with_zeros_and_dropped_at_the_rate_asked_for(root):
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(1, 9), st.integers(0, 99))
-def test_the_schedule_fills_batches_from_one_bucket_and_is_fair(sizes, global_batch, seed):
-    schedule = Schedule([100 * n + np.arange(size) for n, size in enumerate(sizes)], global_batch, seed)
+def test_the_batch_sampler_fills_batches_from_one_bucket_and_is_fair(sizes, global_batch, seed):
+    sampler = BucketBatchSampler([100 * n + np.arange(size) for n, size in enumerate(sizes)], global_batch, seed)
     first_epoch = sum(-(-size // global_batch) for size in sizes)
-    steps = [schedule.at(step) for step in range(1, 2 * sum(sizes) + 1)]
+    steps = [sampler.at(step) for step in range(1, 2 * sum(sizes) + 1)]
     assert all(len(step) == global_batch and len({n // 100 for n in step}) == 1 for step in steps)
     assert len({n for step in steps[:first_epoch] for n in step}) == sum(sizes)
     assert set(Counter(n for step in steps for n in step).values()) == {2 * global_batch}
 
 
 def test_the_order_depends_on_the_seed_and_the_epoch():
-    orders = [Schedule([np.arange(20)], 20, seed).at(step) for seed in (0, 1) for step in (1, 2)]
+    orders = [BucketBatchSampler([np.arange(20)], 20, seed).at(step) for seed in (0, 1) for step in (1, 2)]
     assert len(set(map(tuple, orders))) == 4
 
 
 def test_the_bits_are_splitmix64s():
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]  # for the seed 1234567
-    assert [x % 2**64 for x in draws._stream(1234567, 0, 3).tolist()] == published
+    assert [x % 2**64 for x in _splitmix64(1234567, 0, 3).tolist()] == published
 
 
 def drawn(key=(0, 1), device="cpu"):
@@ -110,8 +114,11 @@ def test_a_gpu_gets_the_same_batches_and_draws(root):
         def encode(self, media):
             return {name: tensor.cuda() for name, tensor in super().encode(media).items()}
 
-    on_gpu = prepare(root, root / "data", OnDevice(), World.single("cuda:0"), batch_size=4, cache=root / "gpu")
+    on_gpu = prepare(
+        root, root / "data", OnDevice(), World.single("cuda:0"), batch_size=4, cache=root / "gpu", columns=("action",)
+    )
     [b] = on_gpu.at(1)
     assert (b.latents.is_cuda, b.conditioning["text"].is_cuda, b.conditioning["text_lengths"].is_cuda) == (1, 1, 0)
-    expected = by_slot(prepare(root, root / "data", batch_size=4).at(1))
+    assert b.extra["action"].is_cuda
+    expected = by_slot(prepare(root, root / "data", batch_size=4, columns=("action",)).at(1))
     torch.testing.assert_close(by_slot([b]), expected, check_device=False, atol=1e-5, rtol=1e-5)

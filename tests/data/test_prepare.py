@@ -358,3 +358,14 @@ def test_prompts_outside_a_run(folder):
         data.encode_prompts(Encoder(needs_image=True), CPU, ["a cat"], **size)
     with pytest.raises(UserError, match="does not take --image"):
         data.encode_prompts(Encoder(), CPU, ["a cat"], **size, media=media)
+
+
+def test_loading_an_encoder_leaves_the_global_generator_as_a_full_cache_does(tmp_path, folder):
+    class Initialising(Encoder):
+        def text(self, device):
+            torch.rand(1)
+            return super().text(device)
+
+    before = torch.get_rng_state()
+    prepare(tmp_path, folder, Initialising())
+    assert torch.equal(torch.get_rng_state(), before)
