@@ -14,13 +14,13 @@ MODULES: dict[str, str] = {
     "causal.multishot_prompts": "causal.multishot",
 }
 NAMES: dict[str, dict[str, str]] = {
+    "data.media.probe": {"look_at": "probe_path"},
     "data.rows": {"Seen": "MediaInfo"},
     "causal.batches": {"ReelBatch": "MultiShotBatch", "Reels": "MultiShotClips", "prepare_reels": "prepare_multishot"},
     "causal.multishot": {
         "Reel": "MultiShotSample",
         "Story": "MultiShotPrompt",
         "encode_story": "encode_multishot_prompt",
-        "look_at": "data.media.probe:probe_path",
     },
     "causal.shots": {"Take": "ShotSegment", "Cutter": "SceneCutter", "share_out": "allocate_blocks"},
 }

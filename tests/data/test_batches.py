@@ -31,6 +31,9 @@ class Offline(World):
     size = property(lambda self: 1, lambda self, size: self.__dict__.update(ranks=size))
     dp_size = property(lambda self: self.ranks // self.sequence.size)
 
+    def on_first_rank(self, phase, work):
+        return work()
+
 
 def ranks(root, size, sp_size=1, **flags):
     worlds = [Offline(CPU, rank, size, SequenceGroup(sp_size, rank % sp_size)) for rank in range(size)]

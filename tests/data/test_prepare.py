@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from reeltune.common import data
-from reeltune.common.data import buckets
 from reeltune.common.data.layouts import text
 from reeltune.common.data.media import video
+from reeltune.common.data.samples import bucket_shapes
 from reeltune.common.data.store import Store
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from tests.data.helpers import CPU, Encoder, clip, embed, grey, prepare, report, write
-from tests.data.test_layouts import everything, parquet_splits
+from tests.data.layouts import everything, parquet_splits
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_only_what_changed_is_encoded_again(tmp_path, folder, monkeypatch):
     fingerprints = []
     assert work() == (["", "clip 0", "clip 1", "clip 2"], 3)
     with monkeypatch.context() as patch:
-        patch.delattr(video, "probe")  # a remembered file is not opened
+        patch.delattr(video, "probe")  # a file in the index is not opened
         patch.delattr(text, "read_caption")
         assert work() == ([], 0)
     assert work(shutil.copytree(folder, tmp_path / "moved")) == ([], 0)
@@ -143,7 +143,7 @@ def test_only_what_changed_is_encoded_again(tmp_path, folder, monkeypatch):
     assert work(encoder=other) == (["", "clip 0", "clip 2", "edited"], 0)
 
 
-def test_an_interrupted_encode_carries_on_and_a_torn_entry_is_made_again(tmp_path, folder):
+def test_an_interrupted_encode_carries_on_and_a_truncated_entry_is_made_again(tmp_path, folder):
     class Interrupted(Encoder):
         def encode(self, media):
             if len(self.clips) == 2:
@@ -177,7 +177,7 @@ def test_latents_made_in_tiles_serve_only_runs_with_no_more_memory(tmp_path, fol
             return {"latents": super().encode(media)["latents"] + 0.25, "tiled": torch.tensor(True)}
 
     def start(encoder, gib):
-        monkeypatch.setattr(Store, "_room", int(gib * 2**30))
+        monkeypatch.setattr(Store, "_device_memory", int(gib * 2**30))
         [batch] = prepare(tmp_path, folder, encoder).at(1)
         assert "tiled" not in batch.conditioning
         return len(encoder.clips), bool(batch.latents.frac().any())
@@ -240,8 +240,8 @@ def test_buckets_train_on_every_shape_still_and_window(tmp_path):
     Image.fromarray(grey(200)[0]).save(root / "still.png")
     (root / "still.txt").write_text("still")
     clips = prepare(tmp_path, root, buckets=True, height=32, width=64)
-    seen = {(b.latents.shape[3:], *levels(b.latents)) for step in range(1, 7) for b in clips.at(step)}
-    assert seen == {
+    trained = {(b.latents.shape[3:], *levels(b.latents)) for step in range(1, 7) for b in clips.at(step)}
+    assert trained == {
         ((4, 8), 100, 108, 116),
         ((8, 4), 150, 158),
         ((4, 4), 200),
@@ -252,7 +252,7 @@ def test_buckets_train_on_every_shape_still_and_window(tmp_path):
 
 @given(st.integers(1, 90), st.integers(1, 90), st.sampled_from([16, 32]))
 def test_bucket_shapes_keep_to_the_budget(rows, columns, multiple):
-    for height, width in buckets.shapes(rows * multiple, columns * multiple, multiple):
+    for height, width in bucket_shapes(rows * multiple, columns * multiple, multiple):
         assert 0 < height * width <= rows * columns * multiple**2
         assert height % multiple == width % multiple == 0
 

@@ -7,7 +7,7 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from recipes import wan_lora
-from tests.data.test_layouts import CAPTIONS, LAYOUTS, parquet, pixels, sidecars
+from tests.data.layouts import CAPTIONS, LAYOUTS, parquet, pixels, sidecars
 
 
 def losses(model, source, folder):
