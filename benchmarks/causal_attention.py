@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from reeltune.common import attention
-from reeltune.common.attention.block_causal import Run, block_causal
+from reeltune.common.attention.block_causal import Segment, block_causal
 
 TARGET = 1.35
 TILE = 128
@@ -62,12 +62,12 @@ def contenders(
     *qkv, dout = inputs
     *flex_qkv, flex_dout = F.pad(inputs[:, :, order], (0, 0, 0, 0, 0, padded - tokens)).transpose(2, 3)
     dense = attention.choose("auto", inputs.shape[-1], inputs.dtype, device)
-    runs = [Run(size, shared=False), Run(size, shared=True)] * blocks
+    segments = [Segment(size, shared=False), Segment(size, shared=True)] * blocks
     *trained_qkv, trained_dout = inputs[:, :, :-size]
     *dense_qkv, dense_dout = inputs[:, :, : round(size * math.sqrt(blocks * (blocks + 1)))]
     return {
-        "ours": (partial(block_causal, runs=runs, dense=dense), qkv, dout),
-        "as_trained": (partial(block_causal, runs=runs[:-1], dense=dense), trained_qkv, trained_dout),
+        "ours": (partial(block_causal, segments=segments, dense=dense), qkv, dout),
+        "as_trained": (partial(block_causal, segments=segments[:-1], dense=dense), trained_qkv, trained_dout),
         "dense": (dense, dense_qkv, dense_dout),
         "flex": (flex, flex_qkv, flex_dout),
     }, lambda x: x.transpose(1, 2)[:, order.argsort()]

@@ -1,4 +1,4 @@
-"""What it costs for two 14B experts to take turns on one card: LoRA steps that follow a switch, against others.
+"""What it costs for two 14B experts to take turns on one GPU: LoRA steps that follow a switch, against others.
 
     python -m benchmarks.expert_switch
 
@@ -19,7 +19,7 @@ import tyro
 
 from benchmarks import full_size, lora_step, timing
 from recipes import wan22_moe_low_high_noise as recipe
-from reeltune.common.memory import activations, devices, offload
+from reeltune.common.memory import devices, offload
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 
@@ -60,24 +60,24 @@ def prepare(cfg: Config) -> tuple[offload.BlockOffloader, dict[wan.WanTransforme
         spec = wan.read_spec(str(full_size.write_configs("wan-14b", Path(folder))))
     shape = spec.latent_shape(cfg.frames, cfg.height, cfg.width)
     conditioning = {"text": torch.randn(1, lora_step.TEXT_TOKENS, 4096, device=device)}
-    turns = offload.BlockOffloader(device)
+    offloader = offload.BlockOffloader(device)
 
     def step_of(model: wan.WanTransformer) -> timing.Step:
-        turns.load(model, takes_turns=True)
-        turns.stream(model, 0)
+        offloader.load(model, takes_turns=True)
+        offloader.stream(model, 0)
         torch.cuda.empty_cache()
         return lora_step.training_step(model, lambda x, sigma: model(x, sigma, conditioning), shape, device)
 
     models = [build(cfg, spec, device) for _ in range(2)]
-    return turns, {model: step_of(model) for model in models}
+    return offloader, {model: step_of(model) for model in models}
 
 
-def measure(cfg: Config, turns: offload.BlockOffloader, steps: dict[wan.WanTransformer, timing.Step]) -> bool:
+def measure(cfg: Config, offloader: offload.BlockOffloader, steps: dict[wan.WanTransformer, timing.Step]) -> bool:
     models = list(steps)
     trained = sum(parameter.nbytes for parameter in models[0].parameters() if parameter.requires_grad)
-    coming = turns.absent_bytes() + 5 * trained  # one expert's gradients, and both experts' two moments
+    coming = offloader.absent_bytes() + 5 * trained  # one expert's gradients, and both experts' two moments
     for model in models:
-        model.activation_budget = activations.available(turns.device, cfg.memory_gb, coming)
+        model.set_activation_budget(devices.activation_room(offloader.device, cfg.memory_gb, coming))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
     print(f"warm-up step: {seconds(steps[models[0]]):.2f} s", flush=True)
     switching, steady = [], []

@@ -11,7 +11,7 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from reeltune.common.memory import activations, devices, offload, planner
+from reeltune.common.memory import devices, offload, planner
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.weights.tensor_files import Stored
@@ -47,10 +47,8 @@ def random_weights(model: nn.Module, device: torch.device) -> Weights:
 
 def meta_model(cls: Any, spec: Spec, device: torch.device) -> Any:
     """One of our transformers in bf16, whose files are `random_weights`."""
-    model = cls.meta_model(spec)
-    weights = random_weights(model, device)
-    model.files, model.compute_dtype = lambda: weights, torch.bfloat16
-    return model
+    weights = random_weights(cls.meta_model(spec), device)
+    return cls.meta_model(spec, files=lambda: weights).configure(device, torch.bfloat16)
 
 
 def load(
@@ -65,10 +63,10 @@ def load(
     offloader = offload.BlockOffloader(device)
     offloader.load(model)
     offloader.stream(model, *plan.streamed)
-    model.rung = plan.rung
-    model.activation_budget = activations.available(device, cap_gib, state + offloader.absent_bytes())
-    if plan.rung == "keep" and model.use_cuda_graphs((1, *shape), model.activation_budget):
-        print("The blocks are replayed as CUDA graphs.", flush=True)
+    budget = devices.activation_room(device, cap_gib, state + offloader.absent_bytes())
+    model.set_activation_budget(budget, plan.mode)
+    if plan.all_resident and model.use_cuda_graphs((1, *shape), budget):
+        print("The blocks run as CUDA graphs.", flush=True)
 
 
 def stock(cls: Any, config: dict[str, Any], device: torch.device) -> Any:
@@ -100,7 +98,7 @@ def write_configs(name: str, folder: Path) -> Path:
 
 
 def write_hunyuan_configs(folder: Path) -> Path:
-    """Likewise for HunyuanVideo, whose released sizes are its classes' defaults."""
+    """`write_configs` for HunyuanVideo, whose released sizes are its classes' defaults."""
     with torch.device("meta"):
         parts = {
             "transformer": diffusers.HunyuanVideoTransformer3DModel(),

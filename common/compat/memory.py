@@ -10,6 +10,8 @@ MODULES: dict[str, str] = {
     "causal.attention": "attention.block_causal",
     "models.feed_forward": "models.layers",
     "models.rope": "models.layers",
+    "run.planner": "run.placement",
+    "models.wan.arrangement": "models.wan.layout",
     "memory.activations": "memory.checkpointing",
 }
 NAMES: dict[str, dict[str, str]] = {
@@ -30,6 +32,7 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "memory.planner": {"Demand": "Estimate"},
     "models.layers": {"table": "rope_table"},
+    "models.wan.layout": {"Arrangement": "AttentionLayout"},
     "quant": {"Draws": "RoundingSeeds"},
 }
 MEMBERS: dict[str, dict[str, str]] = {

@@ -8,6 +8,7 @@ from torch import nn
 
 _LIBRARIES = ("reeltune.", "torch.distributed.", "deepspeed.")
 """Offloading and sharding work through hooks too."""
+_FSDP1_INNER = "_fsdp_wrapped_module"
 
 
 class HookFinder:
@@ -34,8 +35,13 @@ class HookFinder:
 
 def has_user_hook(module: nn.Module) -> bool:
     """Whether a user has hooked `module`, or the module inside it if it is FSDP1's wrapper."""
-    modules = {module, getattr(module, "_fsdp_wrapped_module", module)}
+    modules = {module, getattr(module, _FSDP1_INNER, module)}
     return any(_is_users(hook) for each in modules for table in _tables(each) for hook in table.values())
+
+
+def unwrapped_name(name: str) -> str:
+    """A module's name without FSDP1's wrappers."""
+    return name.replace(f".{_FSDP1_INNER}", "")
 
 
 def _tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:

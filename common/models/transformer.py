@@ -6,6 +6,7 @@ with our own forward pass share.
 
 import copy
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -36,6 +37,8 @@ else:
 
 WithFeatures = tuple[Tensor, tuple[Tensor, ...]]
 """What a call with `features=` returns: the velocity, and the chosen blocks' outputs."""
+
+_LORA_PART = re.compile(r"\.(base_layer|lora_).*")
 
 
 class Transformer(_Module):
@@ -191,6 +194,10 @@ class Transformer(_Module):
         """The dense attention kernel that the model uses on `device`."""
         return attention.Dense()
 
+    def set_default_adapters(self, names: Iterable[str]) -> None:
+        """Choose the adapters that act in calls that name none."""
+        self.adapters = tuple(names)
+
     def add_optional_layers(self, names: Iterable[str]) -> None:
         """Add any optional layers that a file with these keys has weights for."""
 
@@ -324,6 +331,7 @@ class FusedTransformer(Transformer):
 
     supports_cuda_graphs: ClassVar[bool] = False
     """Whether `forward` runs the blocks through `cuda_graphs`."""
+    _stock_modules: frozenset[str]
 
     @classmethod
     def build_architecture(cls, spec: Spec) -> Self:
@@ -332,6 +340,7 @@ class FusedTransformer(Transformer):
         for module in model.modules():
             for name, _ in list(module.named_buffers(recurse=False)):
                 delattr(module, name)  # position tables, which a backend would cast; our forwards compute their own
+        model._stock_modules = frozenset(n for n, m in model.named_modules() if n and not isinstance(m, Timesteps))
         return model
 
     def dense(self, device: torch.device) -> attention.Dense:
@@ -363,16 +372,12 @@ class FusedTransformer(Transformer):
 
     @cached_property
     def _uncalled_layers(self) -> hooks.HookFinder:
-        """diffusers' own modules, but for the blocks and the sinusoidal embeddings. A subclass calls those it adds."""
-        block_types = tuple({type(getattr(block, "module", block)) for block in self.block_list()})  # inside FSDP1
-        called = {self, *self.block_list()}
-        own = {name.partition(".")[0] for name in self._own_parameters if name not in self.initial_values}
-        return hooks.HookFinder(
-            (name, module)
-            for name, module in self.named_modules()
-            if name.partition(".")[0] in own and module not in called
-            if not isinstance(module, (Timesteps, *block_types))
-        )
+        """diffusers' own modules with their LoRA layers, but for the blocks and the sinusoidal embeddings."""
+        blocks = set(self.block_list())
+        named = ((hooks.unwrapped_name(name), module) for name, module in self.named_modules())
+        modules = [(name, module) for name, module in named if _LORA_PART.sub("", name) in self._stock_modules]
+        called = {name for name, module in modules if module in blocks}
+        return hooks.HookFinder((name, module) for name, module in modules if name not in called)
 
 
 def _open(spec: Spec, component: str, naming: KeyMap) -> weight_files.Weights:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reeltune.common.attention import Dense
-from reeltune.common.attention.block_causal import Run, block_causal
+from reeltune.common.attention.block_causal import Segment, block_causal
 from reeltune.kernels.join_attention import join_attention_, join_attention_reference_
 from tests.causal.helpers import distance, masked_attention, noise
 
@@ -15,39 +15,41 @@ def both_directions(fn, tensors):
     return out, *torch.autograd.grad(out, qkv, d_out)
 
 
-def oracle(runs):
-    run = torch.repeat_interleave(torch.tensor([tokens for tokens, *_ in runs]))
-    shared = torch.tensor([is_shared for _, is_shared, _ in runs])[run]
-    sees = (run[:, None] == run) | (shared & (run < run[:, None]))
+def oracle(segments):
+    segment = torch.repeat_interleave(torch.tensor([tokens for tokens, *_ in segments]))
+    shared = torch.tensor([is_shared for _, is_shared, _ in segments])[segment]
+    sees = (segment[:, None] == segment) | (shared & (segment < segment[:, None]))
     return lambda q, k, v: masked_attention(q, k, v, sees.to(q.device))
 
 
-@given(st.lists(st.builds(Run, st.sampled_from([1, 4, 9]), st.booleans(), st.none()), min_size=1), st.integers(1, 2))
-def test_any_runs_equal_a_mask(runs, batch):
-    tensors = noise(4, batch, sum(run.tokens for run in runs), 2, 8).double() * 2
-    ours = both_directions(lambda *qkv: block_causal(*qkv, runs, Dense()), tensors)
-    for mine, true in zip(ours, both_directions(oracle(runs), tensors), strict=True):
+@given(
+    st.lists(st.builds(Segment, st.sampled_from([1, 4, 9]), st.booleans(), st.none()), min_size=1), st.integers(1, 2)
+)
+def test_any_segments_equal_a_mask(segments, batch):
+    tensors = noise(4, batch, sum(segment.tokens for segment in segments), 2, 8).double() * 2
+    ours = both_directions(lambda *qkv: block_causal(*qkv, segments, Dense()), tensors)
+    for mine, true in zip(ours, both_directions(oracle(segments), tensors), strict=True):
         torch.testing.assert_close(mine, true, rtol=1e-9, atol=1e-9)
 
 
-def test_a_history_is_seen_by_its_run_alone():
+def test_a_history_is_seen_by_its_segment_alone():
     tensors, (old_k, old_v) = noise(4, 2, 7, 2, 8).double(), noise(2, 2, 5, 2, 8).double()
-    runs = [Run(3, False), Run(4, False, lambda: (old_k, old_v))]
+    segments = [Segment(3, False), Segment(4, False, lambda: (old_k, old_v))]
     sees = torch.block_diag(torch.ones(3, 3), torch.ones(4, 9)).bool()
     true = both_directions(
         lambda q, k, v: masked_attention(q, torch.cat([k, old_k], 1), torch.cat([v, old_v], 1), sees), tensors
     )
     for mine, theirs in zip(
-        both_directions(lambda *qkv: block_causal(*qkv, runs, Dense()), tensors), true, strict=True
+        both_directions(lambda *qkv: block_causal(*qkv, segments, Dense()), tensors), true, strict=True
     ):
         torch.testing.assert_close(mine, theirs, rtol=1e-9, atol=1e-9)
 
 
 def test_in_bf16_the_gradients_of_many_blocks_are_as_exact_as_one_masked_call():
-    runs, tensors = [Run(8, False), Run(8, True)] * 48, noise(4, 1, 768, 2, 16).bfloat16()
-    true = both_directions(oracle(runs), tensors.double())
-    ours = both_directions(lambda *qkv: block_causal(*qkv, runs, Dense()), tensors)
-    for mine, plain, exact in zip(ours, both_directions(oracle(runs), tensors), true, strict=True):
+    segments, tensors = [Segment(8, False), Segment(8, True)] * 48, noise(4, 1, 768, 2, 16).bfloat16()
+    true = both_directions(oracle(segments), tensors.double())
+    ours = both_directions(lambda *qkv: block_causal(*qkv, segments, Dense()), tensors)
+    for mine, plain, exact in zip(ours, both_directions(oracle(segments), tensors), true, strict=True):
         assert distance(mine, exact) <= 1.2 * distance(plain, exact)
 
 
@@ -56,13 +58,13 @@ def test_in_bf16_the_gradients_of_many_blocks_are_as_exact_as_one_masked_call():
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize(("backend", "dtype"), [("cudnn", "bfloat16"), ("sdpa", "bfloat16"), ("sdpa", "float32")])
 def test_each_kernel_is_as_exact_as_its_own_masked_form(backend, dtype, batch, scale):
-    runs = [Run(tokens, shared) for tokens in (63, 189, 189) for shared in (False, True)]
-    tensors = noise(4, batch, sum(run.tokens for run in runs), 3, 64).cuda()
+    segments = [Segment(tokens, shared) for tokens in (63, 189, 189) for shared in (False, True)]
+    tensors = noise(4, batch, sum(segment.tokens for segment in segments), 3, 64).cuda()
     tensors[0] *= scale
     tensors = tensors.to(getattr(torch, dtype))
-    true = both_directions(oracle(runs), tensors.double())
-    ours = both_directions(lambda *qkv: block_causal(*qkv, runs, Dense(backend)), tensors)
-    for mine, plain, exact in zip(ours, both_directions(oracle(runs), tensors), true, strict=True):
+    true = both_directions(oracle(segments), tensors.double())
+    ours = both_directions(lambda *qkv: block_causal(*qkv, segments, Dense(backend)), tensors)
+    for mine, plain, exact in zip(ours, both_directions(oracle(segments), tensors), true, strict=True):
         assert distance(mine, exact) <= max(2 * distance(plain, exact), 1e-5)
 
 

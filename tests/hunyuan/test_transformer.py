@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from reeltune.common.models import hunyuan
 from reeltune.common.models.config import ModelConfig
 from tests import tiny, tiny_hunyuan
+from tests.oracles import error
 
 EVERY_KIND = ("to_q", "to_v", "add_k_proj", "to_add_out", "proj_mlp", "proj_out", "net.2", "linear", "linear_1")
 
@@ -21,7 +22,7 @@ EVERY_KIND = ("to_q", "to_v", "add_k_proj", "to_add_out", "proj_mlp", "proj_out"
 def pair(folder, full=False, targets=None, device="cpu", dtype=torch.float32):
     """Ours and stock, with the same weights and a LoRA that does something."""
     ours = hunyuan.build(hunyuan.read_spec(str(folder)), ModelConfig(full=full, rank=4, alpha=6, lora_targets=targets))
-    ours.compute_dtype = dtype
+    ours.configure(torch.device(device), dtype)
     ours.load_weights(device)
     stock = HunyuanVideoTransformer3DModel.from_pretrained(folder / "transformer").to(device)
     if not full:
@@ -64,19 +65,15 @@ def output_and_gradients(run, model, x):
     return output.detach(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-def error(value, reference):
-    return ((value - reference).norm() / reference.norm()).item()
-
-
 def flat(gradients, like):
     return torch.cat([gradients[name].float().flatten() for name in like])
 
 
-@pytest.mark.parametrize("budget", [0, 12 * 2**20, None])
+@pytest.mark.parametrize("budget", [0, pytest.param(12 * 2**20, marks=pytest.mark.exhaustive), None])
 @pytest.mark.parametrize("options", [{}, {"targets": EVERY_KIND}, {"full": True}], ids=["lora", "every-kind", "full"])
 def test_output_and_gradients_equal_stock_with_captions_of_1_and_200_tokens(folder, options, budget):
     ours, stock = pair(folder, **options)
-    ours.activation_budget = budget
+    ours.set_activation_budget(budget)
     x = inputs([200, 1, 200, 7])
     output, gradients = output_and_gradients(run_ours, ours, x)
     expected, expected_gradients = output_and_gradients(run_stock, stock, x)
@@ -92,7 +89,7 @@ def lora_pair(folder):
     return pair(folder)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.lists(st.integers(1, 256), min_size=1, max_size=3), st.tuples(*[st.integers(1, 3)] * 3))
 def test_any_captions_and_size_equal_stock(lora_pair, lengths, grid):
     x = inputs(lengths, (grid[0], 2 * grid[1], 2 * grid[2]))

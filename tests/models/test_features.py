@@ -130,6 +130,7 @@ def test_a_hooked_output_stays_valid_under_offloading(deep_wan, device):
     "name, register",
     [
         ("blocks.1.attn1.to_q", "register_forward_hook"),
+        ("blocks.1.attn1.to_q.lora_A.default", "register_forward_hook"),
         ("blocks.0.ffn", "register_forward_pre_hook"),
         ("blocks.0.attn2", "register_full_backward_hook"),
         ("proj_out", "register_forward_hook"),
@@ -143,6 +144,17 @@ def test_a_hook_that_would_never_run_is_refused(tiny_wan, name, register):
         model(*args)
     handle.remove()
     assert torch.equal(model(*args), expected)
+
+
+def test_hooks_on_modules_that_are_called_run(tiny_wan):
+    model, calls = load(tiny_wan), []
+    model.blocks[0].extra = nn.Tanh()
+    model.blocks[0].register_forward_hook(lambda block, args, output: block.extra(output))
+    names = ["condition_embedder.timesteps_proj", "blocks.0.extra", "blocks.1", ""]
+    for name in names:
+        model.get_submodule(name).register_forward_hook(lambda *_, name=name: calls.append(name))
+    model(*inputs("t2v")[0])
+    assert calls == names
 
 
 def test_hunyuan_refuses_such_a_hook_too(deep_hunyuan):

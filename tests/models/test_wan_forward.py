@@ -31,7 +31,7 @@ def inputs(variant, device="cpu", shape=(3, 6, 10), text_tokens=7):
 
 def load(folder, device="cpu", dtype=torch.float32, **flags):
     model = wan.build(wan.read_spec(str(folder)), ModelConfig(**{"rank": 4, "alpha": 6, **flags}))
-    model.compute_dtype = dtype
+    model.configure(torch.device(device), dtype)
     return stir(model.load_weights(device))
 
 
@@ -41,8 +41,14 @@ def step(model, forward, target):
     return velocity, gradients(model)
 
 
-@pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("variant", ["t2v", "i2v", "ti2v", "moe-i2v"])
+@pytest.mark.parametrize(
+    "variant, full",
+    [("t2v", False), ("t2v", True), ("i2v", True), ("ti2v", False), ("moe-i2v", False)]
+    + [
+        pytest.param(*case, marks=pytest.mark.exhaustive)
+        for case in [("i2v", False), ("ti2v", True), ("moe-i2v", True)]
+    ],
+)
 def test_output_and_gradients_equal_stock(wan_folders, variant, full):
     ours = load(wan_folders(variant), full=full)
     stock = stock_wan(wan_folders(variant), ours, None if full else 4, 6)
@@ -70,10 +76,11 @@ def test_each_frame_has_its_own_noise_level_at_any_caption_length(tiny_wan, text
 def test_every_memory_plan_gives_the_same_gradients_and_attends_once(wan_folders, full):
     args, target = inputs("i2v")
     results, plans = [], set()
+    model = load(wan_folders("i2v"), full=full)
     for budget in (None, *range(0, 800_000, 25_000)):
-        model = load(wan_folders("i2v"), full=full)
-        model.activation_budget = budget
-        if (plan := tuple(model.keeps(2 * 45))) in plans:
+        model.zero_grad()
+        model.set_activation_budget(budget)
+        if (plan := tuple(model.checkpoint_policies(2 * 45))) in plans:
             continue
         plans.add(plan)
         calls = []
@@ -82,7 +89,7 @@ def test_every_memory_plan_gives_the_same_gradients_and_attends_once(wan_folders
             calls.append(grid)
             return attention.Dense()(q, k, v)
 
-        results.append(step(model, lambda model=model: model(*args, attention=counted), target)[1])
+        results.append(step(model, lambda counted=counted: model(*args, attention=counted), target)[1])
         assert calls == [(3, 3, 5)] * 2
     assert len(plans) > 5
     assert all(error(result, results[0]) < 1e-6 for result in results)

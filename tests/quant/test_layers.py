@@ -18,11 +18,11 @@ def normal(*shape, seed):
 
 
 def make(precision, heights, width=64, masters=False, device="cpu", dtype=torch.float32):
-    """Loaded layers, the weights that they were made from, and their draws."""
+    """Loaded layers, the weights that they were made from, and their seeds."""
     with torch.device("meta"):
         layers = nn.ModuleList(nn.Linear(width, height) for height in heights)
-    draws = quant.Draws()
-    quant.convert([layers], precision, masters, torch.device(device), draws)
+    seeds = quant.RoundingSeeds()
+    quant.convert([layers], precision, masters, torch.device(device), seeds)
     weights = [normal(height, width, seed=i).to(device) / 4**i for i, height in enumerate(heights)]
     for layer, weight in zip(layers, weights, strict=True):
         layer.bias = nn.Parameter(normal(len(weight), seed=9).to(device))
@@ -30,7 +30,7 @@ def make(precision, heights, width=64, masters=False, device="cpu", dtype=torch.
             layer.weight = nn.Parameter(weight.clone())
         else:
             layer.load(weight, dtype, device)
-    return list(layers), weights, draws
+    return list(layers), weights, seeds
 
 
 def in_fp8(x):
@@ -47,7 +47,7 @@ def in_nvfp4(rounded):
 @pytest.mark.parametrize("ranks", [(4,), (0,), (3, 0, 5)])
 def test_fp8_output_and_gradients(ranks, matmuls, device, dtype):
     if matmuls and device == "cuda" and not quant.formats.has_fp8_matmuls(torch.device(device)):
-        pytest.skip("this card has no fp8 matmuls")
+        pytest.skip("this GPU has no fp8 matmuls")
     layers, weights, _ = make("fp8", [48] * len(ranks), device=device)
     for layer in layers:
         layer.format = Fp8(matmuls)
@@ -77,7 +77,7 @@ def test_fp8_output_and_gradients(ranks, matmuls, device, dtype):
 @pytest.mark.parametrize(("device", "dtype"), PLACES)
 @pytest.mark.parametrize("heights", [(48,), (48, 32)])
 def test_nvfp4_output_is_exact_and_gradients_are_right_on_average(heights, device, dtype):
-    layers, weights, draws = make("nvfp4", heights, masters=True, device=device)
+    layers, weights, seeds = make("nvfp4", heights, masters=True, device=device)
     x = normal(75, 64, seed=1).to(device, dtype).requires_grad_()
     dys = [normal(75, height, seed=4 + height).to(device, dtype) for height in heights]
     seen_x = in_nvfp4(nvfp4.round_rows(x.detach()))
@@ -87,7 +87,7 @@ def test_nvfp4_output_is_exact_and_gradients_are_right_on_average(heights, devic
         assert error(y, seen_x @ weight.T + layer.bias) < (1e-6 if dtype == torch.float32 else 5e-3)
 
     def gradients(seed, step):
-        draws.start(seed, step)
+        seeds.start(seed, step)
         return torch.autograd.grad(ys, [x, *(layer.weight for layer in layers)], dys, retain_graph=True)
 
     wanted = [sum(dy.double() @ w for dy, w in zip(dys, seen, strict=True)), *(dy.double().T @ seen_x for dy in dys)]
@@ -131,7 +131,7 @@ def test_zeros_stay_finite_and_faults_stay_visible(precision, device, dtype):
 def test_awkward_sizes_and_modulation_layers_are_reported():
     with torch.device("meta"):
         block = nn.ModuleDict({"a": nn.Linear(32, 32), "b": nn.Linear(32, 24), "norm1": nn.Linear(32, 64)})
-    quant.convert([block], "nvfp4", False, CPU, quant.Draws())
+    quant.convert([block], "nvfp4", False, CPU, quant.RoundingSeeds())
     assert [layer.weight.dtype for layer in block.values()] == [torch.uint8, torch.float32, torch.float8_e4m3fn]
     said = quant.describe([block])
     assert all(part in said for part in ("emulated", "1 linear layers not quantised", "without fp8 matmuls"))

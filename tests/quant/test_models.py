@@ -13,7 +13,7 @@ from tests import tiny, tiny_hunyuan
 from tests.oracles import error, gradients, stir, stock_wan, stock_wan_velocity
 
 PLACES = [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
-KINDS = [("fp8", False), ("nvfp4", False), ("nvfp4", True)]
+KINDS = [("fp8", False), pytest.param("nvfp4", False, marks=pytest.mark.exhaustive), ("nvfp4", True)]
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +24,7 @@ def specs(tiny_wan, tmp_path_factory):
 
 def build(family, spec, precision, full=False, device="cpu", dtype=torch.float32):
     model = family.build(spec, ModelConfig(full=full, rank=4, alpha=6))
-    model.compute_dtype = dtype
-    model.use_precision(precision, torch.device(device), masters=full)
-    return model
+    return model.configure(torch.device(device), dtype, base_precision=precision, master_weights=full)
 
 
 def inputs(device="cpu"):
@@ -42,7 +40,7 @@ def inputs(device="cpu"):
 def step(model, device="cpu", forward=None):
     model.zero_grad()
     if not forward:
-        model.draws.start(0)
+        model.seed_rounding(0)
     args = inputs(device)
     velocity = forward(model, *args) if forward else model(*args)
     F.mse_loss(velocity, args[0]).backward()
@@ -76,17 +74,17 @@ def test_near_the_exact_model_under_every_memory_plan(specs, family, precision, 
     most = {"fp8": (0.04, 0.1), "nvfp4": (0.12, 0.4)}[precision]
     for found, expected, bound in zip(least, exact, most, strict=True):
         assert 1e-4 < error(found, expected) < bound
-    model.rung = "lean"  # its chunks have NVFP4 scales of their own
+    model.set_activation_budget(0, "lean")  # its chunks have NVFP4 scales of their own
     for found, expected, bound in zip(step(model, device), exact, most, strict=True):
         assert error(found, expected) < bound
-    model.activation_budget = None
+    model.set_activation_budget(None)
     for found, expected in zip(step(model, device), least, strict=True):
         assert error(found, expected) < (1e-6 if device == "cpu" else 0.1)  # attention's backward is not repeatable
 
 
 @pytest.mark.parametrize(("device", "dtype"), PLACES)
 @pytest.mark.parametrize("precision", ["fp8", "nvfp4"])
-def test_quantised_weights_travel_from_the_host(specs, precision, device, dtype):
+def test_quantised_weights_can_be_streamed(specs, precision, device, dtype):
     resident, streamed = (build(wan, specs[wan], precision, False, device, dtype) for _ in range(2))
     offloader = offload.BlockOffloader(torch.device(device))
     offloader.load(streamed)
@@ -98,15 +96,15 @@ def test_quantised_weights_travel_from_the_host(specs, precision, device, dtype)
 
 
 def test_the_memory_plan_counts_stored_bytes_and_rounded_copies(specs):
-    demands = {}
+    estimates = {}
     for precision in ("bf16", "fp8", "nvfp4"):
         model = build(wan, specs[wan], precision, dtype=torch.bfloat16)
-        demands[precision] = model.estimate_memory((1, tiny.CHANNELS, 3, 6, 10))
+        estimates[precision] = model.estimate_memory((1, tiny.CHANNELS, 3, 6, 10))
         blocks = model.load_weights("cpu").block_list()
         frozen = [sum(p.nbytes for p in block.parameters() if not p.requires_grad) for block in blocks]
-        assert demands[precision].movable == frozen
-    plain, fp8, nvfp4 = demands.values()
-    assert plain.movable[0] > fp8.movable[0] > nvfp4.movable[0]
+        assert estimates[precision].streamable == frozen
+    plain, fp8, nvfp4 = estimates.values()
+    assert plain.streamable[0] > fp8.streamable[0] > nvfp4.streamable[0]
     assert plain.block_activations[0] == blocks[0].activation_sizes
     assert plain.block_activations[0].scratch < fp8.block_activations[0].scratch < nvfp4.block_activations[0].scratch
 

@@ -14,6 +14,7 @@ from tests import tiny_hunyuan
 from tests.launch import compare
 
 FLAGS = "--height 32 --width 32 --frames 9 --rank 4 --lr 5e-3 --steps 2 --sample-every 0 --eval-every 0"
+SLOW = pytest.mark.exhaustive
 SAYS = {"fp8": "in fp8, with", "nvfp4": "FP4 matmuls are emulated"}
 
 
@@ -27,7 +28,9 @@ def train(tiny_wan, clips, tmp_path):
     return train
 
 
-@pytest.mark.parametrize(("precision", "more"), [("fp8", ""), ("nvfp4", ""), ("nvfp4", "--full")])
+@pytest.mark.parametrize(
+    ("precision", "more"), [("fp8", ""), pytest.param("nvfp4", "", marks=SLOW), ("nvfp4", "--full")]
+)
 def test_it_learns_exports_and_samples_as_it_trained(train, tiny_wan, tmp_path, capsys, precision, more):
     run = train("run", f"--base-precision {precision} {more} --steps 12 --eval-every 12")
     assert SAYS[precision] in capsys.readouterr().out
@@ -58,10 +61,10 @@ def test_stochastic_rounding_resumes_exactly(train):
     ("recipe", "flags"),
     [
         (hunyuan_lora, "--base-precision nvfp4"),
-        (wan22_moe_low_high_noise, "--base-precision fp8 --switch-every 1 --sparsity 0.5"),
+        pytest.param(wan22_moe_low_high_noise, "--base-precision fp8 --switch-every 1 --sparsity 0.5", marks=SLOW),
         (dmd_distill, "--base-precision fp8 --generator-every 1"),
-        (dmd_distill, "--base-precision nvfp4 --full --generator-every 1"),
-        (causal_forcing, "--base-precision nvfp4 --full --block-frames 1"),
+        pytest.param(dmd_distill, "--base-precision nvfp4 --full --generator-every 1", marks=SLOW),
+        pytest.param(causal_forcing, "--base-precision nvfp4 --full --block-frames 1", marks=SLOW),
         (causal_forcing, "--base-precision nvfp4 --stage dmd --block-frames 1 --generator-every 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.__name__,

@@ -1,4 +1,4 @@
-"""What the planner counts, and the advice that it gives, for Wan 1.3B on cards that are not here."""
+"""What the planner counts, and the advice that it gives, for Wan 1.3B on GPUs of given sizes."""
 
 from types import SimpleNamespace
 
@@ -11,7 +11,7 @@ from reeltune.common.memory import devices
 from reeltune.common.memory.devices import GIB
 from reeltune.common.models import wan
 from reeltune.common.run import TrainConfig
-from reeltune.common.run.planner import Planner
+from reeltune.common.run.placement import RunPlanner
 
 SHAPE = 1, 16, 21, 60, 104
 FRAME = 2 * 30 * (30 * 52) * 1536 * 2
@@ -28,11 +28,11 @@ def model(tmp_path_factory):
 def planner(model, monkeypatch):
     monkeypatch.setattr(devices, "host_limit", lambda: 64 * GIB)
 
-    def planner(kind="replicated", loaded=True, **flags):
+    def planner(kind="replicated", loaded=True, state_bytes=8, **flags):
         setup = SimpleNamespace(world=World.single(torch.device("cpu")), kind=kind)
-        made = Planner(setup, TrainConfig(dry_run=True, **flags), (1, 1), lambda model: model)
+        made = RunPlanner(setup, TrainConfig(dry_run=True, **flags), (1, 1))
         if loaded:
-            made.add_role(model, 10**6, ema=False, takes_turns=False)
+            made.add_role(model, 10**6, ema=False, takes_turns=False, state_bytes=state_bytes)
         return made
 
     return planner
@@ -41,6 +41,14 @@ def planner(model, monkeypatch):
 def test_a_step_counts_its_rollouts_keys_and_values(planner):
     plain, cached = (planner(memory_gb=40, memory_plan="recompute").plan(SHAPE, frames, 0) for frames in (0, 18))
     assert cached.device_bytes - plain.device_bytes == 18 * FRAME
+
+
+@pytest.mark.parametrize("state_bytes, reserved", [(0, 0), (4, 0), (8, 3 * GIB)])
+def test_the_optimizers_own_state_and_plain_modules_are_counted(planner, state_bytes, reserved):
+    adamw, other = (planner(state_bytes=size, memory_gb=40, memory_plan="recompute") for size in (8, state_bytes))
+    other.reserved = reserved
+    difference = other.plan(SHAPE, 0, 0).device_bytes - adamw.plan(SHAPE, 0, 0).device_bytes
+    assert difference == (state_bytes - 8) * 10**6 + reserved
 
 
 def test_a_causal_sample_gets_room_for_its_window(planner):

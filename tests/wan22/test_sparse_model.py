@@ -23,7 +23,7 @@ SHAPE = (5, 12, 14)  # a grid of 5x6x7: eight tiles, of eight sizes
 
 def load(folder, device="cpu", dtype=torch.float32, **flags):
     model = wan.build(wan.read_spec(str(folder)), wan_lora.Config(rank=4, **flags))
-    model.compute_dtype = dtype
+    model.configure(torch.device(device), dtype)
     return model.load_weights(device)
 
 
@@ -103,12 +103,12 @@ def test_every_memory_plan_gives_the_same_gradients(tmp_path, monkeypatch, devic
     monkeypatch.setattr(Sparse, "__call__", lambda *args, grid: calls.append(grid) or operator(*args, grid=grid))
     results, row = {}, 2 * 210 * 2 * head_size * dtype.itemsize
     for budget in (None, *range(0, 80 * row, 2 * row)):
-        model.activation_budget = budget
-        if (plan := tuple(keep.names for keep in model.keeps(2 * 210))) not in results:
+        model.set_activation_budget(budget)
+        if (plan := tuple(policy.saved for policy in model.checkpoint_policies(2 * 210))) not in results:
             calls.clear()
             model.zero_grad()
             results[plan] = step(model, lambda: model(*args), target)[1]
-            assert len(calls) == sum(1 if keep is None or "attention" in keep else 2 for keep in plan)
+            assert len(calls) == sum(1 if saved is None or "attention" in saved else 2 for saved in plan)
     assert len(results) > 5
     limit = 1e-6 if dtype == torch.float32 else 1e-2
     assert all(error(result, results[None, None]) < limit for result in results.values())

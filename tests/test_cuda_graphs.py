@@ -1,4 +1,4 @@
-"""Replayed blocks against the same model run plainly. On a CPU, a replay runs the recorded function again."""
+"""Blocks as CUDA graphs against the same model run eagerly. On a CPU, a graph calls the captured function again."""
 
 from functools import partial
 
@@ -15,12 +15,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class RerunPool:
-    holder = None
+    owner = None
 
-    def rehearse(self, work):
+    def warm_up(self, work):
         work()
 
-    def record(self, work):
+    def capture(self, work):
         mode = torch.enable_grad if torch.is_grad_enabled() else torch.no_grad
         work()
         return mode()(work)
@@ -28,12 +28,12 @@ class RerunPool:
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.wan_folder(tmp_path_factory.mktemp("replay") / "wan", attention_head_dim=64)
+    return tiny.wan_folder(tmp_path_factory.mktemp("graphs") / "wan", attention_head_dim=64)
 
 
 @pytest.fixture
 def pair(folder, monkeypatch):
-    """Makes two equal models, of which the first replays."""
+    """Makes two equal models, of which the first uses graphs."""
 
     def make(device, adapters=("default",), sparsity=None, **flags):
         models = []
@@ -42,12 +42,12 @@ def pair(folder, monkeypatch):
             model.use_sparsity(sparsity)
             for adapter in adapters:
                 lora.make_trainable(model, ModelConfig(rank=8, **flags), adapter)
-            model.compute_dtype = torch.bfloat16 if device == "cuda" else torch.float32
-            model.activation_budget = 8 * devices.GIB
+            model.configure(torch.device(device), torch.bfloat16 if device == "cuda" else torch.float32)
+            model.set_activation_budget(8 * devices.GIB)
             models.append(stir(model.load_weights(device)))
         if device == "cpu":
-            monkeypatch.setattr(cuda_graphs, "Pool", RerunPool)
-            models[0].replays = cuda_graphs.CudaGraphs(models[0].block_list(), 1000)
+            monkeypatch.setattr(cuda_graphs, "GraphPool", RerunPool)
+            models[0].cuda_graphs = cuda_graphs.CudaGraphs(models[0].block_list(), 1000)
         else:
             assert models[0].use_cuda_graphs((2, tiny.CHANNELS, 5, 20, 20), 8 * devices.GIB)
         return models
@@ -84,7 +84,9 @@ def backward(loss, **options):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("flags", [{}, {"full": True}, {"sparsity": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "flags", [{}, {"full": True}, pytest.param({"sparsity": 0.5}, marks=pytest.mark.exhaustive)], ids=str
+)
 def test_training_on_two_buckets_with_accumulation(pair, device, flags):
     models = pair(device, **flags)
 
@@ -94,7 +96,7 @@ def test_training_on_two_buckets_with_accumulation(pair, device, flags):
 
     for number in range(5):
         assert_alike(models, partial(step, number=number))
-    assert len(models[0].replays.recordings) == 2
+    assert len(models[0].cuda_graphs.graphs) == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -109,7 +111,7 @@ def test_adapters_take_turns_with_a_teacher_in_between(pair, device):
 
     for number in range(6):
         assert_alike(models, partial(step, number=number))
-    assert len(models[0].replays.recordings) == 3
+    assert len(models[0].cuda_graphs.graphs) == 3
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -124,26 +126,48 @@ def test_several_passes_in_one_loss_and_a_second_backward(pair, device):
         assert_alike(models, step)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("targets", [None, ("blocks.1.attn1.to_q",)], ids=["every block", "only the last"])
+def test_features_are_outputs_of_the_graph(pair, device, targets):
+    models = pair(device, lora_targets=targets)
+
+    def step(model, number):
+        velocity, (last, first) = call(model, number, features=(1, 0))
+        return backward(velocity.square().mean() + last.sin().mean() + first.cos().mean() + call(model, 9).mean())
+
+    for number in range(3):
+        assert_alike(models, partial(step, number=number))
+    assert len(models[0].cuda_graphs.graphs) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_graphed_function_follows_its_inputs(device):
+    a, b, c = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0)).to(device)
+    graphed = cuda_graphs.GraphedFunction(torch.matmul, (a, b))
+    first, second = graphed(b, c), graphed(c, a)
+    torch.testing.assert_close((first, second), (b @ c, c @ a))
+
+
 def test_a_hook_on_a_block_is_never_skipped(pair):
     model, calls = pair("cpu")[0], []
     model.blocks[1].register_forward_hook(lambda *_: calls.append(1))
     for seed in range(3):
         call(model, seed)
     assert len(calls) == 3
-    assert not model.replays.recordings
+    assert not model.cuda_graphs.graphs
 
 
-def test_a_ramp_is_recorded_only_at_its_end(pair):
+def test_a_ramp_is_captured_only_at_its_end(pair):
     model = pair("cpu", sparsity=0.8)[0]
     for model.sparsity in (0.1, 0.1, 0.5, 0.5):
         call(model, 0)
-    assert not model.replays.recordings
+    assert not model.cuda_graphs.graphs
     for model.sparsity in (0.8, 0.8):
         call(model, 0)
-    assert len(model.replays.recordings) == 1
+    assert len(model.cuda_graphs.graphs) == 1
 
 
-def test_only_small_batches_with_room_to_spare_are_recorded():
+def test_only_small_batches_with_room_to_spare_are_captured():
     still, clip, block = 1560, 32760, 46_000_000
     assert cuda_graphs.worthwhile(still, block, 4 * devices.GIB, 0, 16 * devices.GIB)
     assert not cuda_graphs.worthwhile(still, block, 4 * devices.GIB, 0, 8 * devices.GIB)

@@ -1,7 +1,7 @@
 """A whole recipe, from clips to samples, under a hard cap, with full-size random models, text encoders and VAEs.
 
-    python -m benchmarks.small_card wan-1.3b --data clips/ --work /scratch/small-card
-    python -m benchmarks.small_card wan-14b --data clips/ --work /scratch/small-card
+    python -m benchmarks.small_gpu wan-1.3b --data clips/ --work /scratch/small-gpu
+    python -m benchmarks.small_gpu wan-14b --data clips/ --work /scratch/small-gpu
 
 Rows share the models in --work: 43 GB for the two Wans, and 41 GB for HunyuanVideo. The clips need 81 frames at 16 a
 second, and captions. The exit status is 1 if the run fails or misses a target.
@@ -39,7 +39,7 @@ class Row:
     host_gib: float | None = None
     """The most that it may take of the host."""
     speed: tuple[float, Literal["stock", "uncapped"]] | None = None
-    """The least speed of its step, against stock diffusers in bf16 or against itself with the whole card."""
+    """The least speed of its step, against stock diffusers in bf16 or against itself with the whole GPU."""
 
 
 ROWS = {
@@ -62,7 +62,7 @@ class Config:
     """Default: the row's cap."""
     sample_steps: int = 4
     speed: bool = True
-    """Also run what the row's speed is held against. That needs an idle 80 GB card."""
+    """Also run what the row's speed is held against. That needs an idle 80 GB GPU."""
 
 
 @dataclass(frozen=True)
