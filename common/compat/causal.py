@@ -10,7 +10,6 @@ MODULES: dict[str, str] = {
     "data.shots": "causal.shots",
     "data.stories": "causal.multishot_prompts",
     "data.halo": "causal.halo",
-    "models.wan.arrangement": "models.wan.layout",
     "data.script": "causal.conditioning",
     "models.wan.trio": "models.wan.dmd_models",
 }
@@ -21,7 +20,6 @@ NAMES: dict[str, dict[str, str]] = {
     "causal.multishot": {"Reel": "MultiShotSample"},
     "causal.shots": {"Take": "ShotSegment"},
     "causal.multishot_prompts": {"Story": "MultiShotPrompt", "encode_story": "encode_multishot_prompt"},
-    "models.wan.layout": {"Arrangement": "AttentionLayout"},
     "causal.recycling": {"Recycler": "ErrorBuffer"},
     "causal.stages": {
         "alone": "build_student",
