@@ -94,15 +94,15 @@ def write_diffusers(path: Path, lora: Lora) -> None:
 def write_comfyui(path: Path, lora: Lora, shapes: Shapes, key_map: KeyMap) -> None:
     """Write a LoRA for ComfyUI, under the original layer names. `lora.tensors` have no layer there and stay out."""
     tensors = {}
-    for link in dict.fromkeys(key_map.from_diffusers(layer) for layer in lora.layers):
-        down, up = _fused(link, lora.layers, shapes)
-        tensors[f"diffusion_model.{link.spellings[0]}.lora_A.weight"] = down
-        tensors[f"diffusion_model.{link.spellings[0]}.lora_B.weight"] = link.reorder(up)
+    for entry in dict.fromkeys(key_map.from_diffusers(layer) for layer in lora.layers):
+        down, up = _fused(entry, lora.layers, shapes)
+        tensors[f"diffusion_model.{entry.spellings[0]}.lora_A.weight"] = down
+        tensors[f"diffusion_model.{entry.spellings[0]}.lora_B.weight"] = entry.reorder(up)
     for layer, leaf in map(split_name, lora.deltas):
-        link = key_map.from_diffusers(layer)
-        parts = [lora.deltas.get(part + leaf, torch.zeros(shapes[part + leaf])) for part in link.parts]
+        entry = key_map.from_diffusers(layer)
+        parts = [lora.deltas.get(part + leaf, torch.zeros(shapes[part + leaf])) for part in entry.parts]
         ending = "diff_b" if leaf == ".bias" else "diff"
-        tensors[f"diffusion_model.{link.spellings[0]}.{ending}"] = link.reorder(torch.cat(parts))
+        tensors[f"diffusion_model.{entry.spellings[0]}.{ending}"] = entry.reorder(torch.cat(parts))
     tensor_files.save(path, tensors, lora.metadata | ({"left_out": len(lora.tensors)} if lora.tensors else {}))
 
 
@@ -158,15 +158,15 @@ def _collect(model: Any, weights: Mapping[str, Tensor], adapters: tuple[str, ...
     return Lora(layers, full, metadata=metadata)
 
 
-def _fused(link: KeyMapEntry, layers: Mapping[str, Factors], shapes: Shapes) -> Factors:
+def _fused(entry: KeyMapEntry, layers: Mapping[str, Factors], shapes: Shapes) -> Factors:
     """One exact LoRA for a fused layer: the downs stacked and the ups block-diagonal, unless they share a down."""
-    first = next(layers[part].down for part in link.parts if part in layers)
-    shared = all(torch.equal(layers[part].down, first) for part in link.parts if part in layers)
+    first = next(layers[part].down for part in entry.parts if part in layers)
+    shared = all(torch.equal(layers[part].down, first) for part in entry.parts if part in layers)
     rank = len(first) if shared else 0
-    ups = [layers[p].up if p in layers else torch.zeros(shapes[f"{p}.weight"][0], rank) for p in link.parts]
+    ups = [layers[p].up if p in layers else torch.zeros(shapes[f"{p}.weight"][0], rank) for p in entry.parts]
     if shared:
         return Factors(first, torch.cat(ups))
-    return Factors(torch.cat([layers[part].down for part in link.parts if part in layers]), torch.block_diag(*ups))
+    return Factors(torch.cat([layers[part].down for part in entry.parts if part in layers]), torch.block_diag(*ups))
 
 
 def _write_transformer(

@@ -75,21 +75,21 @@ def read(path: Path, model: nn.Module | Shapes, key_map: KeyMap) -> Lora:
     shapes = shapes_of(model) if isinstance(model, nn.Module) else model
     stored, header = tensor_files.open_file(path)
     lora = Lora({}, metadata=tensor_files.stamped_metadata(path, header))
-    links = _links(shapes, key_map)
+    entries = _entries_by_name(shapes, key_map)
 
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     unmatched = []
-    for key, entry in stored.items():
-        tensor = entry.load().to(torch.float32, copy=True)
+    for key, stored_tensor in stored.items():
+        tensor = stored_tensor.load().to(torch.float32, copy=True)
         if not tensor.isfinite().all():
             raise UserError(f"{path} holds NaN or infinity in {key}. Use an earlier checkpoint of that LoRA.")
         plain = key.replace("_fsdp_wrapped_module.", "").replace(".diff_m", ".modulation.diff")  # LightX2V's spelling
         match = _KEY.fullmatch(_PREFIX.sub("", plain, count=1))
         if key.startswith(FULL_TENSOR_PREFIX):
             name = key.removeprefix(FULL_TENSOR_PREFIX)
-            _check_shape(path, name, tensor.shape, shapes.get(name, entry.shape))
+            _check_shape(path, name, tensor.shape, shapes.get(name, stored_tensor.shape))
             lora.tensors[name] = tensor
-        elif match and _kohya_name(match["layer"]) in links:
+        elif match and _kohya_name(match["layer"]) in entries:
             kind = next(kind for kind in _SUFFIXES if match[kind])
             if kind in groups[match["layer"]]:
                 raise UserError(f"{path} holds several adapters for {match['layer']}. Save each in its own file.")
@@ -101,7 +101,7 @@ def read(path: Path, model: nn.Module | Shapes, key_map: KeyMap) -> Lora:
 
     config = _peft_config(path, header)
     for layer, group in groups.items():
-        _add_layer(lora, path, layer, group, links[_kohya_name(layer)], shapes, config)
+        _add_layer(lora, path, layer, group, entries[_kohya_name(layer)], shapes, config)
     if left_out := lora.metadata.get("left_out"):
         console.warn(f"{path} lacks {left_out} tensors that were trained with it. {DIFFUSERS_FILE} has them.")
     return lora
@@ -142,14 +142,14 @@ def _kohya_name(layer: str) -> str:
     return layer.replace(".", "_")  # kohya's spelling, which cannot be turned back
 
 
-def _links(shapes: Shapes, key_map: KeyMap) -> dict[str, KeyMapEntry]:
+def _entries_by_name(shapes: Shapes, key_map: KeyMap) -> dict[str, KeyMapEntry]:
     """Every name under which a file may address one of this model's layers."""
-    links: dict[str, KeyMapEntry] = {}
+    entries: dict[str, KeyMapEntry] = {}
     for layer in {split_name(name)[0] for name in shapes}:
-        link = key_map.from_diffusers(layer)
-        links |= {_kohya_name(spelling): link for spelling in link.spellings}
-        links[_kohya_name(layer)] = KeyMapEntry((layer,), (layer,), swapped=False)
-    return links
+        entry = key_map.from_diffusers(layer)
+        entries |= {_kohya_name(spelling): entry for spelling in entry.spellings}
+        entries[_kohya_name(layer)] = KeyMapEntry((layer,), (layer,), swapped=False)
+    return entries
 
 
 def _add_layer(
@@ -157,18 +157,18 @@ def _add_layer(
     path: Path,
     layer: str,
     group: dict[str, Tensor],
-    link: KeyMapEntry,
+    entry: KeyMapEntry,
     shapes: Shapes,
     config: Mapping[str, Any],
 ) -> None:
     """Put one of the file's layers into `lora`, split if it is fused."""
-    leaf = ".weight" if f"{link.parts[0]}.weight" in shapes else ""
-    sizes = [shapes[part + leaf][0] for part in link.parts]
-    shape = (sum(sizes), *shapes[link.parts[0] + leaf][1:])
+    leaf = ".weight" if f"{entry.parts[0]}.weight" in shapes else ""
+    sizes = [shapes[part + leaf][0] for part in entry.parts]
+    shape = (sum(sizes), *shapes[entry.parts[0] + leaf][1:])
 
     def add_delta(ending: str, delta: Tensor, expected: tuple[int, ...]) -> None:
         _check_shape(path, layer + ending, delta.shape, expected)
-        for part, rows in zip(link.parts, link.reorder(delta).split(sizes), strict=True):
+        for part, rows in zip(entry.parts, entry.reorder(delta).split(sizes), strict=True):
             if part + ending not in shapes:
                 raise UserError(_mismatch(path, [layer + ending], 1))
             lora.deltas[part + ending] = lora.deltas.get(part + ending, 0) + rows
@@ -195,11 +195,11 @@ def _add_layer(
     if len(shape) != 2:
         add_delta(leaf, (scale * up @ down).reshape(shape), shape)
         return
-    for part, rows in zip(link.parts, link.reorder(scale * up).split(sizes), strict=True):
+    for part, rows in zip(entry.parts, entry.reorder(scale * up).split(sizes), strict=True):
         if part in lora.layers:
             raise UserError(f"{path} holds several adapters for {part}. Save each in its own file.")
         # A fused layer made from separate ones is block-diagonal: each part gets back its own rank.
-        used = rows.any(0) if len(link.parts) > 1 else torch.ones(len(down), dtype=torch.bool)
+        used = rows.any(0) if len(entry.parts) > 1 else torch.ones(len(down), dtype=torch.bool)
         if used.any():
             lora.layers[part] = Factors(down[used], rows[:, used])
 

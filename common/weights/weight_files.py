@@ -57,12 +57,12 @@ class KeyMap:
 
     def __init__(self, table: Mapping[str, str], *, swapped: Sequence[str] = (), unused: Sequence[str] = ()) -> None:
         """`swapped` lists diffusers layers; `unused` ones are in released checkpoints but in no forward pass."""
-        links = [
+        entries = [
             KeyMapEntry(tuple(originals.split(" | ")), tuple(parts.split(" + ")), parts in swapped)
             for originals, parts in table.items()
         ]
-        self._by_original = {name: link for link in links for name in link.spellings}
-        self._by_diffusers = {name: link for link in links for name in link.parts}
+        self._by_original = {name: entry for entry in entries for name in entry.spellings}
+        self._by_diffusers = {name: entry for entry in entries for name in entry.parts}
         self._unused = set(unused)
 
     def from_original(self, layer: str) -> KeyMapEntry:
@@ -90,12 +90,12 @@ def _pattern(layer: str) -> tuple[str, str]:
     return (f"{layer[: number.start()]}#{layer[number.end() :]}", number[0]) if number else (layer, "")
 
 
-def _find(links: Mapping[str, KeyMapEntry], layer: str) -> KeyMapEntry:
+def _find(entries: Mapping[str, KeyMapEntry], layer: str) -> KeyMapEntry:
     pattern, number = _pattern(layer)
-    if (link := links.get(pattern)) is None:
+    if (entry := entries.get(pattern)) is None:
         return KeyMapEntry((layer,), (layer,), swapped=False)
-    spellings, parts = (tuple(name.replace("#", number) for name in names) for names in (link.spellings, link.parts))
-    return KeyMapEntry(spellings, parts, link.swapped)
+    spellings, parts = (tuple(name.replace("#", number) for name in names) for names in (entry.spellings, entry.parts))
+    return KeyMapEntry(spellings, parts, entry.swapped)
 
 
 class Weights(tensor_files.Lazy):
@@ -180,21 +180,21 @@ def _renamed(stored: Mapping[str, Stored], key_map: KeyMap, path: Path) -> dict[
     result = {}
     for name, tensor in stored.items():
         layer, leaf = split_name(re.sub(r"_norm\.scale$", "_norm.weight", name))  # ComfyUI's RMS norms say `scale`
-        link = key_map.from_original(layer)
+        entry = key_map.from_original(layer)
         weight_shape = stored.get(f"{layer}.weight", tensor).shape
-        if len(link.parts) > 1 and len(weight_shape) != 2:
+        if len(entry.parts) > 1 and len(weight_shape) != 2:
             raise UserError(f"{path} lacks a usable {layer}.weight. Download it again.")
-        for part in link.parts:
+        for part in entry.parts:
             if key_map.is_unused(part):
                 continue
             if part + leaf in result:
                 raise UserError(f"{path} holds {part + leaf} under two names. Pass a file with one model in it.")
-            rows = link.rows(part, weight_shape)
+            rows = entry.rows(part, weight_shape)
             shape = (len(range(tensor.shape[0])[rows]), *tensor.shape[1:]) if tensor.shape else ()
-            result[part + leaf] = replace(tensor, shape=shape, load=partial(_part, tensor, link, rows))
+            result[part + leaf] = replace(tensor, shape=shape, load=partial(_part, tensor, entry, rows))
     return result
 
 
-def _part(tensor: Stored, link: KeyMapEntry, rows: slice) -> Tensor:
-    fused = link.reorder(tensor.load())
-    return fused[rows] if len(link.parts) > 1 else fused
+def _part(tensor: Stored, entry: KeyMapEntry, rows: slice) -> Tensor:
+    fused = entry.reorder(tensor.load())
+    return fused[rows] if len(entry.parts) > 1 else fused

@@ -20,10 +20,10 @@ def gaussian(mean, spread):
     return velocity
 
 
-@pytest.mark.parametrize("off", [0.5, 1.5])
+@pytest.mark.parametrize("off", [0.5, pytest.param(1.5, marks=pytest.mark.exhaustive)])
 def test_a_student_that_starts_half_off_finds_a_gaussian_teacher(off):
     torch.manual_seed(0)
-    truth, shape = torch.tensor([2.0, 0.8]), (64, 1, 1, 8, 8)
+    truth, shape = torch.tensor([2.0, 0.8]), (64, 1, 1, 4, 4)
     student, critic = (off * truth).requires_grad_(), truth.clone().requires_grad_()  # the critic starts as the teacher
     student_optimizer, critic_optimizer = torch.optim.Adam([student], 0.02), torch.optim.Adam([critic], 0.03)
 
@@ -68,6 +68,15 @@ def test_guidance_follows_diffusers_convention():
     wanted, negative = {"text": torch.full((2, 3, 4), 3.0)}, {"text": torch.ones(1, 2, 4)}
     assert distill.guided(network, wanted, negative, 4.5)(None, None) == 1 + 4.5 * (3 - 1)
     assert distill.guided(network, wanted, negative, 1)(None, None) == 3
+
+
+def test_the_negative_prompt_replaces_only_its_own_tensors():
+    calls = []
+    conditioning = {"embeds": torch.ones(2, 3), "mask": torch.ones(2, 3), "image": torch.ones(2, 1)}
+    negative = {"embeds": torch.zeros(1, 5), "mask": torch.zeros(1, 5)}
+    distill.guided(lambda *args: calls.append(args[2]) or torch.ones(()), conditioning, negative, 2)(None, None)
+    expected = {"embeds": torch.zeros(2, 5), "mask": torch.zeros(2, 5), "image": torch.ones(2, 1)}
+    torch.testing.assert_close(calls, [conditioning, expected])
 
 
 def test_only_the_last_of_the_few_steps_takes_gradient():

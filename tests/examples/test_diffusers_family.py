@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers import LTXPipeline, LTXVideoTransformer3DModel, WanTransformer3DModel
 from peft import LoraConfig
+from safetensors.torch import load_file, save_file
 
 from recipes.examples.ltx_video import LTXVideo
 from reeltune.common import data
@@ -68,7 +69,7 @@ def trained(model):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["lora", "full"])
 @pytest.mark.parametrize("mode, budget, streamed", PLANS, ids=[plan[0] for plan in PLANS])
 def test_outputs_features_and_gradients_equal_stock_under_each_plan(folder, spec, device, full, mode, budget, streamed):
     ours = FAMILY.build(spec, ModelConfig(full=full, rank=4, alpha=6))
@@ -105,7 +106,7 @@ def test_bf16_is_as_close_to_fp32_as_stock_bf16(folder, spec, device, full):
     assert error(gradients(ours), gradients(exact)) < 2 * error(gradients(plain), gradients(exact))
 
 
-@pytest.mark.parametrize("timestep_conditioning", [False, True])
+@pytest.mark.parametrize("timestep_conditioning", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_latents_and_samples_equal_the_stock_pipelines(tmp_path, timestep_conditioning):
     """This covers the text, its mask, packing, the RoPE scale, the timesteps, guidance and the latents' statistics."""
     spec = FAMILY.read_spec(str(tiny.ltx_folder(tmp_path, timestep_conditioning)))
@@ -165,6 +166,25 @@ def test_a_model_with_buffers_and_positional_block_arguments(tiny_wan):
     found, expected = ours(*arguments), stock_wan_velocity(stock, *arguments)
     (found.square().mean() + expected.square().mean()).backward()
     assert error(found, expected) < 1e-5 and error(gradients(ours), gradients(stock)) < 1e-5
+
+
+def test_a_stored_buffer_is_loaded_and_exported(folder, tmp_path):
+    class Buffered(LTXVideoTransformer3DModel):
+        @classmethod
+        def from_config(cls, config):
+            model = super().from_config(config)
+            model.proj_out.register_buffer("offset", torch.zeros(2))
+            return model
+
+    class WithBuffer(LTXVideo):
+        transformer_class = Buffered
+
+    file = shutil.copytree(folder, tmp_path / "base") / "transformer/diffusion_pytorch_model.safetensors"
+    save_file(load_file(folder / file.relative_to(tmp_path / "base")) | {"proj_out.offset": torch.ones(2)}, file)
+    model = WithBuffer().build(FAMILY.read_spec(str(tmp_path / "base")), ModelConfig(full=True)).load_weights(CPU)
+    export.write(model, trained(model), tmp_path)
+    assert model.proj_out.offset.tolist() == [1, 1]
+    torch.testing.assert_close(load_file(tmp_path / "model/transformer" / file.name), load_file(file))
 
 
 def test_a_hub_model_downloads_each_component_when_it_is_needed(folder, tmp_path, monkeypatch):

@@ -62,7 +62,9 @@ def test_clips_encode_in_the_vaes_own_tiles(folder, pipeline, size):
     torch.testing.assert_close(encoder.normalise(raw), raw * 0.476986)
 
 
-@pytest.mark.parametrize("embedded", [True, False], ids=["embedded-guidance", "two-passes"])
+@pytest.mark.parametrize(
+    "embedded", [True, pytest.param(False, marks=pytest.mark.exhaustive)], ids=["embedded-guidance", "two-passes"]
+)
 def test_a_sample_equals_the_pipelines(folder, tmp_path, embedded):
     folder = folder if embedded else tiny_hunyuan.hunyuan_folder(tmp_path, guidance_embeds=False)
     spec = hunyuan.read_spec(str(folder))

@@ -54,17 +54,17 @@ def original_lora(path, style, layers, shapes, rank=3, alpha=7.0):
     return changes
 
 
-def original_checkpoint(state, naming):
+def original_checkpoint(state, key_map):
     """`state` under original names. The tests check the result with diffusers' own converters."""
     result = {}
     for name in state:
         layer, leaf = re.fullmatch(r"(.*?)(\.weight|\.bias|)", name).groups()
-        link = naming.from_diffusers(layer)
-        original = re.sub(r"^(time_in|guidance_in|txt_in\.t_embedder)\.in_layer", r"\1.mlp.0", link.spellings[0])
+        entry = key_map.from_diffusers(layer)
+        original = re.sub(r"^(time_in|guidance_in|txt_in\.t_embedder)\.in_layer", r"\1.mlp.0", entry.spellings[0])
         original = re.sub(r"^(time_in|guidance_in|txt_in\.t_embedder)\.out_layer", r"\1.mlp.2", original)
         original = original.replace("c_embedder.in_layer", "c_embedder.linear_1")
         original = original.replace("c_embedder.out_layer", "c_embedder.linear_2")
-        result[original + leaf] = link.reorder(torch.cat([state[part + leaf] for part in link.parts]))
+        result[original + leaf] = entry.reorder(torch.cat([state[part + leaf] for part in entry.parts]))
     return result
 
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from recipes.convert_lora import Config, main
 from reeltune.common.errors import UserError
-from reeltune.common.models.wan.names import NAMING
+from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.weights.weight_files import open_weights
 from tests import tiny_hunyuan
 from tests.models.foreign_files import HUNYUAN_LAYERS, WAN_LAYERS, original_lora
@@ -28,7 +28,7 @@ def assert_changed_by(changes, transformer, base, strength=1.0):
     torch.testing.assert_close(dict(transformer.state_dict()), expected, atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["wan", "hunyuan"])
+@pytest.mark.parametrize("family", ["wan", pytest.param("hunyuan", marks=pytest.mark.exhaustive)])
 def test_kohya_to_comfyui_to_diffusers_and_merged(tiny_wan, tmp_path, family):
     folder = tiny_wan if family == "wan" else tiny_hunyuan.hunyuan_folder(tmp_path / "base")
     kohya, comfyui, diffusers = (tmp_path / f"{name}.safetensors" for name in ("kohya", "comfyui", "diffusers"))
@@ -65,7 +65,7 @@ def test_a_sparse_gate_merges_into_a_model_that_has_none(tiny_wan, tmp_path):
     down, up, gate = torch.randn(2, 32), torch.randn(32, 2), "blocks.1.to_gate_compress"
     save_file({f"transformer.{gate}.lora_A.weight": down, f"transformer.{gate}.lora_B.weight": up}, tmp_path / "in")
     main(Config(tmp_path / "in", tmp_path / "merged", "merged", str(tiny_wan)))
-    torch.testing.assert_close(open_weights(tmp_path / "merged" / "transformer", NAMING)[f"{gate}.weight"], up @ down)
+    torch.testing.assert_close(open_weights(tmp_path / "merged" / "transformer", KEY_MAP)[f"{gate}.weight"], up @ down)
 
 
 def test_deltas_merge_but_have_no_diffusers_form(tiny_wan, tmp_path):

@@ -64,8 +64,15 @@ def test_lora_with_alpha_unlike_rank_in_a_stock_pipeline(folders, tmp_path, vari
     assert same(model, pipeline.transformer)
 
 
-@pytest.mark.parametrize("file", [lora_files.DIFFUSERS_FILE, lora_files.COMFYUI_FILE])
-@pytest.mark.parametrize("variant", ["t2v", "hunyuan"])
+@pytest.mark.parametrize(
+    "variant, file",
+    [
+        ("t2v", lora_files.DIFFUSERS_FILE),
+        ("hunyuan", lora_files.COMFYUI_FILE),
+        pytest.param("t2v", lora_files.COMFYUI_FILE, marks=pytest.mark.exhaustive),
+        pytest.param("hunyuan", lora_files.DIFFUSERS_FILE, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_init_lora_carries_on_from_either_file_at_another_alpha(folders, tmp_path, variant, file):
     model = build(folders(variant))
     weights = train(model)
@@ -89,6 +96,15 @@ def test_two_adapters_sum_into_one_file_beside_whole_tensors_and_metadata(tiny_w
     assert same(model, pipeline.transformer)
     torch.testing.assert_close(lora_files.read(tmp_path, model, model.naming).tensors, whole)
     assert lora_files.read_metadata(tmp_path)["timesteps"] == [1000, 757]
+
+
+@pytest.mark.parametrize("variant", ["t2v", pytest.param("hunyuan", marks=pytest.mark.exhaustive)])
+def test_an_unknown_tensor_in_a_lora_is_named_and_not_blamed_on_sparsity(folders, tmp_path, variant):
+    model = build(folders(variant))
+    export.write(model, train(model) | {"head.weight": torch.ones(2, 2)}, tmp_path)
+    with pytest.raises(UserError, match=r"holds the tensor head\.weight.*run\.train") as raised:
+        lora.apply(build(folders(variant)), tmp_path)
+    assert "--sparsity" not in str(raised.value)
 
 
 def test_stock_diffusers_loads_the_dense_part_of_a_sparse_lora(tiny_wan, tmp_path):
@@ -116,7 +132,10 @@ def test_each_experts_lora_has_its_own_folder(folders, tmp_path):
         lora_files.find(tmp_path)
 
 
-@pytest.mark.parametrize("variant", ["t2v", "hunyuan", "moe"])
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param("t2v", marks=pytest.mark.exhaustive), pytest.param("hunyuan", marks=pytest.mark.exhaustive), "moe"],
+)
 def test_a_full_export_is_a_pipeline_that_outlives_its_base(folders, tmp_path, monkeypatch, variant):
     monkeypatch.setattr(export, "_LINK_BYTES", 2**12)
     monkeypatch.setattr(export, "_SHARD_ELEMENTS", 2**14)

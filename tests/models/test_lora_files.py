@@ -9,14 +9,14 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from reeltune.common.errors import UserError
-from reeltune.common.models.hunyuan import names as hunyuan_names
-from reeltune.common.models.wan import names as wan_names
+from reeltune.common.models.hunyuan import key_map as hunyuan_keys
+from reeltune.common.models.wan import key_map as wan_keys
 from reeltune.common.weights import export, lora_files
 from reeltune.common.weights.lora_files import Factors, Lora
 from tests import tiny, tiny_hunyuan
 from tests.models.foreign_files import HUNYUAN_LAYERS, ORIGINAL_STYLES, WAN_LAYERS, assert_changes, original_lora, stamp
 
-WAN, HUNYUAN = wan_names.NAMING, hunyuan_names.NAMING
+WAN, HUNYUAN = wan_keys.KEY_MAP, hunyuan_keys.KEY_MAP
 WAN_SHAPES = lora_files.shapes_of(tiny.wan_transformer("i2v"))
 HUNYUAN_SHAPES = lora_files.shapes_of(tiny_hunyuan.transformer())
 FAMILIES = {"wan": (WAN, WAN_SHAPES, WAN_LAYERS), "hunyuan": (HUNYUAN, HUNYUAN_SHAPES, HUNYUAN_LAYERS)}
@@ -31,17 +31,17 @@ def changes_of(lora):
     return {layer: up @ down for layer, (down, up) in lora.layers.items()}
 
 
-@pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
+@pytest.mark.parametrize("suffix", [".safetensors", pytest.param(".pt", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("style", ORIGINAL_STYLES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_original_names_round_trip(tmp_path, family, style, suffix):
-    naming, shapes, layers = FAMILIES[family]
+    key_map, shapes, layers = FAMILIES[family]
     changes = original_lora(tmp_path / f"in{suffix}", style, layers, shapes)
-    lora = lora_files.read(tmp_path / f"in{suffix}", shapes, naming)
+    lora = lora_files.read(tmp_path / f"in{suffix}", shapes, key_map)
     assert_changes(lora, changes)
     export.write_diffusers(tmp_path / "d", lora)
-    export.write_comfyui(tmp_path / "c", lora_files.read(tmp_path / "d", shapes, naming), shapes, naming)
-    assert_changes(lora_files.read(tmp_path / "c", shapes, naming), changes)
+    export.write_comfyui(tmp_path / "c", lora_files.read(tmp_path / "d", shapes, key_map), shapes, key_map)
+    assert_changes(lora_files.read(tmp_path / "c", shapes, key_map), changes)
     written = {key: len(tensor) for key, tensor in load_file(tmp_path / "c").items() if "lora_A" in key}
     assert written == {f"diffusion_model.{layer}.lora_A.weight": 3 for layer in layers}
 

@@ -23,7 +23,10 @@ def frames(count):
     return torch.randint(256, (count, 32, 64, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("variant, with_image", [("t2v", False), ("i2v", True), ("ti2v", False), ("ti2v", True)])
+@pytest.mark.parametrize(
+    "variant, with_image",
+    [("t2v", False), ("i2v", True), pytest.param("ti2v", False, marks=pytest.mark.exhaustive), ("ti2v", True)],
+)
 def test_transformer_inputs_and_sample_equal_the_stock_pipeline(wan_folders, variant, with_image):
     folder, image = wan_folders(variant), frames(1)
     pipeline = (WanImageToVideoPipeline if with_image else WanPipeline).from_pretrained(folder)
@@ -59,7 +62,7 @@ def test_transformer_inputs_and_sample_equal_the_stock_pipeline(wan_folders, var
     assert (sampler.decode(latents).permute(0, 3, 1, 2) - 255 * expected).abs().max() < 0.6
 
 
-@pytest.mark.parametrize("variant", ["t2v", "ti2v"])
+@pytest.mark.parametrize("variant", ["t2v", pytest.param("ti2v", marks=pytest.mark.exhaustive)])
 def test_latents_are_the_stock_vaes_normalised(wan_folders, variant):
     pipeline = WanPipeline.from_pretrained(wan_folders(variant))
     pixels = pipeline.video_processor.preprocess_video([Image.fromarray(frame.numpy()) for frame in frames(5)])

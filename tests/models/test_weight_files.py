@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from reeltune.common.errors import UserError
 from reeltune.common.models import hunyuan, wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.hunyuan import names as hunyuan_names
-from reeltune.common.models.wan import names as wan_names
+from reeltune.common.models.hunyuan import key_map as hunyuan_keys
+from reeltune.common.models.wan import key_map as wan_keys
 from reeltune.common.weights.weight_files import open_weights
 from tests import tiny, tiny_hunyuan
 from tests.models.foreign_files import as_comfyui_holds_hunyuan, original_checkpoint, stamp
 
-WAN, HUNYUAN = wan_names.NAMING, hunyuan_names.NAMING
+WAN, HUNYUAN = wan_keys.KEY_MAP, hunyuan_keys.KEY_MAP
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +30,8 @@ def original(model):
     return original_checkpoint(model.state_dict(), WAN)
 
 
-def assert_reads_as(path, naming, state):
-    weights = open_weights(path, naming)
+def assert_reads_as(path, key_map, state):
+    weights = open_weights(path, key_map)
     assert weights.shapes == {name: tuple(tensor.shape) for name, tensor in state.items()}
     assert all(torch.equal(weights[name], tensor) for name, tensor in state.items())
 
@@ -92,7 +92,7 @@ def test_hunyuan_single_file_as_model(tmp_path, layout):
     loaded = hunyuan.build(hunyuan.read_spec(str(file), str(base)), ModelConfig(full=True)).load_weights("cpu")
     torch.testing.assert_close(loaded.state_dict(), other.state_dict(), rtol=0, atol=0)
     with pytest.raises(UserError, match="not a whole Wan"):
-        wan_names.infer_config(open_weights(file, WAN).shapes)
+        wan_keys.infer_config(open_weights(file, WAN).shapes)
 
 
 def test_wan_single_file_as_model_has_the_base_models_heads(tiny_wan, tmp_path):
@@ -103,11 +103,14 @@ def test_wan_single_file_as_model_has_the_base_models_heads(tiny_wan, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("config", [{}, {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}])
+@pytest.mark.parametrize(
+    "config",
+    [pytest.param({}, marks=pytest.mark.exhaustive), {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}],
+)
 def test_wan_config_is_inferred_at_full_size(config):
     with torch.device("meta"):
         model = WanTransformer3DModel(**config, patch_size=[1, 2, 2])
-    inferred = wan_names.infer_config({name: tuple(t.shape) for name, t in model.state_dict().items()})
+    inferred = wan_keys.infer_config({name: tuple(t.shape) for name, t in model.state_dict().items()})
     assert inferred == {key: value for key, value in model.config.items() if not key.startswith("_")}
 
 

@@ -54,7 +54,11 @@ def test_that_check_fails_if_the_target_has_the_wrong_sign(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     "wrong",
     [
-        pytest.param(lambda mean, std: (torch.zeros_like(mean), torch.ones_like(std)), id="left out", marks=pytest.mark.exhaustive),
+        pytest.param(
+            lambda mean, std: (torch.zeros_like(mean), torch.ones_like(std)),
+            id="left out",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(lambda mean, std: (mean, 1 / std), id="inverted", marks=pytest.mark.exhaustive),
     ],
 )

@@ -48,7 +48,9 @@ def diffsynth():
 
 
 @pytest.mark.parametrize("reference", [False, True])
-@pytest.mark.parametrize("expert", wan.EXPERTS.values(), ids=wan.EXPERTS)
+@pytest.mark.parametrize(
+    "expert", [pytest.param(wan.EXPERTS["high"], marks=pytest.mark.exhaustive), wan.EXPERTS["low"]], ids=wan.EXPERTS
+)
 def test_dense_forward_equals_diffsynth(diffsynth, fun_control, expert, reference):
     theirs = diffsynth.WanModel(
         dim=64, in_dim=tiny_control.IN_CHANNELS, ffn_dim=48, out_dim=tiny.CHANNELS, text_dim=tiny.TEXT_WIDTH,
@@ -114,7 +116,7 @@ def train_low_noise_sparse(train, model, clips, output, flags):
     return run
 
 
-@pytest.mark.parametrize("flags", ["", "--full"])
+@pytest.mark.parametrize("flags", ["", pytest.param("--full", marks=pytest.mark.exhaustive)])
 def test_low_noise_expert_trains_sparse_on_a_ragged_grid(train, fun_control, control_clips, tmp_path, flags):
     run = train_low_noise_sparse(train, fun_control, control_clips, tmp_path / "out.mp4", flags)
     before, after = (path.read_bytes() for path in sorted(run.glob("samples/*/00.mp4")))

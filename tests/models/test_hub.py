@@ -15,7 +15,7 @@ from recipes import convert_lora, wan_lora
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.wan.names import NAMING
+from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.run import Run, TrainConfig, cli
 from reeltune.common.weights import hub
 from reeltune.common.weights.weight_files import open_weights
@@ -98,6 +98,7 @@ def test_a_resume_follows_a_hub_models_weights_and_not_its_commits(tiny_wan, cli
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 4
 
 
+@pytest.mark.exhaustive
 def test_a_run_with_two_revisions_of_one_model_resumes(tiny_wan, publish, tmp_path):
     publish(model := shutil.copytree(tiny_wan, tmp_path / "model"), "t2v")
     edit_weights(model / WEIGHTS, extra={"proj_out.bias": load_file(model / WEIGHTS)["proj_out.bias"] + 1})
@@ -127,7 +128,7 @@ def test_umt5s_tokenizer_is_not_rebuilt_as_t5s(tiny_wan, tmp_path):
 def test_a_pickle_in_the_hubs_cache(tiny_wan, publish, tmp_path):
     weights = load_file(tiny_wan / WEIGHTS)
     (tmp_path / "one").mkdir()
-    torch.save({"generator": original_checkpoint(weights, NAMING)}, tmp_path / "one/model.pt")
+    torch.save({"generator": original_checkpoint(weights, KEY_MAP)}, tmp_path / "one/model.pt")
     spec = wan.read_spec(str(publish(tmp_path / "one", "one") / "model.pt"), str(tiny_wan))
     torch.testing.assert_close(dict(wan.build(spec, ModelConfig()).files()), weights)
 
@@ -139,7 +140,7 @@ def test_a_merge_keeps_a_hub_models_extra_layers(tiny_wan, publish, tmp_path):
     publish(tmp_path / "gated", "gated")
     save_file({"diffusion_model.blocks.0.self_attn.q.diff_b": torch.ones(32)}, tmp_path / "in")
     convert_lora.main(convert_lora.Config(tmp_path / "in", tmp_path / "merged", "merged", "someone/gated"))
-    merged = open_weights(tmp_path / "merged/transformer", NAMING)
+    merged = open_weights(tmp_path / "merged/transformer", KEY_MAP)
     torch.testing.assert_close({name: merged[name] for name in gates}, gates)
 
 
