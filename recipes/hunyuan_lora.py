@@ -4,15 +4,15 @@ accelerate launch recipes/hunyuan_lora.py    # the bundled toy and its demo clip
 accelerate launch recipes/hunyuan_lora.py --model hunyuanvideo-community/HunyuanVideo --data clips/
 """
 
-import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reeltune.common import data, schedulers
-from reeltune.common.errors import UserError
+from reeltune.common.flags import Range
 from reeltune.common.models import hunyuan
 from reeltune.common.run import Loss, Run, TrainConfig, launch
 
@@ -23,10 +23,10 @@ class Config(TrainConfig):
 
     timestep_sampling: schedulers.Density = "uniform"
     """How noise levels are drawn, before the shift."""
-    shift: float | None = None
+    shift: Annotated[float | None, Range(above=0)] = None
     """Above 1, training favours noisier inputs. Default: the model's sampling shift."""
-    train_guidance: float = 1.0
-    """The guidance scale that the model is told in training. Real clips are unguided, which is 1."""
+    train_guidance: Annotated[float, Range(at_least=0)] = 1.0
+    """The embedded guidance scale in training. Real clips are unguided, which is 1."""
 
 
 def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor, guidance: float) -> Loss:
@@ -41,19 +41,21 @@ def main(cfg: Config) -> None:
     spec = hunyuan.read_spec(cfg.model, cfg.base_model)
     cfg = cfg.for_model(spec)
     shift, guidance = spec.shift if cfg.shift is None else cfg.shift, cfg.train_guidance
-    if not (0 < shift < math.inf and 0 <= guidance < math.inf):
-        raise UserError(f"--shift must be above 0 and --train-guidance at least 0, not {shift} and {guidance}.")
     model = hunyuan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
+
+    def adamw(named: dict[str, Tensor]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(named.values(), cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
     with Run(cfg, spec, recipe="hunyuan_lora") as run:
         clips = data.prepare(cfg, hunyuan.Encoder(spec), run.world)
-        role = run.train("transformer", model)
+        role = run.train("transformer", model, optimizer=adamw)
         sampler = hunyuan.Sampler(spec, role.model)
 
         def draw_sigma(batch: data.Batch) -> Tensor:
             return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
 
-        for step in run.steps(clips):  # from the newest checkpoint; step 0 only evaluates the starting point
+        # A discarded step probes memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
+        for step in run.steps(clips):
             if step > 0:
                 losses = (flow_loss(role.model, batch, draw_sigma(batch), guidance) for batch in clips.at(step))
                 run.log(step, role.update(step, losses))

@@ -10,14 +10,16 @@ Each expert learns only the noise levels that it serves when sampling, with its 
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reeltune.common import console, data, schedulers
 from reeltune.common.attention import sparse
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.run import Loss, Run, TrainConfig, launch
@@ -29,11 +31,11 @@ class Config(TrainConfig, sparse.SparseConfig):
 
     experts: Literal["both", "high", "low"] = "both"
     """Which experts train. Samples always use both."""
-    switch_every: int = 10
-    """Steps that one expert trains before the other takes its turn. --steps counts both experts' steps."""
+    switch_every: Annotated[int, Range(at_least=1)] = 10
+    """Steps that one expert trains before switching to the other. --steps counts both experts' steps."""
     timestep_sampling: schedulers.Density = "uniform"
     """How noise levels are drawn, before the shift."""
-    shift: float | None = None
+    shift: Annotated[float | None, Range(above=0)] = None
     """Above 1, training favours noisier inputs. Default: the model's sampling shift."""
     start_image: bool = False
     """Train Fun-Control with each clip's first frame given, as well as its control video."""
@@ -74,23 +76,24 @@ def main(cfg: Config) -> None:
     cfg = cfg.for_model(spec, "wan22_moe_low_high_noise")
     trained = [expert for key, expert in wan.EXPERTS.items() if cfg.experts in (key, "both")]
     shift = spec.training_shift(cfg.shift, cfg.clip_size(spec))
-    if cfg.switch_every < 1:
-        raise UserError(f"--switch-every is {cfg.switch_every}; it must be 1 or more.")
     if len(trained) == 2 and cfg.steps <= cfg.switch_every:
-        console.warn(f"The low-noise expert's first turn is at step {cfg.switch_every + 1}, after --steps {cfg.steps}.")
+        console.warn(f"The low-noise expert first trains at step {cfg.switch_every + 1}, after --steps {cfg.steps}.")
     needed = list(wan.EXPERTS.values()) if cfg.sample_every else trained
     models = {expert: build(cfg, spec, expert, expert in trained) for expert in needed}
+
+    def adamw(named: dict[str, Tensor]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(named.values(), cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
     with Run(cfg, spec, recipe="wan22_moe_low_high_noise") as run:
         same = ", and both start from the model's one transformer" if len(set(spec.transformers.values())) == 1 else ""
         console.say(f"The experts meet at sigma {spec.boundary}{same}. Noise levels are shifted by {shift:g}.")
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
-        turns = len(needed) == 2  # if the card is too small for both, the idle one waits on the host
-        roles = {expert: run.train(expert.name, models[expert], takes_turns=turns) for expert in trained}
-        dits = [roles[e].model if e in roles else run.frozen(e.name, models[e], takes_turns=turns) for e in needed]
+        swap = len(needed) == 2  # if the GPU is too small for both, the idle one is offloaded
+        roles = {e: run.train(e.name, models[e], optimizer=adamw, takes_turns=swap) for e in trained}
+        dits = [roles[e].model if e in roles else run.frozen(e.name, models[e], takes_turns=swap) for e in needed]
 
-        # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(clips, rehearse=(1, cfg.switch_every + 1)[: len(trained)]):
+        # Discarded steps probe memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
+        for step in run.steps(clips, probe_steps=(1, cfg.switch_every + 1)[: len(trained)]):
             for role in roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = sparse.metadata(cfg.sparsity_at(step))

@@ -5,14 +5,16 @@ accelerate launch recipes/wan_lora.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers -
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reeltune.common import data, schedulers
 from reeltune.common.attention import sparse
 from reeltune.common.errors import UserError
+from reeltune.common.flags import Range
 from reeltune.common.models import wan
 from reeltune.common.run import Loss, Run, TrainConfig, launch
 
@@ -23,7 +25,7 @@ class Config(TrainConfig, sparse.SparseConfig):
 
     timestep_sampling: schedulers.Density = "uniform"
     """How noise levels are drawn, before the shift."""
-    shift: float | None = None
+    shift: Annotated[float | None, Range(above=0)] = None
     """Above 1, training favours noisier inputs. Default: the model's sampling shift."""
     start_image: bool = False
     """Train TI2V-5B, which does both tasks, as image-to-video: each clip's first frame is given."""
@@ -35,7 +37,7 @@ def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor) -> Loss:
     """Regress the velocity along the line from a clip (sigma 0) to noise (sigma 1)."""
     noise = batch.normal("noise")
     velocity = dit(schedulers.add_noise(batch.latents, noise, sigma), sigma, batch.conditioning)
-    given = int("first_frame" in batch.conditioning)  # a frame that the model is handed is not predicted
+    given = int("first_frame" in batch.conditioning)  # a given first frame is not predicted
     return Loss(F.mse_loss(velocity[:, :, given:], (noise - batch.latents)[:, :, given:]), batch.names, sigma)
 
 
@@ -47,15 +49,19 @@ def main(cfg: Config) -> None:
     shift = spec.training_shift(cfg.shift, cfg.clip_size(spec))
     model = wan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
 
+    def adamw(named: dict[str, Tensor]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(named.values(), cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
+
     with Run(cfg, spec, recipe="wan_lora") as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
-        role = run.train("transformer", model)
+        role = run.train("transformer", model, optimizer=adamw)
         sampler = wan.Sampler(spec, role.model)
 
         def draw_sigma(batch: data.Batch) -> Tensor:
             return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
 
-        for step in run.steps(clips):  # from the newest checkpoint; step 0 only evaluates the starting point
+        # A discarded step probes memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
+        for step in run.steps(clips):
             role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = sparse.metadata(role.model.sparsity)
             if step > 0:

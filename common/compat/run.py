@@ -11,9 +11,9 @@ MODULES: dict[str, str] = {
     "run.fsdp": "distributed.fsdp",
     "run.zero": "distributed.zero",
     "run.logbook": "run.metrics",
+    "run.tensors": "run.checkpoints",
 }
 NAMES: dict[str, dict[str, str]] = {
-    "distributed.backend": {"Piece": "ParameterShard"},
     "run.metrics": {"Logbook": "MetricsLogger"},
     "distributed.startup": {"together": "compat.run:sync_errors", "sync_errors": "compat.run:sync_errors"},
 }
@@ -22,7 +22,10 @@ MEMBERS: dict[str, dict[str, str]] = {
     "run.run:Run": {"rehearsing": "probing"},
     "run.role:Role": {"rehearsing": "probing"},
 }
-KEYWORDS: dict[str, dict[str, str]] = {}
+KEYWORDS: dict[str, dict[str, str]] = {
+    "run.run:Run.steps": {"rehearse": "probe_steps"},
+    "run.run:Run.keep": {"holder": "stateful"},
+}
 
 
 def sync_errors(world: Any, phase: str) -> Any:

@@ -64,14 +64,14 @@ class SequenceGroup:
             return own, extra
         # Every rank's slice travels with a copy of the replicated tokens, which saves a second collective.
         slices = _pad(own, 1, self.size).chunk(self.size, 1)
-        out = self.to_tokens(torch.cat([part for piece in slices for part in (piece, extra)], 1), heads)
+        out = self.to_tokens(torch.cat([part for tokens in slices for part in (tokens, extra)], 1), heads)
         own, extra = out.split([slices[0].shape[1], extra.shape[1]], 1)
         return own, extra
 
     def to_heads(self, *tensors: Tensor, length: int) -> tuple[Tensor, ...]:
         """[batch, local tokens, heads, width] to [batch, length, local heads, width], all in one all-to-all.
 
-        Heads of zeros fill up a count that the group's size does not divide.
+        The heads are padded with zeros to a multiple of the group's size.
         """
         if self.size == 1:
             return tensors
@@ -94,7 +94,7 @@ def _pad(x: Tensor, dim: int, multiple: int) -> Tensor:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Send `x[r]` to rank r. It is its own transpose."""
+    """All-to-all: send `x[r]` to rank r. The backward pass is the same exchange."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sequence: SequenceGroup) -> Tensor:
@@ -110,6 +110,8 @@ class _AllToAll(torch.autograd.Function):
 
 
 class _Gather(torch.autograd.Function):
+    """All-gather along `dim`, for a result that every rank of the group uses in the same way."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sequence: SequenceGroup) -> Tensor:
         ctx.dim, ctx.sequence = dim, sequence

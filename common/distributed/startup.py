@@ -1,11 +1,11 @@
-"""From accelerate's launch settings to connected processes. What cannot take effect is an error."""
+"""Start-up: read accelerate's launch settings, refuse those that cannot take effect, and connect the processes."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal
+from typing import Literal, Protocol
 
 import psutil
 import torch
@@ -16,13 +16,35 @@ from reeltune.common import console
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
-from reeltune.common.run.config import TrainConfig
 
 Kind = Literal["replicated", "fsdp1", "fsdp2", "deepspeed"]
+
+_AXES = ("DP_REPLICATE", "DP_SHARD", "TP", "CP", "SP")
+
+
+class LaunchConfig(Protocol):
+    """The flags that start-up reads."""
+
+    @property
+    def sp_size(self) -> int: ...
+
+    @property
+    def grad_accum(self) -> int: ...
+
+    @property
+    def precision(self) -> str: ...
+
+    @property
+    def memory_gb(self) -> float | None: ...
+
+    @property
+    def timeout(self) -> float: ...
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The result of start-up: the connected processes, and the backend and dtype that were asked for."""
+
     accelerator: Accelerator
     world: World
     kind: Kind
@@ -30,7 +52,8 @@ class Setup:
     """What the forward pass computes in."""
 
 
-def start(cfg: TrainConfig) -> Setup:
+def start(cfg: LaunchConfig) -> Setup:
+    """Connect this process to the others that `accelerate launch` started, if there are any."""
     kind, size = _requested_kind(), int(os.environ.get("WORLD_SIZE", "1"))
     _check_request(cfg, size)
     try:
@@ -41,9 +64,8 @@ def start(cfg: TrainConfig) -> Setup:
         if device.type == "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
             devices.cap(device, cfg.memory_gb)
-        world = (
-            World.connect(device, cfg.sp_size, cfg.timeout) if accelerator.num_processes > 1 else World.single(device)
-        )
+        connected = accelerator.num_processes > 1
+        world = World.connect(device, cfg.sp_size, cfg.timeout) if connected else World.single(device)
     except RuntimeError as error:
         if not _is_connection_fault(error):
             raise
@@ -56,6 +78,7 @@ def start(cfg: TrainConfig) -> Setup:
 
 @contextmanager
 def explaining_lost_contact(world: World) -> Iterator[None]:
+    """Turn a collective's connection error into a `UserError` that names the phase."""
     try:
         yield
     except RuntimeError as error:
@@ -68,11 +91,11 @@ def explaining_lost_contact(world: World) -> Iterator[None]:
 
 
 def _is_connection_fault(error: BaseException) -> bool:
-    return isinstance(error, torch.distributed.DistError) or "gloo/" in str(error)  # its errors have no class
+    return isinstance(error, torch.distributed.DistError) or "gloo/" in str(error)  # Gloo raises plain RuntimeErrors
 
 
-def _accelerator(kind: Kind, cfg: TrainConfig) -> Accelerator:
-    """Each rank loads and runs the encoders by itself, so transformers must not take part in any sharding."""
+def _accelerator(kind: Kind, cfg: LaunchConfig) -> Accelerator:
+    """accelerate's state, with transformers' sharding hooks off: each rank loads and runs whole encoders."""
     sharded = kind != "replicated"
     unavailable = UserError(
         f"The accelerate config asks for {kind}, which cannot take effect here. FSDP and DeepSpeed need GPUs and "
@@ -91,7 +114,7 @@ def _accelerator(kind: Kind, cfg: TrainConfig) -> Accelerator:
     except (ValueError, ImportError, RuntimeError, AssertionError) as error:
         if not sharded or _is_connection_fault(error):
             raise
-        raise UserError(f"accelerate cannot start {kind}: {error}\nMend the accelerate config.") from None
+        raise UserError(f"accelerate cannot start {kind}: {error}\nFix the accelerate config.") from None
     if sharded and (accelerator.state.backend is None or accelerator.distributed_type == "MULTI_CPU"):
         raise unavailable  # accelerate would run unconnected, unwrapped copies
     if kind == "deepspeed":
@@ -109,7 +132,7 @@ def _requested_kind() -> Kind:
     return "replicated"
 
 
-def _check_request(cfg: TrainConfig, size: int) -> None:
+def _check_request(cfg: LaunchConfig, size: int) -> None:
     env = os.environ
     if _launcher_dropped_processes():
         raise UserError(
@@ -145,9 +168,6 @@ def _check_request(cfg: TrainConfig, size: int) -> None:
         env["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(cfg.grad_accum)
 
 
-_AXES = ("DP_REPLICATE", "DP_SHARD", "TP", "CP", "SP")
-
-
 def _launcher_dropped_processes() -> bool:
     """Asked for several processes without a backend, `accelerate launch` starts one, and adds MASTER_ADDR."""
     env = os.environ
@@ -157,7 +177,7 @@ def _launcher_dropped_processes() -> bool:
     return False
 
 
-def _compute_dtype(cfg: TrainConfig, device: torch.device) -> torch.dtype:
+def _compute_dtype(cfg: LaunchConfig, device: torch.device) -> torch.dtype:
     if cfg.precision == "fp32" or (cfg.precision == "auto" and device.type != "cuda"):
         return torch.float32
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):

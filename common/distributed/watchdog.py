@@ -1,4 +1,4 @@
-"""Ends a multi-process run that has stopped making progress, and says what each process was doing.
+"""The watchdog behind --timeout: it ends a run that has stopped making progress, and says what each process was doing.
 
 A collective's own timeout cannot tell a peer that hangs from one that is encoding for an hour, and it names no phase.
 So collectives wait without limit, and every process runs one of these.
@@ -15,10 +15,12 @@ from typing import Literal
 import torch.distributed as dist
 
 State = Literal["working", "waiting", "no_timeout"]
-"""Waiting: any process's progress counts as ours. Unhurried: being alive counts as progress."""
+"""What resets the timeout: this rank's heartbeats; any rank's heartbeats; or simply that the process runs."""
 
 
 class Watchdog:
+    """Exchanges heartbeats through the process group's store, and exits the process when they stop."""
+
     def __init__(self) -> None:
         self.phase = "start-up"
         self._state: State = "working"
@@ -27,20 +29,24 @@ class Watchdog:
         self._stopped = threading.Event()
 
     def start(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        """Start the background threads."""
         pause = min(timeout / 10, 5.0)
         self.heartbeat(self.phase)
         # Two threads, because a call to the store blocks for good if its host freezes.
         threading.Thread(target=self._exchange, args=(store, rank, size, pause), daemon=True).start()
-        threading.Thread(target=self._judge, args=(rank, timeout, pause), daemon=True).start()
+        threading.Thread(target=self._check_timeout, args=(rank, timeout, pause), daemon=True).start()
 
     def stop(self) -> None:
+        """Stop watching, for good."""
         self._stopped.set()
 
     def heartbeat(self, phase: str) -> None:
+        """Record progress, and the phase to name if there is no more."""
         self.phase, self._own_progress = phase, time.monotonic()
 
     @contextmanager
     def during(self, phase: str, state: State) -> Iterator[None]:
+        """Apply the timeout rule `state` inside the block."""
         self.heartbeat(phase)
         outer, self._state = self._state, state
         try:
@@ -62,7 +68,7 @@ class Watchdog:
                 if store.check(keys):
                     self._phases = {peer: phase.decode() for peer, phase in enumerate(store.multi_get(keys))}
 
-    def _judge(self, rank: int, timeout: float, pause: float) -> None:
+    def _check_timeout(self, rank: int, timeout: float, pause: float) -> None:
         while not self._stopped.wait(pause):
             last = max(self._own_progress, self._any_progress if self._state == "waiting" else 0.0)
             if self._state != "no_timeout" and time.monotonic() - last > timeout - pause:

@@ -1,16 +1,30 @@
-"""DeepSpeed ZeRO. accelerate's config chooses stage and offloading; the flags choose the rest."""
+"""DeepSpeed ZeRO. accelerate's config chooses stage and offloading; the flags choose the rest.
+
+The EMA and checkpoints need writable views of the fp32 master weights, which DeepSpeed's public `safe_get_*` functions
+do not give. Its internal attributes are read only in this file.
+"""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from reeltune.common import console
-from reeltune.common.distributed.backend import Backend, MakeOptimizer, ParameterShard, Wrapped
+from reeltune.common.distributed.backend import (
+    Backend,
+    BlockModel,
+    BuildOptimizer,
+    ParameterShard,
+    TrainedWeights,
+    UpdateConfig,
+    Wrapped,
+    largest_gather,
+)
 from reeltune.common.distributed.startup import Setup
 from reeltune.common.errors import UserError
-from reeltune.common.run.config import TrainConfig
 
 _BUCKET = 5 * 10**7  # values; DeepSpeed's own default holds several GiB
 _UNSUPPORTED = {
@@ -24,11 +38,20 @@ _UNSUPPORTED = {
 """Settings that must keep these values: any other changes where DeepSpeed keeps the weights, or who steps them."""
 
 
-class Zero(Backend):
+class ZeRO(Backend):
+    """A DeepSpeed engine at ZeRO stage 1, 2 or 3. The engine reduces, clips and steps the optimizer itself."""
+
     shares_roles = False  # an engine has one optimizer
+    steps_in_parts = True
+
+    def __init__(self, model: BlockModel, setup: Setup, cfg: UpdateConfig) -> None:
+        super().__init__(model, setup, cfg)
+        self._largest_gather = largest_gather(model)
+        self.stage = _zero(setup)["stage"]
+        self.config = self._config()
 
     @classmethod
-    def check(cls, setup: Setup, cfg: TrainConfig) -> None:
+    def check(cls, setup: Setup, cfg: UpdateConfig) -> None:
         plugin = setup.accelerator.deepspeed_plugin
         if _zero(setup).get("stage") not in (1, 2, 3):
             raise UserError(
@@ -57,65 +80,63 @@ class Zero(Backend):
     def load(self) -> None:
         import deepspeed
 
-        self.stage = _zero(self.setup)["stage"]
-        self.config = self._config()
-        for part in (*self.raw.block_list(), None):
-            self.load_part(part)
-            module = part or self.raw
-            fresh = [p for p in module.parameters() if not hasattr(p, "ds_id")]
-            for parameter in fresh:
+        for block in (*self.raw.block_list(), None):
+            self._load_block(block)
+            module = block or self.raw
+            unsharded = [p for p in module.parameters() if not hasattr(p, "ds_id")]
+            for parameter in unsharded:
                 parameter.data = parameter.data.to(self.setup.dtype)
             if self.stage == 3:
                 deepspeed.zero.Init(module=module, config_dict_or_path=self.config, dtype=self.setup.dtype)
         self.parameters = dict(self.raw.named_parameters())
         if self.stage == 3:
-            # Fused code reads its sub-modules' weights without calling them, so they are fetched with their unit.
-            deepspeed.utils.set_z3_leaf_modules(self.raw, list({type(unit) for unit in self.raw.block_list()}))
-            for unit in self.raw.block_list():
-                unit.register_forward_pre_hook(_demand_input_gradient)
-            for parameter in fresh:
+            # Fused code reads its sub-modules' weights without calling them, so they are fetched with their block.
+            deepspeed.utils.set_z3_leaf_modules(self.raw, list({type(block) for block in self.raw.block_list()}))
+            for block in self.raw.block_list():
+                block.register_forward_pre_hook(_demand_input_gradient)
+            for parameter in unsharded:
                 deepspeed.zero.register_external_parameter(self.raw, parameter)
             if not any(p.requires_grad for p in self.parameters.values()):
                 self._start_engine()
 
-    def train(
-        self, names: list[str], make_optimizer: MakeOptimizer
-    ) -> tuple[torch.optim.Optimizer, list[ParameterShard]]:
-        optimizer = make_optimizer([self.parameters[name] for name in names])
-        self._start_engine(optimizer)
-        pieces = [piece for name in names if (piece := self._piece(name))]
-        for piece in pieces:  # the engine made its fp32 masters from rounded weights
-            piece.within(piece.holder).copy_(self.raw.first_value(piece.name)().flatten()[piece.start : piece.stop])
+    def train(self, groups: list[list[str]], build: BuildOptimizer, whole: bool) -> TrainedWeights:
+        self._start_engine(build([[self.parameters[name] for name in names] for names in groups]))
+        found = (self._shard(name, group) for group, names in enumerate(groups) for name in names)
+        shards = [shard for shard in found if shard]
+        for shard in shards:  # the engine made its fp32 masters from rounded weights
+            shard.within(shard.flat).copy_(self.raw.initial_value(shard.name)().flatten()[shard.start : shard.stop])
             self.world.heartbeat("loading the model")
-        return optimizer, pieces
+        # The engine has put its flat parameters into the optimizer's groups, and it rebuilds an Adagrad altogether.
+        return self._assign_owners(self.engine.optimizer.optimizer, groups, shards, whole=False)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.engine.backward(loss)
         if not last:
             self.engine.step()  # only counts the micro-batch
 
-    def step(self, optimizer: torch.optim.Optimizer, owned: set[Tensor]) -> float:
-        self.engine.step()  # on a norm that is not finite, all ranks drop their gradients and report infinity
+    def step(self, weights: TrainedWeights, apply: bool) -> float:
+        with nullcontext() if apply else _step_disabled(weights.optimizer):
+            self.engine.step()  # on a norm that is not finite, all ranks drop their gradients and report infinity
         return float(self.engine.get_global_grad_norm())
 
-    def refresh(self, pieces: list[ParameterShard]) -> None:
+    def refresh(self, shards: list[ParameterShard]) -> None:
         if self.stage < 3:
             self.engine.optimizer.update_lp_params()
             return
         self.engine.empty_partition_cache()
-        for piece in pieces:
-            parameter: Any = self.parameters[piece.name]
-            parameter.ds_tensor.detach()[: piece.stop - piece.start].copy_(piece.within(piece.holder))
+        for shard in shards:
+            parameter: Any = self.parameters[shard.name]
+            parameter.ds_tensor.detach()[: shard.stop - shard.start].copy_(shard.within(shard.flat))
 
     def headroom(self) -> int:
         sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
         trained = sum(sizes[name] for name, p in self.parameters.items() if p.requires_grad)
         zero, width = self.config["zero_optimization"], self.setup.dtype.itemsize
         gradients = 0 if _offload(self.setup, "optimizer") != "none" else 2 * 4 * trained // self.world.size
-        gradients += 3 * 4 * min(trained, max(zero["reduce_bucket_size"], self.unit_size))
+        gradients += 3 * 4 * min(trained, max(zero["reduce_bucket_size"], self._largest_gather))
         if self.stage < 3:
             return gradients + (width * trained if self.stage == 1 else 0)
-        gathered = 3 * self.unit_size + zero["stage3_prefetch_bucket_size"] + zero["stage3_max_reuse_distance"]
+        gathered = 3 * self._largest_gather + zero["stage3_prefetch_bucket_size"] + zero["stage3_max_reuse_distance"]
         return gradients + width * min(gathered, sum(sizes.values()))
 
     def _start_engine(self, optimizer: torch.optim.Optimizer | None = None) -> None:
@@ -124,19 +145,20 @@ class Zero(Backend):
         self.engine = deepspeed.initialize(model=self.raw, optimizer=optimizer, config=self.config)[0]
         self.model = Wrapped(self.engine, self.raw)
 
-    def _piece(self, name: str) -> ParameterShard | None:
+    def _shard(self, name: str, group: int) -> ParameterShard | None:
+        """This rank's part of a parameter of the optimizer's group number `group`, if it has one."""
         parameter: Any = self.parameters[name]
         zero = self.engine.optimizer
         if self.stage == 3:  # each parameter is divided
-            group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
-            holder, start = zero.fp32_partitioned_groups_flat[group], self.world.rank * size
+            sub_group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+            flat, start = zero.fp32_partitioned_groups_flat[sub_group], self.world.rank * size
             stop = min(start + size, parameter.ds_numel)
         else:
-            # One flat tensor of all parameters is divided. DeepSpeed's own map of it ignores round_robin_gradients.
-            [holder], [flat] = zero.single_partition_of_fp32_groups, zero.bit16_groups_flat
-            place = parameter.storage_offset() - flat.storage_offset() - self.world.rank * len(holder)
-            offset, start, stop = max(place, 0), max(-place, 0), min(len(holder) - place, parameter.numel())
-        return ParameterShard(name, start, stop, holder, offset) if stop > start else None
+            # Each group's flat tensor is divided. DeepSpeed's own map of it ignores round_robin_gradients.
+            flat, unsharded = zero.single_partition_of_fp32_groups[group], zero.bit16_groups_flat[group]
+            position = parameter.storage_offset() - unsharded.storage_offset() - self.world.rank * len(flat)
+            offset, start, stop = max(position, 0), max(-position, 0), min(len(flat) - position, parameter.numel())
+        return ParameterShard(name, start, stop, flat, offset) if stop > start else None
 
     def _config(self) -> dict[str, Any]:
         config = _without_auto(self.setup.accelerator.deepspeed_plugin.deepspeed_config)
@@ -146,7 +168,7 @@ class Zero(Backend):
         zero["compute_grad_norm"] = True
         zero.setdefault("reduce_bucket_size", _BUCKET)
         zero.setdefault("allgather_bucket_size", _BUCKET)
-        zero.setdefault("stage3_prefetch_bucket_size", self.unit_size)
+        zero.setdefault("stage3_prefetch_bucket_size", self._largest_gather)
         zero.setdefault("stage3_max_reuse_distance", 0)
         if self.stage > 1:
             config["data_types"] = {"grad_accum_dtype": "fp32"}
@@ -159,11 +181,22 @@ class Zero(Backend):
             "fp16": {"enabled": False},
             "communication_data_type": "fp32",
             "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU too, and needs no compiler
+            "zero_allow_untested_optimizer": True,  # the run has checked that it is elementwise
         }
 
 
-def _demand_input_gradient(unit: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """ZeRO-3 collects a unit's gradients when its inputs' arrive. With none to wait for, it would collect zeros."""
+@contextmanager
+def _step_disabled(optimizer: Any) -> Iterator[None]:
+    """Make `optimizer.step` do nothing. The engine has no other way to discard finite gradients."""
+    step, optimizer.step = optimizer.step, lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        optimizer.step = step
+
+
+def _demand_input_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 collects a block's gradients when its inputs' arrive. With none to wait for, it would collect zeros."""
     if torch.is_grad_enabled() and not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         return inputs[0].detach().requires_grad_(), *inputs[1:]
     return inputs

@@ -1,193 +1,323 @@
-"""Checkpoints. Each is written under a hidden name, read back, and only then renamed into place.
+"""Checkpoints that do not depend on the layout: each rank writes its shards, and any rank can read any range.
 
-checkpoints/step-000250/checkpoint.json   the step, each role's update count and shapes, each file's checksum
-checkpoints/step-000250/state/            role/parameter/kind, in pieces (see tensors.py)
-checkpoints/step-000250/lora/ or model/   that step's export
+checkpoints/step-000250/checkpoint.json      the step; each role's updates, shapes and optimizer; each file's checksum
+checkpoints/step-000250/state/rank*          weights, EMA and elementwise optimizer state, as role/parameter/kind@start
+checkpoints/step-000250/state/roles.pt       other optimizer state, and plain modules' buffers and frozen weights
+checkpoints/step-000250/state/kept-*         each rank's objects from `Run.keep`
+
+Format 1 has no roles.pt, and its optimizer is always AdamW.
 """
 
+import io
 import json
+import math
+import os
 import re
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
-from safetensors.torch import load_file
+import safetensors.torch
+import torch
+from safetensors import safe_open
 from torch import Tensor
 
-from reeltune.common import console, files
+from reeltune.common import console
+from reeltune.common.distributed.backend import ParameterShard
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.run import exports, tensors
-from reeltune.common.run.role import Role
+from reeltune.common.run.optimizer_state import moved
+from reeltune.common.run.optimizers import OptimizerPlan
+from reeltune.common.run.role import Role, TrainingState, state_kind
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "checkpoint.json"
+_ROLES_FILE = "roles.pt"
+_FORMAT_1_OPTIMIZER = {"name": "AdamW", "state": ["exp_avg", "exp_avg_sq", "step"]}
+_FILE_BYTES = 2**28  # bounds the host memory of a save, and the time between its heartbeats
 
-
-class Kept(Protocol):
-    """State that differs from rank to rank, and so cannot move to another layout."""
-
-    def state(self) -> Mapping[str, Tensor]: ...
-
-    def restore(self, state: dict[str, Tensor] | None) -> None:
-        """`None` if the checkpoint has none for this number of processes and --sp-size."""
-
-
-class State(NamedTuple):
-    """All that a resume restores."""
-
-    roles: list[Role]
-    kept: dict[str, Kept]
+Checksums = dict[str, dict[str, int]]
+"""File name to its `bytes` and `crc32`."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint folder whose files match their checksums."""
+
     path: Path
     manifest: dict[str, Any]
 
     @property
     def step(self) -> int:
+        """The last step that the checkpoint includes."""
         return self.manifest["step"]
+
+    def check_role(self, name: str, plan: OptimizerPlan) -> None:
+        """Refuse a role whose weights or optimizer are not those that were saved under its name."""
+        if (saved := self.manifest["roles"].get(name)) is None:
+            raise self._mismatch(f"trained {', '.join(self.manifest['roles'])}, not {name}")
+        shapes = {parameter: tuple(shape) for parameter, shape in saved["shapes"].items()}
+        if odd := sorted(set(shapes.items()) ^ set(plan.shapes.items())):
+            raise self._mismatch(f"trained other weights than this run's {name}, such as {odd[0][0]}")
+        optimizer = saved.get("optimizer", _FORMAT_1_OPTIMIZER)
+        if optimizer["name"] != plan.name:
+            raise self._mismatch(f"trained {name} with the optimizer {optimizer['name']}, not {plan.name}")
+        if optimizer["state"] != plan.state_keys:
+            raise self._mismatch(f"has the {plan.name} state {optimizer['state']} for {name}, not {plan.state_keys}")
+        if optimizer.get("groups", len(plan.groups)) != len(plan.groups):
+            raise self._mismatch(f"trained {name} in {optimizer['groups']} parameter groups, not {len(plan.groups)}")
+
+    def restore(self, training: TrainingState, world: World) -> None:
+        """Load the state of all roles, each of which has passed `check_role`."""
+        saved, names = self.manifest["roles"], [role.name for role in training.roles]
+        if saved.keys() != set(names):
+            raise self._mismatch(f"trained {', '.join(saved)}, not {', '.join(names)}")
+        if self.manifest["format"] == 1:
+            rest = {name: _format_1_state(role) for name, role in saved.items()}
+        else:
+            rest = torch.load(self.path / "state" / _ROLES_FILE, weights_only=True)
+        reader = ShardReader(self.path / "state", self.manifest["files"])
+        for role in training.roles:
+            _restore_role(role, reader, rest[role.name], world)
+            role.updates = saved[role.name]["updates"]
+        for role in training.module_roles:
+            untrained = rest[role.name]["untrained"]
+            if _signature(untrained) != _signature(_untrained(role)):
+                raise self._mismatch(f"has other buffers or frozen weights than this run's {role.name}")
+            role.model.load_state_dict(untrained, strict=False)
+
+    def restore_kept(self, training: TrainingState, world: World) -> None:
+        """Load this rank's objects from `Run.keep`."""
+        for name, stateful in training.kept.items():
+            own: dict[str, Tensor] = {}
+            for file in self.manifest["files"]:
+                if file.startswith(f"{_kept_stem(name, world)}-"):
+                    own |= moved(safetensors.torch.load_file(self.path / "state" / file), torch.device("cpu"))
+            stateful.restore(own or None)
+
+    def _mismatch(self, difference: str) -> UserError:
+        return UserError(f"{self.path} {difference}. Pick another --output for another run.")
+
+
+class ShardReader:
+    """Reads ranges of flat tensors whose shards were written under the keys `name@start`."""
+
+    def __init__(self, folder: Path, files: Iterable[str]) -> None:
+        self._shards: dict[str, list[tuple[int, int, Path, str]]] = {}
+        self._open: tuple[Path, Any] | None = None
+        for path in (folder / name for name in files if name.startswith("rank")):
+            file = self._file(path)
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                name, _, start = key.rpartition("@")
+                stop = int(start) + file.get_slice(key).get_shape()[0]
+                self._shards.setdefault(name, []).append((int(start), stop, path, key))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def read_into(self, out: Tensor, name: str, start: int = 0) -> Tensor:
+        """Fill the flat `out` with the values of `name` from `start` on."""
+        filled = 0
+        for first, last, path, key in self._shards.get(name, ()):
+            low, high = max(first, start), min(last, start + len(out))
+            if low < high:
+                out[low - start : high - start].copy_(self._file(path).get_slice(key)[low - first : high - first])
+                filled += high - low
+        if filled != len(out):
+            raise KeyError(f"the files hold {filled} of the {len(out)} values of {name} from {start} on")
+        return out
+
+    def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """All of `name`, in fp32."""
+        return self.read_into(torch.empty(math.prod(shape)), name).view(shape)
+
+    def _file(self, path: Path) -> Any:
+        if self._open is None or self._open[0] != path:
+            self._open = path, safe_open(path, "pt")
+        return self._open[1]
 
 
 def step_name(step: int) -> str:
+    """The name of a step's folder under checkpoints/, exports/ and samples/."""
     return f"step-{step:06}"
 
 
 def listed(folder: Path, name: str = "checkpoints") -> list[Path]:
-    """A run's checkpoint folders, oldest first."""
+    """The step folders under a run's folder `name`, oldest first."""
     paths = [path for path in (folder / name).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(paths, key=lambda path: int(path.name[5:]))
 
 
 def newest(folder: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest checkpoint that is whole, and the torn ones after it. The ranks share the reading."""
+    """The newest intact checkpoint, and the damaged ones after it. The ranks share the work of checksumming."""
     phase = "checking the checkpoints"
-    torn: list[Path] = []
-    for path in reversed(world.gather_objects(listed(folder), phase)[0]):
+    damaged: list[Path] = []
+    for path in reversed(world.on_first_rank(phase, lambda: listed(folder))):
         try:
             manifest = json.loads((path / _MANIFEST).read_bytes())
             if manifest["format"] > FORMAT:
                 raise UserError(f"{path} was written by a newer reeltune. Upgrade, or pick another --output.")
             faults = []
             for name, expected in list(manifest["files"].items())[world.rank :: world.size]:
-                faults.append(tensors.fault(path / "state" / name, expected))
+                faults.append(_verify(path / "state" / name, expected))
                 world.heartbeat(phase)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             faults = [f"{_MANIFEST} is missing or damaged"]
         faults = [fault for theirs in world.gather_objects(faults, phase) for fault in theirs if fault]
         if not faults:
-            return Checkpoint(path, manifest), torn
-        console.warn(f"{path} is torn ({faults[0]}); looking for an older checkpoint")
-        torn.append(path)
-    if torn:
-        raise UserError(f"No checkpoint in {folder} is whole. Restore one, or start again with another --output.")
+            return Checkpoint(path, manifest), damaged
+        console.warn(f"{path} cannot be resumed ({faults[0]}); looking for an older checkpoint")
+        damaged.append(path)
+    if damaged:
+        raise UserError(f"No checkpoint in {folder} is intact. Restore one, or start again with another --output.")
     return None, []
 
 
-def restore(checkpoint: Checkpoint, state: State, world: World) -> None:
-    roles, saved = state.roles, checkpoint.manifest["roles"]
-    reader = _reader(checkpoint.path, checkpoint.manifest["files"])
-    if saved.keys() != {role.name for role in roles}:
-        raise UserError(
-            f"{checkpoint.path} trained {', '.join(saved)}, not {', '.join(role.name for role in roles)}. "
-            "Pick another --output for another run."
-        )
-    for role in roles:
-        theirs = {name: tuple(shape) for name, shape in saved[role.name]["shapes"].items()}
-        if odd := sorted(set(theirs.items()) ^ set(role.shapes.items())):
-            raise UserError(
-                f"{checkpoint.path} trained other weights than this run's {role.name}, such as {odd[0][0]}. "
-                "Pick another --output for another run."
-            )
-        has_ema = f"{role.name}/{next(iter(theirs))}/ema" in reader
-        if role.ema_decay and not has_ema:
-            console.say(f"The checkpoint has no moving average of {role.name}; it starts from the live weights.")
-        for kind, piece, values in role.state():
-            source = "weight" if kind == "ema" and not has_ema else kind
-            reader.read_into(values, f"{role.name}/{piece.name}/{source}", piece.start)
-            world.heartbeat("reading the checkpoint")
-        role.resume(saved[role.name]["updates"])
-    for name, holder in state.kept.items():
-        found = [file for file in checkpoint.manifest["files"] if file.startswith(f"{_kept_stem(name, world)}-")]
-        own = {k: v.clone() for file in found for k, v in load_file(checkpoint.path / "state" / file).items()}
-        holder.restore(own or None)
-
-
-def save(
-    folder: Path, step: int, state: State, world: World, notes: Mapping[str, Any], metadata: Mapping[str, Any]
-) -> Path:
-    """Write a checkpoint with its export. `notes` join the manifest, and `metadata` the exported files."""
-    path, phase = folder / "checkpoints" / step_name(step), f"saving step {step}"
-    with _draft(path, world, phase) as draft:
-        written = _write_state(draft, _pieces(state.roles), state.kept, world, phase)
-        with world.sync_errors(phase):
-            if world.rank == 0:
-                exports.write(draft, _reader(draft, written), state.roles, world, metadata)
-                about = {role.name: {"updates": role.updates, "shapes": role.shapes} for role in state.roles}
-                manifest = {"format": FORMAT, "step": step, **notes, "roles": about, "files": written}
-                tensors.write_durably(draft / _MANIFEST, json.dumps(manifest).encode())
-    return path
-
-
-def save_weights(folder: Path, step: int, roles: Sequence[Role], world: World, metadata: Mapping[str, Any]) -> Path:
-    """Write an export alone."""
-    path, phase = folder / "exports" / step_name(step), f"exporting step {step}"
-    with _draft(path, world, phase) as draft:
-        written = _write_state(draft, _pieces(roles, exported_only=True), {}, world, phase)
-        with world.sync_errors(phase):
-            if world.rank == 0:
-                exports.write(draft, _reader(draft, written), roles, world, metadata)
-                shutil.rmtree(draft / "state")
-    return path
-
-
-def prune(folder: Path, keep: int) -> None:
-    for path in listed(folder)[:-keep] if keep else ():
-        shutil.rmtree(path.rename(path.with_name(f".draft-old-{path.name}")))  # never half a checkpoint by its name
-
-
-@contextmanager
-def _draft(path: Path, world: World, phase: str) -> Iterator[Path]:
-    draft = path.with_name(f".draft-{path.name}")
-    try:
-        yield draft
-        with world.sync_errors(phase):
-            if world.rank == 0:
-                with files.atomic(path) as final:
-                    draft.rename(final)
-    finally:
-        if world.rank == 0:
-            shutil.rmtree(draft, ignore_errors=True)
-
-
-def _write_state(
-    draft: Path, pieces: Iterator[tuple[str, Tensor]], kept: Mapping[str, Kept], world: World, phase: str
-) -> tensors.Files:
+def save(folder: Path, step: int, training: TrainingState, notes: Mapping[str, Any], world: World) -> ShardReader:
+    """Write a checkpoint into `folder`, with `notes` in its manifest. Returns a reader of its tensors."""
+    phase = f"saving step {step}"
     with world.sync_errors(phase):
-        mine = tensors.write(draft / "state", f"rank{world.rank:04}", pieces, world, phase)
-        for name, holder in kept.items():
-            mine |= tensors.write(draft / "state", _kept_stem(name, world), holder.state().items(), world, phase)
-    return {name: entry for theirs in world.gather_objects(mine, phase) for name, entry in theirs.items()}
+        mine = write_tensors(folder / "state", f"rank{world.rank:04}", _owned_shards(training.roles), world, phase)
+        for name, stateful in training.kept.items():
+            mine |= write_tensors(folder / "state", _kept_stem(name, world), stateful.state().items(), world, phase)
+    checksums = _gathered(mine, world, phase)
+    rest = {role.name: {"optimizer": _gather_optimizer(role, world, phase)} for role in training.roles}
+
+    def write_manifest() -> None:
+        for role in training.module_roles:
+            rest[role.name]["untrained"] = moved(_untrained(role), torch.device("cpu"))
+        torch.save(rest, file := io.BytesIO())
+        checksums[_ROLES_FILE] = _write_verified(folder / "state" / _ROLES_FILE, file.getvalue())
+        roles = {role.name: _describe(role) for role in training.roles}
+        manifest = {"format": FORMAT, "step": step, **notes, "roles": roles, "files": checksums}
+        _write_verified(folder / _MANIFEST, json.dumps(manifest).encode())
+
+    world.on_first_rank(phase, write_manifest)
+    return ShardReader(folder / "state", checksums if world.rank == 0 else ())
 
 
-def _pieces(roles: Sequence[Role], exported_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+def save_exported(folder: Path, roles: Sequence[Role], world: World, phase: str) -> ShardReader:
+    """Write only the tensors that exports are made from. Returns a reader of them."""
+    with world.sync_errors(phase):
+        shards = _owned_shards(roles, exported_only=True)
+        mine = write_tensors(folder / "state", f"rank{world.rank:04}", shards, world, phase)
+    checksums = _gathered(mine, world, phase)
+    return ShardReader(folder / "state", checksums if world.rank == 0 else ())
+
+
+def exported_kind(role: Role) -> str | None:
+    """Which of a role's tensors are exported."""
+    return ("ema" if role.ema_decay else "weight") if role.export else None
+
+
+def write_tensors(
+    folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], world: World, phase: str
+) -> Checksums:
+    """Store named tensors in safetensors files of bounded size, whose names start with `stem`."""
+    written: Checksums = {}
+    for contents in _file_contents(tensors):
+        name = f"{stem}-{len(written):04}.safetensors"
+        written[name] = _write_verified(folder / name, safetensors.torch.save(contents))
+        world.heartbeat(phase)
+    return written
+
+
+def _restore_role(role: Role, reader: ShardReader, rest: Mapping[str, Any], world: World) -> None:
+    def read(kind: str, shard: ParameterShard, out: Tensor) -> None:
+        reader.read_into(out, f"{role.name}/{shard.name}/{kind}", shard.start)
+        world.heartbeat("reading the checkpoint")
+
+    has_ema = f"{role.name}/{next(iter(role.plan.shapes))}/ema" in reader
+    if role.ema_decay and not has_ema:
+        console.say(f"The checkpoint has no moving average of {role.name}; it starts from the live weights.")
+    for kind, shard, values in role.weights_and_ema():
+        read(kind if has_ema else "weight", shard, values)
+    role.optimizer_state.load(rest["optimizer"], lambda key, shard, out: read(state_kind(key), shard, out))
+    role.backend.refresh(role.weights.shards)
+
+
+def _format_1_state(role: Mapping[str, Any]) -> dict[str, Any]:
+    """What roles.pt would hold for AdamW."""
+    dtypes = dict.fromkeys(role["shapes"], {"exp_avg": torch.float32, "exp_avg_sq": torch.float32})  # noqa: RUF024
+    others = dict.fromkeys(role["shapes"], {"step": torch.tensor(float(role["updates"]))})  # noqa: RUF024
+    return {"optimizer": {"dtypes": dtypes, "others": others, "shared": {}}}
+
+
+def _describe(role: Role) -> dict[str, Any]:
+    optimizer = {"name": role.plan.name, "state": role.plan.state_keys, "groups": len(role.plan.groups)}
+    return {"updates": role.updates, "shapes": role.plan.shapes, "optimizer": optimizer}
+
+
+def _gather_optimizer(role: Role, world: World, phase: str) -> dict[str, Any]:
+    """The optimizer state that is not elementwise. It is complete on rank 0, which owns all of any whole weights."""
+    state = role.optimizer_state.describe()
+    if not role.plan.whole:
+        for key in ("dtypes", "others"):
+            state[key] = _gathered(state[key], world, phase)
+    return state
+
+
+def _gathered(mine: dict[str, Any], world: World, phase: str) -> dict[str, Any]:
+    return {key: value for theirs in world.gather_objects(mine, phase) for key, value in theirs.items()}
+
+
+def _untrained(role: Role) -> dict[str, Any]:
+    """The entries of a plain module's state dict that its optimizer does not step."""
+    trained = {id(role.backend.parameters[name]) for name in role.plan.shapes}
+    return {key: value for key, value in role.model.state_dict(keep_vars=True).items() if id(value) not in trained}
+
+
+def _signature(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: getattr(value, "shape", None) for key, value in state.items()}
+
+
+def _owned_shards(roles: Sequence[Role], exported_only: bool = False) -> Iterator[tuple[str, Tensor]]:
     for role in roles:
-        for kind, piece, values in role.state():
-            if piece.owned and (kind == exports.kind(role) or not exported_only):
-                name = f"{role.name}/{piece.name}/{kind}"
+        for kind, shard, values in role.state():
+            if shard.flat in role.weights.owned and (kind == exported_kind(role) or not exported_only):
+                name = f"{role.name}/{shard.name}/{kind}"
                 if not values.isfinite().all():
                     raise UserError(f"{name} is not finite, so nothing was saved. Lower --lr, and resume.")
-                yield f"{name}@{piece.start}", values
-
-
-def _reader(folder: Path, written: tensors.Files) -> tensors.Reader:
-    return tensors.Reader(folder / "state", [name for name in written if name.startswith("rank")])
+                yield f"{name}@{shard.start}", values
 
 
 def _kept_stem(name: str, world: World) -> str:
     """The layout is part of the name, so another layout finds nothing."""
     return f"kept-{name}-rank{world.rank:04}of{world.size}-sp{world.sequence.size}"
+
+
+def _file_contents(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    contents: dict[str, Tensor] = {}
+    size = 0
+    for key, values in tensors:
+        contents[key] = values.detach().to("cpu", copy=True).contiguous()
+        size += values.nbytes
+        if size >= _FILE_BYTES:
+            yield contents
+            contents, size = {}, 0
+    if contents:
+        yield contents
+
+
+def _write_verified(path: Path, data: bytes) -> dict[str, int]:
+    """Write a file through to the disk, read it back, and return its checksum."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    checksum = {"bytes": len(data), "crc32": zlib.crc32(data)}
+    if fault := _verify(path, checksum):
+        raise OSError(f"{fault} right after it was written")
+    return checksum
+
+
+def _verify(path: Path, checksum: Mapping[str, int]) -> str | None:
+    """How a file differs from the one that was written, if it does."""
+    if not path.is_file():
+        return f"{path.name} is missing"
+    if path.stat().st_size != checksum["bytes"]:
+        return f"{path.name} has {path.stat().st_size} bytes of {checksum['bytes']}"
+    return None if zlib.crc32(path.read_bytes()) == checksum["crc32"] else f"{path.name} is damaged"

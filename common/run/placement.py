@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from reeltune.common import console, quant
-from reeltune.common.distributed import fsdp, zero
+from reeltune.common.distributed import ddp, fsdp1, fsdp2, zero
 from reeltune.common.distributed.backend import Backend
 from reeltune.common.distributed.startup import Setup
 from reeltune.common.errors import UserError
@@ -20,10 +20,10 @@ Shape = tuple[int, ...]
 """The shape of latents. It ends in channels, frames, height and width."""
 
 _BACKENDS: dict[str, type[Backend]] = {
-    "replicated": Backend,
-    "fsdp1": fsdp.Fsdp1,
-    "fsdp2": fsdp.Fsdp2,
-    "deepspeed": zero.Zero,
+    "replicated": ddp.DDP,
+    "fsdp1": fsdp1.FSDP1,
+    "fsdp2": fsdp2.FSDP2,
+    "deepspeed": zero.ZeRO,
 }
 _ONE_DTYPE = ("fsdp1", "deepspeed")
 """The backends that hold all weights in one dtype, and so cannot hold a quantised base."""

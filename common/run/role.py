@@ -1,178 +1,290 @@
-"""A role is one set of trained weights with its optimizer and moving average. `Role.update` alone changes them."""
+"""A role: one set of trained weights with its optimizer and EMA. `Role.update` is the training step."""
 
 import math
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reeltune.common import console
-from reeltune.common.distributed.backend import BUCKET, Backend, ParameterShard
+from reeltune.common.distributed.backend import Backend, ParameterShard
+from reeltune.common.distributed.ddp import BUCKET, ReplicatedModule
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
+from reeltune.common.run.config import TrainConfig
+from reeltune.common.run.optimizer_state import OptimizerState, scaled_rates
+from reeltune.common.run.optimizers import ELEMENTWISE, OptimizerPlan
 
 MAX_SKIPS = 3
 """This many non-finite updates in a row end the run."""
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-_ADAPTER = re.compile(r"\.lora_[AB]\.([^.]+)\.")
-
 
 class Loss(NamedTuple):
-    """One micro-batch's mean loss, and what to name if it is not finite."""
+    """One micro-batch's mean loss, with the samples and noise levels to report if it is not finite."""
 
     value: Tensor
     names: Iterable[str] = ()
     sigma: Tensor | None = None
 
 
+class Stateful(Protocol):
+    """An object for `Run.keep`. Its state may differ from rank to rank, and so cannot move to another layout."""
+
+    def state(self) -> Mapping[str, Tensor]:
+        """The tensors to save."""
+
+    def restore(self, state: dict[str, Tensor] | None) -> None:
+        """Take back saved tensors. `None` if the checkpoint has none for this number of processes and --sp-size."""
+
+
+@dataclass
+class TrainingState:
+    """Everything of a run that its steps change, and a resume restores."""
+
+    roles: list["Role"] = field(default_factory=list)
+    kept: dict[str, Stateful] = field(default_factory=dict)
+    probing: bool = False
+    """Whether the current step is the memory probe, whose updates are discarded."""
+
+    @property
+    def module_roles(self) -> list["Role"]:
+        """The roles of plain modules, as opposed to transformers."""
+        return [role for role in self.roles if isinstance(role.backend, ReplicatedModule)]
+
+    def copy_buffers(self) -> dict[tuple[nn.Module, str], Tensor]:
+        """A copy of the plain modules' buffers, for `restore_buffers`."""
+        modules = (role.model for role in self.module_roles)
+        return {(module, name): buffer.clone() for module in modules for name, buffer in module.named_buffers()}
+
+    def restore_buffers(self, copies: Mapping[tuple[nn.Module, str], Tensor]) -> None:
+        """Undo what forward passes have done to the buffers since `copy_buffers`."""
+        for (module, name), values in copies.items():
+            module.get_buffer(name).detach().copy_(values)
+
+
 @dataclass(frozen=True)
 class Export:
-    """How a role's weights leave the run."""
+    """What a role exports: adapters or whole weights of a transformer, or else a plain module's state dict."""
 
-    blank: Transformer
+    meta_model: Transformer | None = None
     """The transformer on the meta device: names, shapes and LoRA scales, but no backend's wrappers."""
-    adapters: tuple[str, ...]
-
-    @classmethod
-    def of(cls, blank: Transformer, trained: list[str]) -> "Export":
-        """With every adapter but those that other roles train."""
-        others = set(_owners(blank).values()) - {_adapter_of(name) for name in trained}
-        return cls(blank, tuple(adapter for adapter in blank.adapters if adapter not in others))
-
-
-def trained_names(blank: Transformer, adapter: str | None, first: bool) -> list[str]:
-    """The trainable weights of `adapter`, or all. The `first` role on a model also gets those of no adapter."""
-    return [name for name, owner in _owners(blank).items() if adapter in (None, owner) or (owner is None and first)]
+    adapters: tuple[str, ...] = ()
 
 
 class Role:
+    """A model that trains, as `Run.train` returns it. Call `role.model`, and pass the losses to `role.update`."""
+
     def __init__(
-        self, name: str, backend: Backend, names: list[str], lr: float, ema_decay: float, export: Export | None
+        self,
+        name: str,
+        backend: Backend,
+        plan: OptimizerPlan,
+        cfg: TrainConfig,
+        training: TrainingState,
+        ema_decay: float,
+        export: Export | None,
     ) -> None:
-        self.name, self.backend, self.lr, self.ema_decay, self.export = name, backend, lr, ema_decay, export
-        self.shapes = {name: backend.shapes[name] for name in names}
+        self.name, self.backend, self.plan, self.ema_decay, self.export = name, backend, plan, ema_decay, export
+        self._cfg, self._world, self._training = cfg, backend.world, training
+        self.weights = backend.train(plan.groups, plan.build, plan.whole)
+        self.optimizer = self.weights.optimizer
+        self.optimizer_state = OptimizerState(self.weights, backend.parameters, plan.groups, plan.state_bytes)
+        self.model = backend.model
         self.updates = 0
         """How many updates were applied. Skipped ones do not count."""
-        self._world, self._cfg = backend.world, backend.cfg
+        self._ema = {flat: flat.detach().clone() for flat in self.weights.flats} if ema_decay else {}
         self._skipped: list[str] = []
-        self.probing = False
-        self.optimizer, self.pieces = backend.train(names, self._adamw)
-        self.model = backend.model
-        holders = list(dict.fromkeys(piece.holder for piece in self.pieces))
-        for holder in holders:  # now, so that a lack of memory shows before step 1
-            moments = {moment: torch.zeros_like(holder) for moment in MOMENTS}
-            self.optimizer.state[holder] = {"step": torch.zeros((), device=holder.device), **moments}
-        self._ema = {holder: holder.detach().clone() for holder in holders} if ema_decay else {}
-        self._share_out()
-        self._owned = {piece.holder for piece in self.pieces if piece.owned}
 
     @classmethod
-    def unloaded(cls, name: str, model: Any) -> "Role":
-        """For a dry run, whose loop has no steps."""
+    def unloaded(cls, name: str, model: nn.Module) -> "Role":
+        """A role without weights or optimizer, for a dry run, whose loop has no steps."""
         role = cls.__new__(cls)
         role.name, role.model, role.updates = name, model, 0
         return role
 
-    def update(self, step: int, losses: Iterable[Loss]) -> dict[str, float]:
-        """One optimizer update from --grad-accum micro-batches, or none, on all ranks, if anything is not finite.
+    @property
+    def probing(self) -> bool:
+        """Whether the current step is the memory probe, in which `update` changes nothing."""
+        return self._training.probing
 
-        `losses` should be lazy: each loss's backward pass runs before the next is asked for.
+    @property
+    def lr(self) -> float:
+        """The first parameter group's learning rate before the schedule; 0 if it has none. Setting it scales all."""
+        return float(self.optimizer.param_groups[0].get("lr") or 0)
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        before = self.lr
+        for group in self.optimizer.param_groups:
+            group["lr"] = value * (group["lr"] / before) if before else value
+
+    def update(self, step: int, losses: Iterable[Loss], also: Sequence["Role"] = ()) -> dict[str, float]:
+        """One optimizer step from --grad-accum micro-batches. All ranks skip it if anything is not finite.
+
+        `losses` should be lazy: each loss's backward pass runs before the next is asked for. The plain modules in
+        `also` are stepped from the same backward pass, or skipped with it; each role is clipped by its own norm.
+        Returns `loss`, `grad_norm` and `lr`, and `NAME_grad_norm` for each of `also`.
         """
         phase = f"step {step}, updating {self.name}"
+        roles, modules = [self, *also], self._training.module_roles
+        if len(set(roles)) < len(roles) or not all(role in modules for role in also):
+            raise UserError(
+                f"`also` takes the roles of other plain modules, each once, not {', '.join(r.name for r in also)}. "
+                "Call `update` on the transformer's role."
+            )
         self._world.barrier(phase)  # ranks that picked different roles stop here, rather than mix their gradients
-        seen = []
-        for index, loss in zip(range(self._cfg.grad_accum), losses, strict=True):
-            value = loss.value.detach()
-            # A loss that is not finite spoils its gradient, so the norm, which all ranks share, decides for both.
-            spoiler = 0 * value + (math.nan if self.probing else 1)
-            place = index * self._world.dp_size + self._world.dp_rank  # in the global batch
-            self.backend.raw.draws.start(self._cfg.seed, self.name, step, place, self._world.sequence.rank)
-            self.backend.backward(loss.value * spoiler, last=index == self._cfg.grad_accum - 1)
-            seen.append(loss._replace(value=value))
-            self._world.heartbeat(phase)
-        on_host = torch.stack([loss.value for loss in seen]).to("cpu", non_blocking=True)  # there once the norm is
+        buffers = self._training.copy_buffers()
+        with fork_global_rng(self._world.device) if modules else nullcontext():
+            detached = self._backward(step, losses, phase)
+        # The copy has arrived by the time that the norm is read, so it costs no second wait for the GPU.
+        on_host = torch.stack([loss.value for loss in detached]).to("cpu", non_blocking=True)
+        self._refuse_unused_gradients([role for role in modules if role not in roles], phase)
 
         lr = self.lr * self._cfg.lr_factor(step)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        norm = self.backend.step(self.optimizer, self._owned)
+        norms = self._step(step, also)
         values = on_host.tolist()
         mean = sum(self._world.gather_objects(sum(values) / len(values), phase)) / self._world.size
-        stats = {"loss": mean, "grad_norm": norm, "lr": lr}
-        if not math.isfinite(norm):
-            if not self.probing:  # which spoils its gradients on purpose, so that every backend discards them
-                self._skip(step, seen, values, phase)
+        stats = {"loss": mean, "grad_norm": norms[self], "lr": lr}
+        stats |= {f"{role.name}_grad_norm": norms[role] for role in also}
+        if self.probing or not all(map(math.isfinite, norms.values())):
+            self._training.restore_buffers(buffers)
+            if not self.probing:
+                self._report_skip(step, detached, values, phase)
             return stats | {"skipped": 1}
+
         self._skipped.clear()
-        self.updates += 1
-        if self._ema:
-            weight = 1 - self.ema_decay if step > self._cfg.ema_start else 1.0
-            with torch.no_grad():
-                torch._foreach_lerp_(list(self._ema.values()), list(self._ema), weight)
+        for role in roles:
+            role.updates += 1
+            role._update_ema(step)
+        for role in modules:
+            role.backend.sync_buffers()
         return stats
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No gradients, and the moving average, if there is one, in place of the live weights."""
+        """No gradients, and the EMA, if there is one, in place of the live weights. A plain module is in eval mode."""
+        plain = isinstance(self.backend, ReplicatedModule)
+        modes = {module: module.training for module in self.model.modules()} if plain else {}
         with torch.no_grad():
             self._swap_ema()
+            if plain:
+                self.model.eval()
             yield
+            for module, training in modes.items():
+                module.training = training
             self._swap_ema()
 
     def state(self) -> Iterator[tuple[str, ParameterShard, Tensor]]:
-        """Everything that this rank holds, as (kind, piece, a flat view that may be written to)."""
-        for piece in self.pieces:
-            yield "weight", piece, piece.within(piece.holder)
-            for moment in MOMENTS:
-                yield moment, piece, piece.within(self.optimizer.state[piece.holder][moment])
+        """This rank's weights, EMA and elementwise optimizer state, as (kind, shard, flat values)."""
+        yield from self.weights_and_ema()
+        for key, shard, values in self.optimizer_state.elementwise():
+            yield state_kind(key), shard, values
+
+    def weights_and_ema(self) -> Iterator[tuple[str, ParameterShard, Tensor]]:
+        """The part of `state` that exists from the start, as views that may be written to."""
+        for shard in self.weights.shards:
+            yield "weight", shard, shard.within(shard.flat)
             if self._ema:
-                yield "ema", piece, piece.within(self._ema[piece.holder])
+                yield "ema", shard, shard.within(self._ema[shard.flat])
 
-    def resume(self, updates: int) -> None:
-        """Go on from the values that were written into `state()`."""
-        self.updates = updates
-        for state in self.optimizer.state.values():
-            state["step"].fill_(updates)
-        self.backend.refresh(self.pieces)
+    def _backward(self, step: int, losses: Iterable[Loss], phase: str) -> list[Loss]:
+        """Accumulate the gradients of all micro-batches. Returns their detached losses."""
+        cfg, world, detached = self._cfg, self._world, []
+        for index, loss in zip(self._micro_batches(step), losses, strict=True):
+            value = loss.value.detach()
+            if isinstance(self.backend, ReplicatedModule):
+                self._refuse_transformer_gradients(loss.value)
+            else:
+                position = index * world.dp_size + world.dp_rank
+                self.backend.raw.seed_rounding(cfg.seed, self.name, step, position, world.sequence.rank)
+            # The factor is 1, or NaN for a loss that is not finite. So the gradient norm alone decides about a skip.
+            self.backend.backward(loss.value * (0 * value + 1), last=index == cfg.grad_accum - 1)
+            detached.append(loss._replace(value=value))
+            world.heartbeat(phase)
+        return detached
 
-    def _adamw(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
-        cfg = self._cfg
-        return torch.optim.AdamW([{"params": parameters}], self.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
+    def _micro_batches(self, step: int) -> Iterator[int]:
+        """Their indices. Dropout in plain modules is seeded by the position in the global batch, as all noise is."""
+        for index in range(self._cfg.grad_accum):
+            if self._training.module_roles:
+                position = index * self._world.dp_size + self._world.dp_rank
+                seed_global_rng(self._world.device, self._cfg.seed, self.name, step, position)
+            yield index
 
-    def _share_out(self) -> None:
-        """Give each piece one owner, and check that the owned pieces make up every parameter."""
-        ranges = [(piece.name, piece.start, piece.stop) for piece in self.pieces]
-        owners: dict[tuple[str, int, int], int] = {}
-        for rank, theirs in enumerate(self._world.gather_objects(ranges, f"setting up {self.name}")):
-            for key in theirs:
-                owners.setdefault(key, rank)
-        for piece, key in zip(self.pieces, ranges, strict=True):
-            piece.owned = owners[key] == self._world.rank
-        held, wanted = sum(stop - start for _, start, stop in owners), sum(map(math.prod, self.shapes.values()))
-        assert held == wanted, f"the ranks hold {held} of {self.name}'s {wanted} values"
+    def _step(self, step: int, also: Sequence["Role"]) -> dict["Role", float]:
+        """Step all optimizers or none. Returns each role's gradient norm, which is the same on all ranks."""
+        # DeepSpeed reduces and steps in one call, so the modules' norms must be known before it and acted on after it.
+        norms = {role: role.backend.reduce_gradients(role.weights) for role in also}
+        apply = not self.probing and all(map(math.isfinite, norms.values()))
+        with self._stepping(step):
+            norms[self] = self.backend.step(self.weights, apply)
+        for role in also:
+            with role._stepping(step):
+                role.backend.finish_step(role.weights, norms[role], apply and math.isfinite(norms[self]))
+        return norms
+
+    @contextmanager
+    def _stepping(self, step: int) -> Iterator[None]:
+        """Prepare the optimizer for a step: its memory, its scheduled rates, and equal random numbers on all ranks."""
+        if not self.probing:
+            self.optimizer_state.release_reserved()
+        device, may_draw = self._world.device, type(self.optimizer) not in ELEMENTWISE
+        own_rng = fork_global_rng(device) if may_draw else nullcontext()
+        with scaled_rates(self.optimizer, self._cfg.lr_factor(step)), own_rng:
+            if may_draw:
+                seed_global_rng(device, self._cfg.seed, self.name, step, "optimizer")
+            yield
+
+    def _refuse_unused_gradients(self, left_out: list["Role"], phase: str) -> None:
+        if not left_out:
+            return
+        with self._world.sync_errors(phase):
+            for role in left_out:
+                if any(parameter.grad is not None for parameter in role.model.parameters()):
+                    raise UserError(
+                        f"The loss of {self.name} gives gradients to {role.name}, which this update does not step. To "
+                        f"train it, pass also=[{role.name}]. To hold it still, compute this loss between "
+                        f"{role.name}.model.requires_grad_(False) and requires_grad_(True)."
+                    )
+
+    def _refuse_transformer_gradients(self, loss: Tensor) -> None:
+        """A plain module's backward pass must not reach a transformer, which only its own backend may drive."""
+        own = {parameter for role in self._training.module_roles for parameter in role.model.parameters()}
+        if any(isinstance(leaf, nn.Parameter) and leaf not in own for leaf in _leaves(loss)):
+            raise UserError(
+                f"The loss of {self.name} reaches trainable weights outside the run's plain modules. To train the "
+                f"transformer too, call its update with also=[{self.name}]. Otherwise, detach its outputs."
+            )
+
+    def _update_ema(self, step: int) -> None:
+        if self._ema:
+            weight = 1 - self.ema_decay if step > self._cfg.ema_start else 1.0
+            with torch.no_grad():
+                torch._foreach_lerp_(list(self._ema.values()), list(self._ema), weight)
 
     def _swap_ema(self) -> None:
         if not self.ema_decay:
             return
-        for holder, averages in self._ema.items():
-            for live, average in zip(holder.detach().split(BUCKET), averages.split(BUCKET), strict=True):
+        for flat, averages in self._ema.items():
+            for live, average in zip(flat.detach().split(BUCKET), averages.split(BUCKET), strict=True):
                 spare = live.clone()
                 live.copy_(average)
                 average.copy_(spare)
-        self.backend.refresh(self.pieces)
+        self.backend.refresh(self.weights.shards)
 
-    def _skip(self, step: int, losses: list[Loss], values: list[float], phase: str) -> None:
-        mine = [(math.isfinite(value), _inputs(loss)) for loss, value in zip(losses, values, strict=True)]
+    def _report_skip(self, step: int, losses: list[Loss], values: list[float], phase: str) -> None:
+        """Warn of a skipped update and name its samples, or end the run after too many in a row."""
+        mine = [(math.isfinite(value), _describe(loss)) for loss, value in zip(losses, values, strict=True)]
         batches = [batch for theirs in self._world.gather_objects(mine, phase) for batch in theirs]
-        guilty = [inputs for finite, inputs in batches if not finite]
-        suspects = list(dict.fromkeys(guilty or (inputs for _, inputs in batches)))
+        not_finite = [inputs for finite, inputs in batches if not finite]
+        suspects = list(dict.fromkeys(not_finite or (inputs for _, inputs in batches)))
         more = f" and {len(suspects) - 8} more" if len(suspects) > 8 else ""
-        fault = f"step {step}: the {'loss' if guilty else 'gradient'} is not finite on {'; '.join(suspects[:8])}{more}"
+        what = "loss" if not_finite else "gradient"
+        fault = f"step {step}: the {what} is not finite on {'; '.join(suspects[:8])}{more}"
         self._skipped.append(fault)
         if len(self._skipped) >= MAX_SKIPS:
             raise UserError(
@@ -183,17 +295,38 @@ class Role:
         console.warn(f"{fault}. Skipping this update of {self.name}.")
 
 
-def _inputs(loss: Loss) -> str:
+def state_kind(key: str) -> str:
+    """The name under which an optimizer's elementwise state is stored beside `weight` and `ema`."""
+    return f"optimizer.{key}" if key in ("weight", "ema") else key
+
+
+def fork_global_rng(device: torch.device) -> Any:
+    """A context that restores torch's global generators when it ends."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def seed_global_rng(device: torch.device, *key: int | str) -> None:
+    """Seed torch's global generators from `key`, for code that takes no generator, such as `nn.Dropout`."""
+    seed = zlib.crc32(repr(key).encode())
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors into which a backward pass from `loss` would accumulate gradients."""
+    pending: list[Any] = [loss.grad_fn]
+    visited = {None}
+    while pending:
+        if (node := pending.pop()) not in visited:
+            visited.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def _describe(loss: Loss) -> str:
     names = ", ".join(loss.names) or "unnamed samples"
     if loss.sigma is None:
         return names
     return f"{names} (timestep {', '.join(f'{1000 * sigma:.0f}' for sigma in loss.sigma.flatten().tolist())})"
-
-
-def _owners(model: Transformer) -> dict[str, str | None]:
-    return {name: _adapter_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
-def _adapter_of(name: str) -> str | None:
-    match = _ADAPTER.search(name)
-    return match[1] if match else None

@@ -18,10 +18,12 @@ LORA = "lora/pytorch_lora_weights.safetensors"
 
 
 @pytest.fixture
-def train(folder, clips):
+def train(folder, clips, tmp_path_factory):
+    cache = tmp_path_factory.getbasetemp() / "hunyuan-recipe-cache"
+
     def train(output, flags):
         common = "--height 32 --width 32 --frames 9 --rank 4 --alpha 8 --lr 5e-3 --batch-size 2 --sample-every 0"
-        paths = ["--model", str(folder), "--data", str(clips), "--output", str(output)]
+        paths = ["--model", str(folder), "--data", str(clips), "--output", str(output), "--cache", str(cache)]
         hunyuan_lora.main(cli.parse(hunyuan_lora.Config, [*paths, *f"{common} {flags}".split()]))
         return output
 
@@ -48,6 +50,7 @@ def test_it_learns_samples_and_loads_in_stock_diffusers(train, folder, tmp_path)
     assert len(ups) == 4 + 2 * 3 + 4 and all(up.any() for up in ups)
 
 
+@pytest.mark.exhaustive
 def test_six_steps_equal_three_and_three(train, tmp_path):
     whole = train(tmp_path / "whole", "--steps 6 --caption-dropout 0.5")
     train(tmp_path / "parts", "--steps 3 --caption-dropout 0.5")

@@ -22,13 +22,13 @@ def checkpoints(folder):
 
 def state(checkpoint):
     """(role, kind) to all its values as one vector, in the order of the parameters' names."""
-    pieces = {}
+    shards = {}
     for path in (checkpoint / "state").glob("rank*"):
         for key, values in load_file(path).items():
             name, start = key.split("@")
             role, parameter, kind = name.split("/")
-            pieces.setdefault((role, kind), []).append((parameter, int(start), values))
-    whole = {key: torch.cat([v for *_, v in sorted(parts, key=lambda p: p[:2])]) for key, parts in pieces.items()}
+            shards.setdefault((role, kind), []).append((parameter, int(start), values))
+    whole = {key: torch.cat([v for *_, v in sorted(parts, key=lambda p: p[:2])]) for key, parts in shards.items()}
     roles = json.loads((checkpoint / "checkpoint.json").read_text())["roles"]
     for (role, _), values in whole.items():
         assert values.dtype == torch.float32
@@ -42,6 +42,7 @@ def updates(checkpoint):
 
 def exported(folder):
     paths = [*folder.glob("lora/**/*.safetensors"), *folder.glob("model/transformer*/*.safetensors")]
+    paths += folder.glob("extras/*.safetensors")
     return {(str(path.relative_to(folder)), k): v for path in sorted(paths) for k, v in load_file(path).items()}
 
 
@@ -52,7 +53,7 @@ def distance(ours, theirs, scale):
 
 
 def errors(folder, reference):
-    """How far a run is from its reference: in its numbers, its gradients (Adam's first moments) and its weights."""
+    """How far a run is from its reference: in its numbers, its gradients (first moments) and its weights."""
     ours, theirs = metrics(folder), metrics(reference)
     assert [line.keys() for line in ours] == [line.keys() for line in theirs]
     pairs = [(a[name], b[name]) for a, b in zip(ours, theirs, strict=True) for name in a]
@@ -63,7 +64,7 @@ def errors(folder, reference):
     assert ours.keys() == theirs.keys()
     assert updates(checkpoints(folder)[-1]) == updates(checkpoints(reference)[-1])
     for key, values in theirs.items():
-        if key[1] == "exp_avg":
+        if key[1] in ("exp_avg", "momentum_buffer"):
             found["gradient"] = max(found["gradient"], distance(ours[key], values, values))
         elif key[1] in ("weight", "ema"):
             assert not torch.equal(values, first[key]), f"{key} never moved"
@@ -82,9 +83,9 @@ def assert_same_training(folder, reference):
     assert distance(ours, theirs, theirs - first) <= 1e-3
 
     for path in reference.glob("samples/*/*.mp4"):
-        twin = folder / path.relative_to(reference)
-        assert twin.with_suffix(".txt").read_text() == path.with_suffix(".txt").read_text()
-        assert np.abs(_frames(twin) - _frames(path)).mean() < 1
+        ours = folder / path.relative_to(reference)
+        assert ours.with_suffix(".txt").read_text() == path.with_suffix(".txt").read_text()
+        assert np.abs(_frames(ours) - _frames(path)).mean() < 1
 
 
 def assert_as_close_as_one_process(folder, plain, exact):

@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 
-from reeltune.common.run import Role, Run, tensors
+from reeltune.common.run import Role, Run, checkpoints
 
 
 def before(owner, name, action):
@@ -23,9 +23,18 @@ def before(owner, name, action):
     setattr(owner, name, patched)
 
 
+def without_probe(monkeypatch):
+    """Make runs skip the memory probe, for tests that count what the loop does."""
+    monkeypatch.setattr(Run, "_probe_memory", lambda run, clips, steps: ())
+
+
 def at_step(step, action, victim, rank):
+    def maybe_act(role, now, losses, also=()):
+        if now == step and not role.probing:
+            action(role)
+
     if rank == victim:
-        before(Role, "update", lambda role, now, losses: action(role) if now == step else None)
+        before(Role, "update", maybe_act)
 
 
 def send(number, role):
@@ -50,16 +59,21 @@ def fill_the_disk(role):
 
 
 def poison(what, steps, victim, rank):
-    """Spoil the first micro-batch: its loss but not its gradient, or its gradient but not its loss."""
+    """Make one thing of the first micro-batch non-finite: its loss, its gradient, or the head's gradient alone."""
     update = Role.update
 
-    def spoil(index, loss):
+    def corrupt(index, loss):
         if index == 0 and what == "gradient":
             loss.value.register_hook(lambda grad: grad * math.nan)
         return loss._replace(value=loss.value + math.inf) if index == 0 and what == "loss" else loss
 
-    def poisoned(role, step, losses):
-        return update(role, step, itertools.starmap(spoil, enumerate(losses)) if step in steps else losses)
+    def poisoned(role, step, losses, also=()):
+        if step not in steps:
+            return update(role, step, losses, also)
+        if what == "head":
+            with next(also[-1].model.parameters()).register_hook(lambda grad: grad * math.nan):
+                return update(role, step, losses, also)
+        return update(role, step, itertools.starmap(corrupt, enumerate(losses)), also)
 
     if rank == victim:
         Role.update = poisoned
@@ -70,14 +84,14 @@ def slow_work(seconds, rank):
     from reeltune.common import data
     from reeltune.common.weights import export
 
-    def dawdle(world):
+    def work_slowly(world):
         for _ in range(int(seconds * 4)):
             time.sleep(0.25)
             world.heartbeat("slow work")
 
     if rank == 0:
-        before(data, "prepare", lambda cfg, encoder, world: dawdle(world))
-        before(tensors, "write", lambda folder, stem, pieces, world, phase: dawdle(world))
+        before(data, "prepare", lambda cfg, encoder, world: work_slowly(world))
+        before(checkpoints, "write_tensors", lambda folder, stem, tensors, world, phase: work_slowly(world))
         before(export, "write", lambda *args, **kwargs: time.sleep(seconds))
 
 

@@ -110,7 +110,7 @@ class Launch:
         for index in range(layout.processes):
             own = {"RANK": index, "WORLD_SIZE": layout.processes, "LOCAL_RANK": index}
             own |= {"LOCAL_WORLD_SIZE": layout.processes, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-            if gpu:  # NCCL refuses two ranks on one card unless they seem to be on two machines
+            if gpu:  # NCCL refuses two ranks on one GPU unless they seem to be on two machines
                 shared.pop("CUDA_VISIBLE_DEVICES", None)
                 own |= {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "NCCL_HOSTID": f"host{index}"}
                 own |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
@@ -122,8 +122,8 @@ class Launch:
     def wait(self, timeout=240):
         """The exit codes. A rank that outlasts `timeout` is killed, and fails the test."""
         deadline = time.monotonic() + timeout
-        while (left := deadline - time.monotonic()) > 0 and (heartbeat := [p for p in self.processes if p.is_alive()]):
-            multiprocessing.connection.wait([process.sentinel for process in heartbeat], left)
+        while (left := deadline - time.monotonic()) > 0 and (running := [p for p in self.processes if p.is_alive()]):
+            multiprocessing.connection.wait([process.sentinel for process in running], left)
             if any(process.exitcode for process in self.processes):
                 deadline = min(deadline, time.monotonic() + 30)  # NCCL would wait for the failed rank
         codes = [process.exitcode for process in self.processes]

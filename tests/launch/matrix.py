@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 from tests import tiny, tiny_control, tiny_hunyuan
 from tests.causal import scenes
 from tests.launch.harness import CONFIGS, ROOT, SINGLE, Launch, Layout
 
 HERE = Path(__file__).parent
+slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 GLOBAL_BATCH = 4
 CLIPS = partial(tiny.clip_folder, count=3, size=48)
 
@@ -45,6 +48,7 @@ class Recipe:
     data: Callable[[Path], Path] = CLIPS
     """Three clips for a batch of four; 3 x 3 x 3 tokens, which no group of ranks divides."""
     sp_sizes: tuple[int, ...] = (1, 2)
+    layouts: tuple[str, ...] = tuple(name for name in LAYOUTS if name != "single_gpu")
 
 
 def experts_and_teacher(path):
@@ -79,65 +83,61 @@ CAUSAL = ROOT / "recipes" / "causal_forcing.py"
 BLOCKS = "--frames 25 --block-frames 1"  # seven blocks, of which the scenes fill 7, 5 and 2: a rank has only padding
 STREAMED = "--sample-every 3 --sample-frames 13 --window 3 --ema-start 3"
 STUDENT = "--block-frames 1 --solver-steps 3 --timesteps 1000 700"
+FEATURE_HEAD = ROOT / "recipes" / "examples" / "feature_head.py"
+MUON_LAYOUTS = ("ddp", "ddp_4", "fsdp1")  # those that keep a LoRA whole
 
 RECIPES = {
     "wan_lora": Recipe(
         WAN_LORA,
         WAN,
         "--sample-every 3",
-        quick=(("ddp", 1), ("fsdp2", 2), ("hsdp", 2), ("fsdp1", 1), ("zero2", 2), ("zero3", 1), ("zero3_offload", 2)),
+        quick=(("fsdp2", 2), ("zero3_offload", 2)),
     ),
     "wan_full": Recipe(
         WAN_LORA,
         WAN,
         "--full",
-        quick=(("ddp", 2), ("fsdp2", 1), ("fsdp1", 2), ("zero2", 1), ("zero3", 2), ("zero3_offload", 1)),
+        quick=(("hsdp", 2), ("fsdp1", 2), ("zero3", 1)),
     ),
-    "hunyuan_lora": Recipe(HUNYUAN_LORA, HUNYUAN, "--sample-every 3", quick=(("ddp", 1), ("fsdp1", 2), ("zero3", 2))),
-    "hunyuan_full": Recipe(HUNYUAN_LORA, HUNYUAN, "--full", quick=(("hsdp", 2),)),
+    "hunyuan_lora": Recipe(HUNYUAN_LORA, HUNYUAN, "--sample-every 3", quick=(("zero3", 2),)),
+    "hunyuan_full": Recipe(HUNYUAN_LORA, HUNYUAN, "--full"),
     "wan22_sparse_lora": Recipe(
         WAN22,
         partial(WAN, variant="moe"),
         f"{SPARSE} --sparsity-ramp 2 --steps 4 --switch-every 1 --sample-every 4",
-        quick=(("fsdp2", 2), ("zero3", 1)),
+        quick=(("fsdp2", 2),),
         data=partial(tiny.clip_folder, count=3, size=80),
     ),
     "wan22_control_full": Recipe(  # only some batches have a reference image, so only they reach ref_conv
         WAN22,
         tiny_control.control_pipeline,
         f"{SPARSE} --full --experts low --steps 4",
-        quick=(("fsdp1", 2),),
         data=CONTROL_CLIPS,
     ),
-    "dmd_lora": Recipe(DMD, WAN, f"{TURNS} --sample-every 4", quick=(("fsdp2", 1), ("zero3", 1)), data=prompts_alone),
+    "dmd_lora": Recipe(DMD, WAN, f"{TURNS} --sample-every 4", quick=(("zero3", 1),), data=prompts_alone),
     "dmd_full": Recipe(DMD, WAN, f"{TURNS} --full"),
     "dmd_experts": Recipe(
         DMD,
         experts_and_teacher,
         "--teacher {model}/teacher --generator-every 1 --steps 6 --eval-every 0",
-        quick=(("fsdp1", 1),),
     ),
     "causal_teacher": Recipe(CAUSAL, WAN, f"{BLOCKS} {STREAMED}", quick=(("fsdp2", 2),), data=scenes.unequal),
     "causal_full_on_the_fly": Recipe(
         CAUSAL, WAN, f"{BLOCKS} --full --encode-on-the-fly --start-image", quick=(("ddp", 2),), data=scenes.unequal
     ),
-    "causal_ode": Recipe(
-        CAUSAL, WAN, f"{STUDENT} --stage ode --ode-clips 8", quick=(("fsdp1", 1),), data=scenes.unequal
-    ),
-    "causal_consistency": Recipe(
-        CAUSAL, WAN, f"{STUDENT} --stage consistency --full", quick=(("zero2", 2),), data=scenes.unequal
-    ),
+    "causal_ode": Recipe(CAUSAL, WAN, f"{STUDENT} --stage ode --ode-clips 8", data=scenes.unequal),
+    "causal_consistency": Recipe(CAUSAL, WAN, f"{STUDENT} --stage consistency --full", data=scenes.unequal),
     "causal_dmd": Recipe(
         CAUSAL,
         WAN,
         f"{STUDENT} --stage dmd --generator-every 1 --window 2",
-        quick=(("zero3", 2),),
         data=scenes.unequal,
     ),
-    "two_adapters": Recipe(
-        HERE / "two_roles.py", WAN, "--steps 4", quick=(("ddp", 1), ("fsdp2", 2), ("fsdp1", 1), ("zero3", 1))
-    ),
-    "two_models": Recipe(HERE / "two_roles.py", WAN, "--steps 4 --full", quick=(("fsdp2", 1), ("zero3", 2))),
+    "two_adapters": Recipe(HERE / "two_roles.py", WAN, "--steps 4"),
+    "two_models": Recipe(HERE / "two_roles.py", WAN, "--steps 4 --full"),
+    "feature_head": Recipe(FEATURE_HEAD, WAN, quick=(("ddp", 2),), layouts=MUON_LAYOUTS),
+    "feature_head_adamw": Recipe(FEATURE_HEAD, WAN, "--optimizer adamw", quick=(("fsdp2", 2),)),
+    "plug_ins": Recipe(HERE / "plug_ins.py", WAN, quick=(("zero2", 2),)),
 }
 
 
@@ -151,10 +151,10 @@ class Bench:
 
     def argv(self, recipe, output, layout=SINGLE, sp=1, flags=""):
         return [
-            *(recipe.script, "--model", self._once(recipe.model), "--data", self._once(recipe.data)),
+            *(recipe.script, "--model", self._cached(recipe.model), "--data", self._cached(recipe.data)),
             *("--prompts", self.root / "prompts.json", "--cache", self.root / "cache", "--output", output),
             *("--sp-size", sp, "--grad-accum", GLOBAL_BATCH * sp // layout.processes),
-            *(word.format(model=self._once(recipe.model)) for word in f"{FLAGS} {recipe.flags} {flags}".split()),
+            *(word.format(model=self._cached(recipe.model)) for word in f"{FLAGS} {recipe.flags} {flags}".split()),
         ]
 
     def launch(self, recipe, output, layout=SINGLE, sp=1, flags="", **options):
@@ -168,7 +168,7 @@ class Bench:
             self._made[recipe, flags] = output
         return self._made[recipe, flags]
 
-    def _once(self, make):
+    def _cached(self, make):
         if make not in self._made:
             self._made[make] = make(self.root / f"input-{len(self._made)}")
         return self._made[make]

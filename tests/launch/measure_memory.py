@@ -1,4 +1,4 @@
-"""GPU memory per rank of a full fine-tune at 81x480x832, with two ranks sharing one card over NCCL.
+"""GPU memory per rank of a full fine-tune at 81x480x832, with two ranks sharing one GPU over NCCL.
 
     python -m benchmarks.full_pipelines wan-1.3b /some/model --text-layers 1
     python -m tests.launch.measure_memory /some/model fsdp2 fsdp2:2 zero3    # layout[:sp size]
@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 
+from tests.launch import faults
 from tests.launch.harness import Launch
 from tests.launch.matrix import LAYOUTS, WAN_LORA
 
@@ -25,10 +27,10 @@ SHAPE = (16, 21, 60, 104)
 
 
 def measure(rank):
-    """Report after the first step, and leave without saving. The optimizer's state exists from the start."""
-    from reeltune.common.run import Role, run
+    """Report after the first step, and leave without saving."""
+    from reeltune.common.run import Role
 
-    run.PROBED_ON = ()
+    faults.without_probe(pytest.MonkeyPatch())
     update = Role.update
 
     def measuring(role, step, losses):

@@ -21,23 +21,27 @@ def allow_sharding_on_a_cpu():
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # a minute of compiling
 
 
+def first_moment(state):
+    return state["exp_avg"] if "exp_avg" in state else state["momentum_buffer"]
+
+
 def record_what_is_held(path):
     """After a role's first update, note its wrapper and the values in this process, as torch and DeepSpeed see them."""
     from reeltune.common.run import Role
 
     update, held = Role.update, {}
 
-    def recording(role, step, losses):
-        stats = update(role, step, losses)
-        if role.name not in held:
+    def recording(role, step, losses, also=()):
+        stats = update(role, step, losses, also)
+        if role.name not in held and "skipped" not in stats:
             wrapper = role.model._modules.get("wrapper", role.model)
             local = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in role.backend.raw.parameters()]
             held[role.name] = {
                 "wrapper": [kind.__name__ for kind in type(wrapper).__mro__],
                 "weights": sum(x.numel() for x in local)
                 / sum(torch.Size(s).numel() for s in role.backend.shapes.values()),
-                "moments": sum(state["exp_avg"].numel() for state in role.optimizer.state.values())
-                / sum(torch.Size(shape).numel() for shape in role.shapes.values()),
+                "moments": sum(first_moment(state).numel() for state in role.optimizer.state.values() if state)
+                / sum(torch.Size(shape).numel() for shape in role.plan.shapes.values()),
                 "processes": torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
                 "sequence": role.model.sequence.size,
                 "copy": id(role.backend.raw),

@@ -1,5 +1,6 @@
 """The shipped four-GPU DMD config at toy size, under HSDP: two generator updates, against one process."""
 
+import pytest
 import yaml
 
 from tests.launch import compare
@@ -9,6 +10,7 @@ from tests.launch.matrix import DMD, LAYOUTS, WAN, Recipe
 CONFIG = ROOT / "recipes" / "configs" / "dmd_wan_1.3b_sp4.yaml"
 
 
+@pytest.mark.exhaustive
 def test_four_ranks_match_one_process(bench, tmp_path):
     settings = yaml.safe_load(CONFIG.read_text())
     assert (settings["sp_size"], settings["generator_every"]) == (4, 5)

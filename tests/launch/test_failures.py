@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from tests.launch import compare, faults
-from tests.launch.matrix import LAYOUTS, RECIPES
+from tests.launch.matrix import LAYOUTS, RECIPES, slow
 
-slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 LORA, FULL, SINGLE, DDP = RECIPES["wan_lora"], RECIPES["wan_full"], LAYOUTS["single_gpu"], LAYOUTS["ddp"]
 BARE = "--sample-every 0 --eval-every 0 --lr-schedule constant"
 
@@ -26,9 +25,9 @@ def skipped_in_one_process(bench):
 @pytest.mark.parametrize(
     ("layout", "what", "precision"),
     [
-        ("ddp", "loss", "fp32"),
+        slow("ddp", "loss", "fp32"),
         ("fsdp2", "gradient", "fp32"),
-        ("zero2", "gradient", "bf16"),
+        slow("zero2", "gradient", "bf16"),
         ("zero3", "loss", "bf16"),
         *(slow(layout, "gradient", "fp32") for layout in ("ddp", "fsdp1", "zero2", "zero3", "zero3_offload", "hsdp")),
         *(slow(layout, "loss", "bf16") for layout in ("fsdp2", "fsdp1", "zero2", "zero3_offload")),
@@ -52,6 +51,18 @@ def test_a_non_finite_update_on_one_rank_is_skipped_on_all(
     assert compare.distance(third[key], wanted, wanted) < (1e-5 if precision == "fp32" else 0.05)
 
 
+@pytest.mark.parametrize("layout", ["zero2", *map(slow, ("zero3", "zero3_offload", "fsdp2", "fsdp1", "ddp"))])
+def test_a_non_finite_gradient_in_a_module_skips_the_transformer_too(bench, tmp_path, layout):
+    recipe = RECIPES["plug_ins"]
+    bench.launch(recipe, tmp_path / "one", hook=partial(faults.poison, "loss", {2}, 0)).succeed()
+    bench.launch(recipe, tmp_path / "two", LAYOUTS[layout], hook=partial(faults.poison, "head", {2}, 1)).succeed()
+    assert [line.get("skipped", 0) for line in compare.metrics(tmp_path / "two")] == [0, 1, 0]
+    first, second, third = map(compare.state, compare.checkpoints(tmp_path / "two"))
+    assert all(torch.equal(first[key], second[key]) for key in first)
+    wanted = compare.state(compare.checkpoints(tmp_path / "one")[-1])
+    assert all(compare.distance(third[key], wanted[key], wanted[key]) < 1e-5 for key in wanted)
+
+
 def test_three_in_a_row_end_the_run_naming_samples_and_timesteps(bench, tmp_path):
     hook = partial(faults.poison, "loss", {2, 3, 4}, 1)
     launch = bench.launch(LORA, tmp_path, DDP, flags=f"{BARE} --steps 9", hook=hook)
@@ -71,7 +82,9 @@ def test_three_in_a_row_end_the_run_naming_samples_and_timesteps(bench, tmp_path
             "no progress within --timeout 8 s: rank 0 in 'step 2, updating transformer'; rank 1 in 'step 2'",
         ),
         slow(partial(faults.send, signal.SIGSTOP), "rank 0 in 'step 2, updating transformer'"),
-        (partial(faults.send, signal.SIGKILL), "lost contact with another process in 'step 2, updating transformer'"),
+        slow(
+            partial(faults.send, signal.SIGKILL), "lost contact with another process in 'step 2, updating transformer'"
+        ),
         (faults.fail, "lost contact with another process in 'step 2, updating transformer'"),
         (faults.become_another_role, "rank 0 in 'step 2, updating transformer'; rank 1 in 'step 2, updating another"),
     ],
@@ -86,13 +99,14 @@ def test_when_one_rank_fails_the_other_ends_and_names_the_phase(bench, tmp_path,
     assert [path.name for path in compare.checkpoints(tmp_path)] == ["step-000001"]
 
 
+@pytest.mark.exhaustive
 def test_long_encodes_and_saves_do_not_trip_the_timeout(bench, tmp_path):
     bench.launch(
         LORA, tmp_path, DDP, flags=f"{BARE} --steps 1 --timeout 6", hook=partial(faults.slow_work, 7)
     ).succeed()
 
 
-@pytest.mark.parametrize(("layout", "number"), [("single_gpu", signal.SIGINT), ("fsdp2", signal.SIGTERM)])
+@pytest.mark.parametrize(("layout", "number"), [slow("single_gpu", signal.SIGINT), ("fsdp2", signal.SIGTERM)])
 def test_a_signal_to_one_rank_saves_and_ends_all(bench, tmp_path, layout, number):
     layout, flags = LAYOUTS[layout], f"{BARE} --save-every 0"
     hook = partial(faults.at_step, 2, partial(faults.send, number), layout.processes - 1)
@@ -106,7 +120,7 @@ def test_a_signal_to_one_rank_saves_and_ends_all(bench, tmp_path, layout, number
     compare.assert_same_training(tmp_path, bench.reference(LORA, BARE))
 
 
-@pytest.mark.parametrize(("layout", "victim"), [("single_gpu", 0), ("fsdp2", 1)])
+@pytest.mark.parametrize(("layout", "victim"), [slow("single_gpu", 0), ("fsdp2", 1)])
 def test_a_full_disk_leaves_the_last_checkpoint_intact(bench, tmp_path, layout, victim):
     hook = partial(faults.at_step, 2, faults.fill_the_disk, victim)
     launch = bench.launch(LORA, tmp_path, LAYOUTS[layout], flags=f"{BARE} --keep-checkpoints 1", hook=hook)
@@ -134,7 +148,8 @@ def test_two_runs_cannot_share_a_folder(bench, tmp_path):
 @pytest.mark.parametrize(
     ("name", "route"),
     [
-        ("wan_full", [("zero3", 1), ("fsdp1", 2), ("zero2", 1), ("fsdp2", 1)]),
+        ("plug_ins", [("zero3", 1), ("ddp", 2), ("single_gpu", 1), ("fsdp2", 1)]),
+        slow("wan_full", [("zero3", 1), ("fsdp1", 2), ("zero2", 1), ("fsdp2", 1)]),
         slow("wan_full", [("fsdp2", 2), ("zero3_offload", 1), ("hsdp", 1), ("single_gpu", 1)]),
         slow("wan_lora", [("single_gpu", 1), ("zero3", 2), ("ddp_4", 2), ("fsdp1", 1)]),
         slow("two_adapters", [("fsdp2", 1), ("zero2", 2), ("zero3", 1), ("ddp", 1)]),
@@ -156,14 +171,14 @@ def test_six_steps_equal_three_and_three(bench, tmp_path, layout):
     compare.assert_identical(tmp_path / "cut", tmp_path / "whole")
 
 
-@pytest.mark.parametrize("layout", ["single_gpu", slow("fsdp2")])
-def test_twenty_kills_change_nothing(bench, tmp_path, layout):
+@pytest.mark.parametrize(("layout", "kills"), [("single_gpu", 4), slow("single_gpu", 20), slow("fsdp2", 20)])
+def test_kills_change_nothing(bench, tmp_path, layout, kills):
     layout, draws = LAYOUTS[layout], random.Random(0)
-    flags = f"{BARE} --steps 40 --grad-accum 1 --keep-checkpoints 2"
+    flags = f"{BARE} --steps {2 * kills} --grad-accum 1 --keep-checkpoints 2"
     bench.launch(LORA, tmp_path / "calm", layout, flags=flags).succeed()
 
     output, reached, inside_a_save = tmp_path / "killed", [0], 0
-    for kill in range(20):
+    for kill in range(kills):
         victim = draws.randrange(layout.processes)
         # Up to about two steps and their saves. Rank 0 does most of the file operations.
         calls, files = 120_000 * layout.processes, 8 if victim else 200
@@ -172,11 +187,11 @@ def test_twenty_kills_change_nothing(bench, tmp_path, layout):
         launch.processes[victim].join(120)
         code = launch.processes[victim].exitcode
         launch.kill()
-        assert code == -signal.SIGKILL and "is torn" not in launch.output, launch.output
+        assert code == -signal.SIGKILL and "cannot be resumed" not in launch.output, launch.output
         reached.append(max((int(path.name[5:]) for path in compare.checkpoints(output)), default=0))
         inside_a_save += "killed inside a save" in launch.output
     print(f"checkpoints after each kill: {reached}; {inside_a_save} kills were inside a save")
-    assert reached == sorted(reached) and reached[-1] >= 5 and inside_a_save >= 5
+    assert reached == sorted(reached) and reached[-1] >= kills // 4 and inside_a_save >= kills // 4
 
     assert "Resuming from" in bench.launch(LORA, output, layout, flags=flags).succeed().output
     compare.assert_identical(output, tmp_path / "calm")

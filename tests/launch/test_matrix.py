@@ -3,13 +3,13 @@ from importlib.util import find_spec
 import pytest
 
 from tests.launch import compare
-from tests.launch.harness import CONFIGS
-from tests.launch.matrix import LAYOUTS, RECIPES
+from tests.launch.harness import CONFIGS, SINGLE
+from tests.launch.matrix import LAYOUTS, MUON_LAYOUTS, RECIPES, slow
 
 
 def cases():
     for name, recipe in RECIPES.items():
-        every = [(layout, sp) for layout in LAYOUTS for sp in recipe.sp_sizes if layout != "single_gpu"]
+        every = [(layout, sp) for layout in recipe.layouts for sp in recipe.sp_sizes]
         for layout, sp in dict.fromkeys([*recipe.quick, *every]):
             marks = [] if (layout, sp) in recipe.quick else [pytest.mark.exhaustive]
             if layout.startswith("zero") and not find_spec("deepspeed"):
@@ -26,6 +26,16 @@ def test_trains_the_same_model_as_one_process(bench, tmp_path, recipe, layout, s
     assert "Overriding" not in launch.output
     if recipe is RECIPES["dmd_lora"]:
         assert ("critic has its own copy" in launch.output) == (layout.wrapper == "DeepSpeedEngine")
+
+
+SHARDING = [name for name, layout in LAYOUTS.items() if name not in MUON_LAYOUTS and layout is not SINGLE]
+
+
+@pytest.mark.parametrize("layout", [name if name == "fsdp2" else slow(name) for name in SHARDING])
+def test_muon_is_refused_by_name_where_it_would_be_sharded(bench, tmp_path, layout):
+    launch = bench.launch(RECIPES["feature_head"], tmp_path, LAYOUTS[layout])
+    assert set(launch.wait()) == {1} and "Traceback" not in launch.output
+    assert launch.output.count("Muon cannot train transformer under") == 1 and "parameters train" not in launch.output
 
 
 def test_every_shipped_config_is_in_the_matrix_and_the_default_suite():

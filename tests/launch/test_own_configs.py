@@ -9,17 +9,15 @@ import yaml
 from safetensors.torch import load_file
 
 from reeltune.common import data
-from reeltune.common.run import run
 from tests.launch import compare, faults
 from tests.launch.harness import CONFIGS, Layout
-from tests.launch.matrix import HERE, LAYOUTS, RECIPES, WAN
+from tests.launch.matrix import HERE, LAYOUTS, RECIPES, WAN, slow
 
 FSDP1 = "FullyShardedDataParallel"
 WIDE = partial(WAN, attention_head_dim=112, ffn_dim=336)
-slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
-@pytest.mark.parametrize("name", ["wan_lora", "wan_full"])
+@pytest.mark.parametrize("name", ["wan_lora", slow("wan_full")])
 def test_wrapping_by_size_is_overridden_in_one_line(bench, tmp_path, name):
     recipe = replace(RECIPES[name], model=WIDE, flags=f"{RECIPES[name].flags} --sample-every 0 --eval-every 0")
     layout = Layout(HERE / "size_based_wrap.yaml", 2, FSDP1, 2, 2)
@@ -44,7 +42,7 @@ def edited(folder, name, section, **changes):
 @pytest.mark.parametrize(
     ("base", "changes", "shards"),
     [
-        ("fsdp2", {"fsdp_reshard_after_forward": False, "fsdp_auto_wrap_policy": "NO_WRAP"}, (2, 2)),
+        slow("fsdp2", {"fsdp_reshard_after_forward": False, "fsdp_auto_wrap_policy": "NO_WRAP"}, (2, 2)),
         slow("fsdp2", {"fsdp_cpu_ram_efficient_loading": True, "fsdp_activation_checkpointing": True}, (2, 2)),
         slow("fsdp1", {"fsdp_sharding_strategy": "SHARD_GRAD_OP", "fsdp_forward_prefetch": True}, (2, 2)),
         slow("fsdp1", {"fsdp_sharding_strategy": "NO_SHARD"}, (1, 1)),
@@ -85,10 +83,6 @@ def test_a_deepspeed_json_with_auto_values_and_an_optimizer(bench, tmp_path):
     compare.assert_same_training(tmp_path / "run", bench.reference(RECIPES["wan_lora"]))
 
 
-def rehearse_on_a_cpu(rank):
-    run.PROBED_ON = ("cpu",)
-
-
 CPU = {"device": "cpu", "pin_memory": False}
 
 
@@ -105,11 +99,11 @@ CPU = {"device": "cpu", "pin_memory": False}
     ids=str,
 )
 def test_zero_takes_the_paths_of_a_large_model(bench, tmp_path, zero, processes):
-    """Layers larger than a bucket, several flat groups, and the rehearsal's discarded update."""
+    """Layers larger than a bucket, several flat groups, and the memory probe's discarded update."""
     sizes = {"reduce_bucket_size": 500, "allgather_bucket_size": 500, "sub_group_size": 4000}
     config = {"zero_optimization": zero | sizes | {"stage3_param_persistence_threshold": 100}}
     layout = with_json(tmp_path, config, processes)
-    bench.launch(RECIPES["wan_full"], tmp_path / "run", layout, hook=rehearse_on_a_cpu).succeed()
+    bench.launch(RECIPES["wan_full"], tmp_path / "run", layout).succeed()
     compare.assert_same_training(tmp_path / "run", bench.reference(RECIPES["wan_full"]))
 
 
@@ -147,7 +141,7 @@ def test_bf16_keeps_fp32_masters(bench, tmp_path, name, layout, sp):
     ("layout", "flags", "env", "message"),
     [
         (LAYOUTS["fsdp2"], "", {"UNPATCHED": "1"}, "need GPUs"),
-        (LAYOUTS["zero3"], "", {"UNPATCHED": "1"}, "need GPUs"),
+        slow(LAYOUTS["zero3"], "", {"UNPATCHED": "1"}, "need GPUs"),
         (LAYOUTS["ddp"], "--sp-size 4", {}, "--sp-size 4 must divide the number of processes, which is 2"),
         (replace(LAYOUTS["hsdp"], processes=2), "", {}, "2 replicas of 2 shards, but there are 2 processes"),
         (LAYOUTS["zero2"], "", {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "0"}, "use accelerate_configs/ddp.yaml"),

@@ -1,4 +1,4 @@
-"""`SequenceGroup` by itself, against attention in one piece, in float64."""
+"""`SequenceGroup` by itself, against attention in one process, in float64."""
 
 import itertools
 import os
@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from reeltune.common.distributed.world import SequenceGroup, World
+from reeltune.common.distributed.sequence import SequenceGroup
+from reeltune.common.distributed.world import World
 from tests.launch.harness import forking
 
 
@@ -31,7 +32,7 @@ def two_layers(sequence, weight, video, text):
     return sequence.gather(x, 1, length).sin().mean()
 
 
-def in_one_piece(weight, video, text):
+def unsplit(weight, video, text):
     x = video if text is None else torch.cat([video, text], 1)
     for layer in weight:
         x = x + attention(*(x @ w for w in layer))
@@ -51,7 +52,7 @@ def check(rank, size, heads, store):
         exchanges.clear()
         ours = two_layers(world.sequence, weight, video, text if joint else None)
         assert len(exchanges) == 4  # a layer has one for q, k and v together, and one back
-        wanted = in_one_piece(weight, video, text if joint else None)
+        wanted = unsplit(weight, video, text if joint else None)
         [grad] = torch.autograd.grad(ours, weight)
         dist.all_reduce(grad)
         torch.testing.assert_close(ours, wanted)
@@ -59,7 +60,7 @@ def check(rank, size, heads, store):
     world.barrier("done")
 
 
-@pytest.mark.parametrize(("size", "heads"), [(2, (1, 2, 3)), (8, (12,))])
+@pytest.mark.parametrize(("size", "heads"), [(2, (1, 2, 3)), pytest.param(8, (12,), marks=pytest.mark.exhaustive)])
 def test_any_number_of_tokens_and_heads(tmp_path, size, heads):
     ranks = [forking().Process(target=check, args=(rank, size, heads, tmp_path / "store")) for rank in range(size)]
     for process in ranks:
@@ -73,4 +74,4 @@ def test_any_number_of_tokens_and_heads(tmp_path, size, heads):
 @pytest.mark.parametrize("joint", [False, True])
 def test_a_group_of_one_changes_nothing(joint):
     weight, video, text = torch.randn(2, 3, 4, 4), torch.randn(1, 5, 2, 4), torch.randn(1, 3, 2, 4) if joint else None
-    torch.testing.assert_close(two_layers(SequenceGroup(), weight, video, text), in_one_piece(weight, video, text))
+    torch.testing.assert_close(two_layers(SequenceGroup(), weight, video, text), unsplit(weight, video, text))

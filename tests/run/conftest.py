@@ -27,10 +27,11 @@ def wan_lora():
 
 
 @pytest.fixture
-def flags(tiny_wan, clips, tmp_path):
-    """A small run in `tmp_path / "run"`. Later flags override these."""
+def flags(tiny_wan, clips, tmp_path, tmp_path_factory):
+    """A small run in `tmp_path / "run"`, on a cache that all tests share. Later flags override these."""
+    cache = tmp_path_factory.getbasetemp() / "run-cache"
     common = f"--model {tiny_wan} --data {clips} --output {tmp_path / 'run'} --height 32 --width 32 --frames 9"
-    return f"{common} --rank 4 --lr 1e-2 --steps 2 --sample-every 0 --eval-every 0"
+    return f"{common} --cache {cache} --rank 4 --lr 1e-2 --steps 2 --sample-every 0 --eval-every 0"
 
 
 @pytest.fixture

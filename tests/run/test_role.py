@@ -7,7 +7,7 @@ import torch
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from reeltune.common import rng
-from reeltune.common.distributed import backend
+from reeltune.common.distributed import backend, ddp
 from reeltune.common.models import lora, wan
 from reeltune.common.run import Loss, Run, TrainConfig, cli
 from tests import tiny
@@ -31,7 +31,8 @@ def snapshot(role):
 
 
 def same(first, second):
-    return all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
+    first, second = list(first), list(second)
+    return len(first) == len(second) and all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
 @pytest.mark.parametrize("more", ["--max-grad-norm 0.02", "--max-grad-norm 0 --full --eps 1e-4"])
@@ -40,8 +41,8 @@ def test_updates_equal_a_plain_loop(flags, more):
         " --steps 5 --grad-accum 3 --warmup-steps 2 --betas 0.8 0.9 --weight-decay 0.3 --ema-decay 0.7 --ema-start 2"
     )
     cfg, spec = setup(flags, more)
-    twin = wan.build(spec, cfg).load_weights("cpu")
-    weights = [p for p in twin.parameters() if p.requires_grad]
+    reference = wan.build(spec, cfg).load_weights("cpu")
+    weights = [p for p in reference.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(weights, betas=(0.8, 0.9), eps=cfg.eps, weight_decay=0.3)
 
     with Run(cfg, spec, recipe="test") as run:
@@ -50,7 +51,7 @@ def test_updates_equal_a_plain_loop(flags, more):
             stats = role.update(step, (Loss(loss_of(role.model, step, part)) for part in range(3)))
 
             optimizer.zero_grad()
-            loss = sum(loss_of(twin, step, part) for part in range(3)) / 3
+            loss = sum(loss_of(reference, step, part) for part in range(3)) / 3
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(weights, cfg.max_grad_norm or float("inf"))
             assert norm > cfg.max_grad_norm
@@ -122,15 +123,15 @@ def test_a_step_waits_for_the_gpu_once(flags):
             assert stats["loss"] == pytest.approx(wanted)
 
 
-@pytest.mark.parametrize("bucket", [1, 300, 2**25])
+@pytest.mark.parametrize("bucket", [pytest.param(1, marks=pytest.mark.exhaustive), 300, 2**25])
 def test_two_roles_over_the_same_weights_both_move_the_model_whatever_the_bucket(flags, monkeypatch, bucket):
-    monkeypatch.setattr(backend, "BUCKET", bucket)
+    monkeypatch.setattr(ddp, "BUCKET", bucket)
     cfg, spec = setup(flags, "--max-grad-norm 0 --weight-decay 0")
     with Run(cfg, spec, recipe="test") as run:
         model = wan.build(spec, cfg)
         roles = [run.train(name, model) for name in ("first", "second")]
         weights = [p for p in model.parameters() if p.requires_grad]
-        assert (len(roles[0].optimizer.state) == 1) == (bucket == 2**25)
+        assert (len(roles[0].weights.flats) == 1) == (bucket == 2**25)
         for role in roles:
             wanted = [p.detach() - cfg.lr for p in weights]  # Adam's first step is the rate times the gradient's sign
             role.update(1, [Loss(sum(p.sum() for p in weights))])

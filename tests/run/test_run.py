@@ -17,7 +17,7 @@ from reeltune.common.run.finished import read_run
 from reeltune.common.weights import lora_files
 from tests import tiny
 from tests.launch import compare
-from tests.launch.matrix import HERE
+from tests.launch.matrix import HERE, slow
 
 
 def files_of(folder):
@@ -55,7 +55,9 @@ def test_the_folder_of_a_run(train, prompts, capsys):
         assert (run / "lora" / name).read_bytes() == (run / "checkpoints/step-000005/lora" / name).read_bytes()
 
 
-@pytest.mark.parametrize("more", ["--ema-decay 0.5 --warmup-steps 4 --caption-dropout 0.3", "--full --grad-accum 3"])
+@pytest.mark.parametrize(
+    "more", ["--ema-decay 0.5 --warmup-steps 4 --caption-dropout 0.3", slow("--full --grad-accum 3")]
+)
 def test_six_steps_equal_three_and_three(train, wan_lora, tmp_path, more):
     whole = train(f"{more} --steps 6 --output {tmp_path / 'whole'}")
     cut = train(f"{more} --steps 3")
@@ -119,29 +121,30 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "tear"),
+    ("pattern", "damage"),
     [
-        ("state/*", lambda path: path.write_bytes(path.read_bytes()[:-100])),
-        ("state/*", flip_a_bit),
-        ("state/*", lambda path: path.unlink()),
+        slow("state/rank*", lambda path: path.write_bytes(path.read_bytes()[:-100])),
+        ("state/rank*", flip_a_bit),
+        slow("state/roles.pt", flip_a_bit),
+        slow("state/*", lambda path: path.unlink()),
         ("checkpoint.json", lambda path: path.write_text('{"format": 1, "st')),
-        ("checkpoint.json", lambda path: path.unlink()),
+        slow("checkpoint.json", lambda path: path.unlink()),
     ],
 )
-def test_a_torn_checkpoint_gives_way_to_the_one_before(train, tmp_path, capsys, pattern, tear):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, capsys, pattern, damage):
     run = train("--steps 3 --save-every 1")
     shutil.copytree(run, tmp_path / "whole")
-    tear(next((run / "checkpoints" / "step-000003").glob(pattern)))
+    damage(next((run / "checkpoints" / "step-000003").glob(pattern)))
     train("--steps 3")
     output = capsys.readouterr()
-    assert "step-000003 is torn" in output.err and "Resuming from" in output.out
+    assert "step-000003 cannot be resumed" in output.err and "Resuming from" in output.out
     compare.assert_identical(run, tmp_path / "whole")
 
 
 def test_weights_are_never_overwritten_by_a_fresh_start(train):
     run = train()
     (run / "checkpoints" / "step-000002" / "checkpoint.json").unlink()
-    with pytest.raises(UserError, match=r"No checkpoint in .* is whole"):
+    with pytest.raises(UserError, match=r"No checkpoint in .* is intact"):
         train()
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(UserError, match="lora exists, but there is no checkpoint"):
@@ -156,10 +159,10 @@ def test_only_the_run_that_made_exports_may_start_over_beside_them(train):
     assert len(compare.metrics(train(recipe=recipe))) == 2
 
 
-@pytest.mark.parametrize("name", ["run.json", "checkpoints/step-000002/checkpoint.json"])
+@pytest.mark.parametrize("name", [slow("run.json"), "checkpoints/step-000002/checkpoint.json"])
 def test_a_newer_format_is_refused(train, name):
     path = train() / name
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
     with pytest.raises(UserError, match="newer reeltune"):
         train()
 
@@ -239,6 +242,7 @@ def offline_wandb(monkeypatch, tmp_path):
     wandb.teardown()
 
 
+@pytest.mark.exhaustive
 def test_wandb_gets_the_losses_and_a_video(train, prompts, offline_wandb, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -262,7 +266,7 @@ def test_wandb_gets_the_losses_and_a_video(train, prompts, offline_wandb, tmp_pa
     assert yaml.safe_load((run / "config.yaml").read_text())["wandb"] == "project"
 
 
-class Board:
+class FakeWandbRun:
     """Stands in for a run on wandb's server, which has the steps before `step`."""
 
     def __init__(self, step):
@@ -277,15 +281,15 @@ class Board:
 
 def test_wandb_resumes_after_what_it_has_and_starts_over_with_the_run(train, monkeypatch):
     wandb = pytest.importorskip("wandb")
-    boards = [Board(0), Board(4), Board(0)]
-    monkeypatch.setattr(wandb, "init", init := mock.create_autospec(wandb.init, side_effect=boards))
+    wandb_runs = [FakeWandbRun(0), FakeWandbRun(4), FakeWandbRun(0)]
+    monkeypatch.setattr(wandb, "init", init := mock.create_autospec(wandb.init, side_effect=wandb_runs))
     run = train("--wandb project")
     train("--wandb project --steps 5")  # as after a crash in step 4
     shutil.rmtree(run / "checkpoints"), shutil.rmtree(run / "lora")
     monkeypatch.setattr(Run, "save", lambda run, step: 1 / step)
     with pytest.raises(ZeroDivisionError):
         train("--wandb project")
-    assert [(board.logged, board.exit_code) for board in boards] == [([1, 2], 0), ([4, 5], 0), ([], 1)]
+    assert [(wandb_run.logged, wandb_run.exit_code) for wandb_run in wandb_runs] == [([1, 2], 0), ([4, 5], 0), ([], 1)]
     first, resumed, again = (call.kwargs["id"] for call in init.call_args_list)
     assert first == resumed != again
 

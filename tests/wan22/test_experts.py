@@ -60,18 +60,18 @@ def test_training_hands_each_expert_only_its_own_levels(train, moe, clips, tmp_p
     model = shutil.copytree(moe, tmp_path / "model")
     index = json.loads((model / "model_index.json").read_text())
     (model / "model_index.json").write_text(json.dumps(index | {"boundary_ratio": 0.6}))
-    seen, flow_loss = {"transformer": [], "transformer_2": []}, recipe.flow_loss
+    levels, flow_loss = {"transformer": [], "transformer_2": []}, recipe.flow_loss
 
     def recording(dit, batch, sigma):
-        seen[dit.component] += sigma.tolist()
+        levels[dit.component] += sigma.tolist()
         return flow_loss(dit, batch, sigma)
 
     monkeypatch.setattr(recipe, "flow_loss", recording)
     train(model, clips, "--switch-every 1 --batch-size 32 --eval-every 2")
-    assert 0.5 < max(seen["transformer_2"]) < 0.6 <= min(seen["transformer"]) < 0.8
+    assert 0.5 < max(levels["transformer_2"]) < 0.6 <= min(levels["transformer"]) < 0.8
 
 
-def test_experts_take_turns_and_log_their_own_losses(both):
+def test_experts_alternate_and_log_their_own_losses(both):
     lines = compare.metrics(both)
     assert ["high_noise_loss" in line for line in lines] == [True, True, False, False, True, True]
     assert all(line["loss"] == line.get("high_noise_loss", line.get("low_noise_loss")) for line in lines)
@@ -145,7 +145,7 @@ def test_init_lora_gives_each_expert_its_own(train, moe, clips, both):
     assert error(compare.exported(run), compare.exported(both)) < 1e-5
 
 
-@pytest.mark.parametrize("flags", ["", "--full"])
+@pytest.mark.parametrize("flags", [pytest.param("", marks=pytest.mark.exhaustive), "--full"])
 def test_one_transformer_serves_as_both_experts(train, tiny_wan, clips, flags):
     run = train(tiny_wan, clips, f"--switch-every 1 {flags}")
     assert error(*velocities(generate.Config("", run=run))) > 1e-2
@@ -159,6 +159,7 @@ def test_the_default_model_is_the_toy_as_both_experts(clips, tmp_path):
     assert sorted(path.name for path in (tmp_path / "lora").iterdir()) == ["high_noise", "low_noise"]
 
 
+@pytest.mark.exhaustive
 def test_image_to_video_trains_and_samples(train, wan_folders, clips):
     run = train(wan_folders("moe-i2v"), clips, "--switch-every 1 --sample-every 2")
     before, after = (path.read_bytes() for path in sorted(run.glob("samples/*/00.mp4")))

@@ -1,3 +1,5 @@
+"""Shards that any layout wrote are read by any other."""
+
 from itertools import pairwise
 
 import pytest
@@ -6,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reeltune.common.distributed.world import World
-from reeltune.common.run import tensors
+from reeltune.common.run import checkpoints
 
 cuts = st.sets(st.integers(1, 59), max_size=5).map(lambda inner: list(pairwise([0, *sorted(inner), 60])))
 
@@ -14,8 +16,8 @@ cuts = st.sets(st.integers(1, 59), max_size=5).map(lambda inner: list(pairwise([
 def write(folder, values, ranges):
     files = {}
     for rank, (start, stop) in enumerate(ranges):
-        pieces = [(f"a@b/{kind}@{start}", sign * values[start:stop]) for kind, sign in (("x", 1), ("y", -1))]
-        files |= tensors.write(folder, f"rank{rank}", pieces, World.single("cpu"), "test")
+        shards = [(f"a@b/{kind}@{start}", sign * values[start:stop]) for kind, sign in (("x", 1), ("y", -1))]
+        files |= checkpoints.write_tensors(folder, f"rank{rank}", shards, World.single("cpu"), "test")
     return files
 
 
@@ -23,14 +25,14 @@ def write(folder, values, ranges):
 def test_any_split_reads_back_in_any_other(tmp_path_factory, written, read, file_bytes):
     folder, values = tmp_path_factory.mktemp("state"), torch.arange(60.0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensors, "_FILE_BYTES", file_bytes)
-        reader = tensors.Reader(folder, write(folder, values, written))
+        patch.setattr(checkpoints, "_FILE_BYTES", file_bytes)
+        reader = checkpoints.ShardReader(folder, write(folder, values, written))
     for start, stop in read:
         assert torch.equal(reader.read_into(torch.empty(stop - start), "a@b/y", start), -values[start:stop])
     assert torch.equal(reader.whole("a@b/x", (6, 10)), values.view(6, 10))
 
 
 def test_a_gap_is_an_error(tmp_path):
-    reader = tensors.Reader(tmp_path, write(tmp_path, torch.arange(60.0), [(0, 20), (21, 60)]))
+    reader = checkpoints.ShardReader(tmp_path, write(tmp_path, torch.arange(60.0), [(0, 20), (21, 60)]))
     with pytest.raises(KeyError, match="59 of the 60"):
         reader.whole("a@b/x", (60,))
