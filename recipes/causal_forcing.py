@@ -20,9 +20,8 @@ from torch import Tensor, nn
 
 from reeltune.common import console, distill, rng, schedulers
 from reeltune.common.causal import forcing, stages, trajectories
-from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips
+from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips, prepare_multishot
 from reeltune.common.causal.kv_cache import Window
-from reeltune.common.causal.preparation import prepare_multishot
 from reeltune.common.causal.recycling import ErrorBuffer, Inputs, RecyclingConfig
 from reeltune.common.causal.rollout import frames_cached, self_rollout
 from reeltune.common.causal.shots import ShotConfig, video_frames
@@ -101,7 +100,7 @@ class Teacher:
             run.keep("errors", self.errors)
 
     def velocity(self, batch: MultiShotBatch, sigma: Tensor, inputs: Inputs) -> Tensor:
-        conditioning = batch.script
+        conditioning = batch.block_conditioning
         noisy = schedulers.add_noise(inputs.latents, inputs.noise, conditioning.per_frame(sigma))
         if self.cfg.forcing == "diffusion":
             return forcing.diffusion_forced(self.student.model, noisy, sigma, conditioning)
@@ -110,7 +109,7 @@ class Teacher:
     def loss(self, step: int, batch: MultiShotBatch) -> Loss:
         levels, noise = batch.per_block("sigma"), batch.normal("noise")
         sigma = schedulers.shift(levels, self.streaming.shift).to(noise.device, non_blocking=True)
-        frame_sigma = batch.script.per_frame(sigma)
+        frame_sigma = batch.block_conditioning.per_frame(sigma)
         inputs = Inputs(batch.latents, noise, context=batch.latents)
         if self.errors:
             inputs = self.errors.inject(step, batch, levels, noise)
@@ -133,14 +132,14 @@ class Teacher:
 
 def predict_clean(student: forcing.Network, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
     """The student's prediction of each clean block, teacher-forced on the real clip."""
-    velocity = forcing.teacher_forced(student, noisy, sigma, batch.script, batch.latents)
+    velocity = forcing.teacher_forced(student, noisy, sigma, batch.block_conditioning, batch.latents)
     return schedulers.predict_clean(noisy, velocity, sigma)
 
 
 def guided(teacher: forcing.Network, batch: MultiShotBatch, negative: Tensor, scale: float) -> schedulers.Velocity:
     """The causal teacher's velocity with classifier-free guidance, teacher-forced on the real clip."""
     velocity = partial(forcing.teacher_forced, teacher, clean=batch.latents)
-    return forcing.guided(velocity, batch.script, negative, scale)
+    return forcing.guided(velocity, batch.block_conditioning, negative, scale)
 
 
 class Ode:
@@ -224,7 +223,7 @@ class Dmd:
 
     def sample(self, step: int, batch: MultiShotBatch, role: str) -> tuple[Tensor, Tensor, Tensor]:
         """A rollout's generated frames, and the noise and the noise level with which they are scored."""
-        streaming, conditioning = self.streaming, batch.script
+        streaming, conditioning = self.streaming, batch.block_conditioning
         generator = rng.generator(self.cfg.seed, step, role)  # all ranks exit at the same denoising step
         steps = 1 + int(torch.randint(len(streaming.sigmas), (), generator=generator))
         noises = [batch.normal(f"{role} input {index}") for index in range(steps)]
@@ -235,7 +234,7 @@ class Dmd:
 
     def generator_loss(self, step: int, batch: MultiShotBatch) -> Loss:
         sample, noise, sigma = self.sample(step, batch, "generator")
-        conditioning = batch.script
+        conditioning = batch.block_conditioning
         teacher = forcing.guided(self.real_score, conditioning, self.clips.negative, self.cfg.teacher_guidance)
         critic = partial(self.fake_score, conditioning=conditioning)
         return Loss(distill.generator_loss(sample, noise, sigma, teacher, critic), batch.names, sigma)
@@ -243,7 +242,7 @@ class Dmd:
     def critic_loss(self, step: int, batch: MultiShotBatch) -> Loss:
         with torch.no_grad():
             sample, noise, sigma = self.sample(step, batch, "critic")
-        critic = partial(self.fake_score, conditioning=batch.script)
+        critic = partial(self.fake_score, conditioning=batch.block_conditioning)
         return Loss(distill.critic_loss(sample, noise, sigma, critic), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:

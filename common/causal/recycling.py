@@ -137,12 +137,12 @@ class ErrorBuffer:
         latent_error = schedulers.predict_clean(noisy, velocity, sigma) - batch.latents
         noise_error = (1 - sigma)[:, None, :, None, None] * (velocity - (inputs.noise - batch.latents))
         errors = torch.stack([latent_error, noise_error], 1)
-        errors[:, :, :, : batch.script.given_frames] = 0
+        errors[:, :, :, : batch.block_conditioning.given_frames] = 0
         # To [batch, blocks, kinds, channels, frames of a block, height, width].
         errors = errors[:, :, :, self._skipped :].unflatten(3, (-1, self._block_frames)).movedim(3, 1)
 
         chosen = ~self._stays_clean(step, batch) | (self._uniform(batch, "kept")[:, :1] < self._cfg.error_clean_kept)
-        is_real = torch.arange(self._blocks) < torch.tensor(batch.filled)[:, None] - self._skipped
+        is_real = torch.arange(self._blocks) < torch.tensor(batch.real_blocks)[:, None] - self._skipped
         kept = chosen & is_real & errors.flatten(2).isfinite().all(2).cpu()
         buckets, sequence = self._buckets(levels), self._world.sequence
         local_errors = errors[kept & self._is_local(buckets)].to("cpu", self._errors["noise"].dtype)

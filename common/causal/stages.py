@@ -105,10 +105,9 @@ def build_student_and_teacher(cfg: ModelConfig, spec: wan.WanSpec) -> tuple[WanT
     """
     (student,) = build_student(cfg, spec)
     teacher = wan.build(spec, replace(cfg, init_lora=None)).requires_grad_(False) if cfg.full else student
-    own = student.adapters
     if cfg.init_lora:
         lora.apply(teacher, cfg.init_lora, adapter="start")
-    student.adapters = own
+        _disable_by_default(student, "start")
     return student, teacher
 
 
@@ -120,13 +119,14 @@ def build_dmd_models(
     def unless_student(model: str | None) -> str | None:
         return None if model is None or os.path.abspath(model) == os.path.abspath(cfg.model or _TOY) else model
 
-    teacher, critic = unless_student(cfg.teacher or cfg.critic), unless_student(cfg.critic)
-    models = dmd_models.build(cfg, spec, teacher=teacher, critic=critic, style=None)
+    models = dmd_models.build(
+        cfg, spec, teacher=unless_student(cfg.teacher or cfg.critic), critic=unless_student(cfg.critic), style=None
+    )
     for model in models:
         check_model(model.spec)
-    first, second, third = (_check_dense(*model.transformers.values()) for model in models)
-    first.adapters = tuple(name for name in first.adapters if name != "critic")
-    return first, second, third
+    student, critic, teacher = (_check_dense(*model.transformers.values()) for model in models)
+    _disable_by_default(student, "critic")
+    return student, critic, teacher
 
 
 def identities(models: Sequence[WanTransformer], init_lora: Path | None) -> dict[str, str]:
@@ -151,6 +151,11 @@ def _check_dense(model: WanTransformer) -> WanTransformer:
             "--model, --init, --init-lora, --critic and --teacher weights that were trained without --sparsity."
         )
     return model
+
+
+def _disable_by_default(student: WanTransformer, adapter: str) -> None:
+    """Another model's adapter on the shared base must not act in the student's rollouts and samples."""
+    student.set_default_adapters(name for name in student.adapters if name != adapter)
 
 
 def _check_one_lora(cfg: _InitFlags, lora_path: Path) -> None:

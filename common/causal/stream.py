@@ -12,12 +12,12 @@ from tqdm import tqdm
 from reeltune.common import console, rng, schedulers
 from reeltune.common.causal.conditioning import BlockConditioning
 from reeltune.common.causal.kv_cache import CacheIndex, StaticKVCache, Window
-from reeltune.common.causal.multishot_prompts import MultiShotPrompt
+from reeltune.common.causal.multishot import MultiShotPrompt
 from reeltune.common.causal.rollout import Rollout
-from reeltune.common.causal.shots import SCENE_CUT_PREFIX, Blocks, share_out, video_frames
+from reeltune.common.causal.shots import SCENE_CUT_PREFIX, Blocks, allocate_blocks, video_frames
 from reeltune.common.data import Prompt
 from reeltune.common.data.config import check_size
-from reeltune.common.data.media.probe import look_at
+from reeltune.common.data.media.probe import probe_path
 from reeltune.common.data.media.writer import write_stream
 from reeltune.common.distill import check_timesteps
 from reeltune.common.errors import UserError
@@ -312,8 +312,8 @@ def prompt_from_flags(
     if frames < 1:
         raise UserError(f"--frames is {frames}; it must be 1 or more.")
     durations = cfg.shot_blocks or (None,) * len(shots)
-    blocks_per_shot = share_out(durations, len(blocks.covering(frames, spec)))
+    blocks_per_shot = allocate_blocks(durations, len(blocks.covering(frames, spec)))
     if 0 in blocks_per_shot:
         raise UserError(f"{frames} frames end before shot {blocks_per_shot.index(0) + 1} begins. Raise --frames.")
-    image = None if cfg.image is None else look_at(cfg.image, spec.fps)
+    image = None if cfg.image is None else probe_path(cfg.image, spec.fps)
     return MultiShotPrompt(shots, durations, (frames, height, width), image)

@@ -4,22 +4,11 @@ MODULES: dict[str, str] = {
     "causal.cache": "causal.kv_cache",
     "causal.sampler": "causal.stream",
     "causal.start": "causal.stages",
-    "data.reels": "causal.multishot",
-    "data.reel_batches": "causal.batches",
-    "data.reel_preparation": "causal.preparation",
-    "data.shots": "causal.shots",
-    "data.stories": "causal.multishot_prompts",
-    "data.halo": "causal.halo",
     "data.script": "causal.conditioning",
     "models.wan.trio": "models.wan.dmd_models",
 }
 NAMES: dict[str, dict[str, str]] = {
     "causal.conditioning": {"Script": "BlockConditioning", "make_script": "make_conditioning"},
-    "causal.batches": {"ReelBatch": "MultiShotBatch", "Reels": "MultiShotClips"},
-    "causal.preparation": {"prepare_reels": "prepare_multishot"},
-    "causal.multishot": {"Reel": "MultiShotSample"},
-    "causal.shots": {"Take": "ShotSegment"},
-    "causal.multishot_prompts": {"Story": "MultiShotPrompt", "encode_story": "encode_multishot_prompt"},
     "causal.recycling": {"Recycler": "ErrorBuffer"},
     "causal.stages": {
         "alone": "build_student",

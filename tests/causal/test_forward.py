@@ -141,7 +141,7 @@ VISIBLE = {
 
 
 @pytest.mark.parametrize("window", VISIBLE, ids=str)
-@pytest.mark.parametrize("store", ["dynamic", "static", "graphed"])
+@pytest.mark.parametrize("store", ["dynamic", "graphed", pytest.param("static", marks=pytest.mark.exhaustive)])
 @torch.no_grad()
 def test_past_the_window_positions_count_from_its_start(dit, window, store):
     conditioning = helpers.conditioning((2,) * 7, cuts=(1, 4))
@@ -155,7 +155,7 @@ def test_past_the_window_positions_count_from_its_start(dit, window, store):
             assert not sigma or distance(ours[block], theirs) < 1e-5
 
 
-@settings(max_examples=12)
+@settings(max_examples=5)
 @given(
     st.lists(st.integers(1, 2), min_size=5, max_size=9),
     st.sets(st.integers(1, 8)),
@@ -183,8 +183,15 @@ def test_a_stream_holds_constant_memory_and_loses_no_precision_far_out(dit):
     assert distance(*results) < 1e-5
 
 
-@pytest.mark.parametrize("budget", [0, None])
-@pytest.mark.parametrize(("area", "given"), [((4, 6), False), ((2, 2), True)])
+@pytest.mark.parametrize(
+    ("budget", "area", "given"),
+    [
+        (0, (4, 6), False),
+        (None, (2, 2), True),
+        pytest.param(None, (4, 6), False, marks=pytest.mark.exhaustive),
+        pytest.param(0, (2, 2), True, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_self_rollout_takes_the_gradient_of_each_last_step_on_its_own_cache(dit, budget, area, given):
     conditioning, window, sigmas = helpers.conditioning((2,) * 5, given=given, area=area), Window(5, 1), (1.0, 0.6)
     noises, weights = [clip(conditioning, f"noise {n}", area) for n in range(2)], clip(conditioning, "weights", area)

@@ -74,7 +74,9 @@ def test_the_recycled_loss_equals_a_float64_reference(dit, given):
         levels = shifted(batch.per_block("sigma").double())
         sigma = wide(levels)
         noisy, target = (1 - sigma) * (x + latent_error) + sigma * noise, noise - x
-        velocity = forcing.teacher_forced(dit, noisy.float(), levels.float(), batch.script, (x + latent_error).float())
+        velocity = forcing.teacher_forced(
+            dit, noisy.float(), levels.float(), batch.block_conditioning, (x + latent_error).float()
+        )
         weight = (torch.exp(-2 * (sigma - 0.5) ** 2) - bell.min()) / (bell - bell.min()).mean()
         reference, ours = masked_mean(batch, weight * (velocity - target) ** 2), teacher.loss(step, batch).value
         assert ours.item() == pytest.approx(reference.item(), rel=1e-5)
@@ -89,7 +91,7 @@ def test_the_recycled_loss_equals_a_float64_reference(dit, given):
 def fill(buckets, step, batch, levels, marks):
     """Collect errors whose value, in each block, is its mark: at sigma 1, the latent error is minus the velocity."""
     zeros, ones = torch.zeros_like(batch.latents), torch.ones_like(batch.mask)
-    velocity = -batch.script.per_frame(marks)[:, None, :, None, None].expand_as(zeros)
+    velocity = -batch.block_conditioning.per_frame(marks)[:, None, :, None, None].expand_as(zeros)
     buckets.collect(step, replace(batch, latents=zeros), levels, ones, Inputs(zeros, zeros, zeros), velocity)
 
 
@@ -97,7 +99,9 @@ def added(buckets, step, batch, levels):
     """The mark that each block's latents, and its context, were given."""
     batch = replace(batch, latents=torch.zeros_like(batch.latents))
     inputs = buckets.inject(step, batch, levels, batch.latents)
-    return [x[:, 0, [span.start for span in batch.script.spans], 0, 0] for x in (inputs.latents, inputs.context)]
+    return [
+        x[:, 0, [span.start for span in batch.block_conditioning.spans], 0, 0] for x in (inputs.latents, inputs.context)
+    ]
 
 
 @pytest.mark.parametrize("positions", [False, True])
@@ -176,7 +180,9 @@ def test_the_ode_loss_regresses_to_the_trajectorys_end_with_the_real_clip_as_con
     ode, batch = stage(causal_forcing.Ode, dit, frozen, stage="ode"), batch_at(1, (3, 2, 3, 1))
     states, index = helpers.noise(4, 5, 4, 6, 4, 6), (4 * batch.uniform("state")).long()
     sigma, noisy = torch.tensor(STREAMING.sigmas)[index], torch.stack([states[n, i] for n, i in enumerate(index)])
-    clean = noisy - sigma.view(-1, 1, 1, 1, 1) * forcing.teacher_forced(dit, noisy, sigma, batch.script, batch.latents)
+    clean = noisy - sigma.view(-1, 1, 1, 1, 1) * forcing.teacher_forced(
+        dit, noisy, sigma, batch.block_conditioning, batch.latents
+    )
     reference = masked_mean(batch, (clean.double() - states[:, 4]) ** 2)
     assert len(set(index.tolist())) > 1
     assert ode.loss(batch, states).value.item() == pytest.approx(reference.item(), rel=1e-5)
@@ -188,11 +194,11 @@ def test_the_consistency_target_lies_one_guided_step_of_the_teacher_on(dit, froz
     index = (47 * batch.uniform("sigma")).floor().double().view(-1, 1, 1, 1, 1)
     sigma, lower = shifted(1 - index / 48), shifted(1 - (index + 1) / 48)
 
-    def velocity(model, x, level, conditioning=batch.script):
+    def velocity(model, x, level, conditioning=batch.block_conditioning):
         return forcing.teacher_forced(model, x.float(), level.flatten().float(), conditioning, batch.latents).double()
 
     noisy = (1 - sigma) * batch.latents + sigma * batch.normal("noise")
-    unwanted = velocity(frozen, noisy, sigma, batch.script.with_prompt(consistency.clips.negative))
+    unwanted = velocity(frozen, noisy, sigma, batch.block_conditioning.with_prompt(consistency.clips.negative))
     stepped = noisy - (sigma - lower) * (unwanted + 3 * (velocity(frozen, noisy, sigma) - unwanted))
     error = (noisy - sigma * velocity(dit, noisy, sigma)) - (stepped - lower * velocity(dit, stepped, lower))
     ours = consistency.loss(batch, *consistency.input_and_target(batch)).value
@@ -203,7 +209,7 @@ def test_distribution_matching_pushes_a_rollout_by_the_scores_of_plain_wan(dit, 
     """The critic and the guided teacher are stock diffusers models, and the formula is in float64."""
     dmd = stage(causal_forcing.Dmd, dit, frozen, stage="dmd")
     batch = batch_at(1)
-    batch = replace(batch, script=replace(batch.script, prompts=(0, 0, 0)))
+    batch = replace(batch, block_conditioning=replace(batch.block_conditioning, prompts=(0, 0, 0)))
     stock = WanTransformer3DModel.from_pretrained(three_heads / "transformer").requires_grad_(False)
 
     def velocity(x, sigma, text, strength=1.0):
@@ -217,7 +223,7 @@ def test_distribution_matching_pushes_a_rollout_by_the_scores_of_plain_wan(dit, 
         sigma = sigma.double().view(-1, 1, 1, 1, 1)
         return sample, noise, sigma, ((1 - sigma) * sample + sigma * noise).detach()
 
-    text, (sample, _, sigma, noisy) = batch.script.text[:, 0], noised("generator")
+    text, (sample, _, sigma, noisy) = batch.block_conditioning.text[:, 0], noised("generator")
     wanted, unwanted = (velocity(noisy, sigma, words, 0.5) for words in (text, dmd.clips.negative))
     real, fake = noisy - sigma * (wanted + 3 * (wanted - unwanted)), noisy - sigma * velocity(noisy, sigma, text)
     push = (fake - real) / (sample.detach() - real).abs().mean((1, 2, 3, 4), keepdim=True)

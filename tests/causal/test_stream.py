@@ -44,7 +44,7 @@ def exported(base, folder, streaming, full):
     return f"--model {folder}/model" if full else f"--model {base} --lora {folder}/lora"
 
 
-@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_exported_weights_take_a_start_image_without_their_run(three_heads, tmp_path, full):
     Image.new("RGB", (32, 32), "blue").save(tmp_path / "first.png")
     flags = f"--image {tmp_path}/first.png --frames 13"

@@ -27,7 +27,7 @@ def test_streamed_decoding_equals_the_whole_clip(wan_folders, variant):
     assert (afresh[:, -4:].int() - whole[:, -4:]).abs().float().mean() > 1
 
 
-@pytest.mark.parametrize("variant", ["t2v", "ti2v"])
+@pytest.mark.parametrize("variant", ["t2v", pytest.param("ti2v", marks=pytest.mark.exhaustive)])
 def test_encoding_with_a_halo_equals_the_whole_clip(wan_folders, variant):
     spec = wan.read_spec(str(wan_folders(variant)))
     vae, reach = Vae(spec, CPU), encoder_halo(spec)

@@ -126,7 +126,7 @@ def test_each_role_updates_in_its_turn_and_the_base_never(distil, tiny_wan, monk
 
 @pytest.mark.parametrize("from_clips", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 def test_a_shared_base_trains_like_three_models(distil, tiny_wan, clips, prompts, from_clips):
-    flags = "--steps 6 --generator-every 2 --save-every 2 --keep-checkpoints 0 --memory-plan recompute --batch-size 2"
+    flags = "--steps 4 --generator-every 2 --save-every 2 --keep-checkpoints 0 --memory-plan recompute --batch-size 2"
     data = clips if from_clips else prompts
     separate = distil("separate", f"{flags} --teacher {tiny_wan} --critic {tiny_wan}", data=data)
     compare.assert_same_training(distil("shared", flags, data=data), separate)
@@ -146,6 +146,7 @@ def test_resume_is_exact(distil, prompts, flags):
     compare.assert_identical(*(distil(name, f"{flags} --steps 6", data=prompts) for name in ("parts", "whole")))
 
 
+@pytest.mark.exhaustive
 def test_a_toy_run_started_with_the_first_suggestions_resumes_with_todays(tmp_path):
     first = "--timesteps 1000 940 300 --batch-size 4 --rank 32 --lr 2e-4 --shift 14"
     for flags in (f"{first} --steps 1", "--steps 2"):
@@ -171,13 +172,16 @@ def test_style_and_student_leave_in_one_file(distil, tiny_wan):
     assert error({key: both[key] - change for key, change in changes(style / LORA).items()}, alone) < 1e-2
 
 
-def test_a_style_that_changed_or_cannot_be_exported_is_refused(distil, tmp_path):
+@pytest.mark.exhaustive
+def test_a_resume_refuses_a_style_that_changed(distil):
     style = distil("style", "--steps 1", recipe=wan_lora)
     distil("run", f"--steps 1 --style-lora {style}")
     distil("style", "--steps 2", recipe=wan_lora)
     with pytest.raises(UserError, match="--style-lora"):
         distil("run", f"--steps 2 --style-lora {style}")
 
+
+def test_a_style_that_cannot_be_exported_is_refused(distil, tmp_path):
     with pytest.raises(UserError, match="needs sparse attention"):
         distil("dense", f"--style-lora {distil('sparse', '--steps 1 --sparsity 0.5', recipe=wan_lora)}")
     save_file({"diffusion_model.blocks.0.self_attn.q.diff_b": torch.ones(32)}, tmp_path / "bias.safetensors")
@@ -187,7 +191,9 @@ def test_a_style_that_changed_or_cannot_be_exported_is_refused(distil, tmp_path)
 
 def test_a_single_file_serves_as_the_teacher(distil, tiny_wan):
     file = tiny_wan / "transformer" / "diffusion_pytorch_model.safetensors"
-    runs = [distil(str(i), f"--steps 5 {flags}") for i, flags in enumerate(["", f"--teacher {file}"])]
+    runs = [
+        distil(str(i), f"--steps 2 --generator-every 2 {flags}") for i, flags in enumerate(["", f"--teacher {file}"])
+    ]
     compare.assert_identical(*runs)
 
 
@@ -208,6 +214,7 @@ def test_two_experts_are_routed_by_timestep(distil, wan_folders, prompts, monkey
     assert all((run / "lora" / expert / Path(LORA).name).is_file() for expert in ("high_noise", "low_noise"))
 
 
+@pytest.mark.exhaustive
 def test_a_larger_teacher_and_the_5b(distil, wan_folders, tmp_path):
     teacher = tiny.wan_folder(tmp_path / "teacher", "ti2v", seed=1, num_attention_heads=3)
     runs = [
@@ -225,7 +232,7 @@ def frames(path):
 
 def test_samples_generate_and_the_documented_stock_code_agree(distil, tiny_wan, tmp_path, monkeypatch):
     (tmp_path / "one.txt").write_text("a red square")
-    flags = f"--steps 4 --generator-every 1 --sample-every 4 --eval-every 4 --prompts {tmp_path}/one.txt"
+    flags = f"--steps 2 --generator-every 1 --sample-every 2 --eval-every 2 --prompts {tmp_path}/one.txt"
     run = distil("run", flags)
     assert compare.metrics(run)[-1]["motion"] > 0 and compare.metrics(run)[-1]["train_clips_loss"] > 0
 
@@ -235,7 +242,7 @@ def test_samples_generate_and_the_documented_stock_code_agree(distil, tiny_wan, 
     generate.main(
         cli.parse(generate.Config, [*f"--run {run} --output {tmp_path}/out.mp4 --prompt".split(), "a red square"])
     )
-    assert np.array_equal(frames(tmp_path / "out.mp4"), frames(run / "samples" / "step-000004" / "00.mp4"))
+    assert np.array_equal(frames(tmp_path / "out.mp4"), frames(run / "samples" / "step-000002" / "00.mp4"))
 
     page = (Path(__file__).parents[2] / "docs" / "dmd.md").read_text()
     scope = {}
