@@ -21,7 +21,7 @@ from reeltune.common.data.batch import Batch, collate, uniform
 from reeltune.common.data.config import DataConfig
 from reeltune.common.data.prompts import ClipPrompt, Prompt
 from reeltune.common.data.rows import naming
-from reeltune.common.data.samples import S, Sample, evaluation_samples, fingerprint
+from reeltune.common.data.samples import Bucket, S, Sample, evaluation_samples, fingerprint
 from reeltune.common.data.store import Store
 from reeltune.common.models.spec import Tensors
 
@@ -98,7 +98,7 @@ class Loader(ABC, Generic[S, B]):
         self.extra_shapes = {column: extras.shape(value) for column, value in samples[0].extra.items()}
         """For each extra column, the shape of one sample's value: () for a number, and None for text."""
 
-        members = defaultdict(list)
+        members: dict[Bucket, list[int]] = defaultdict(list)
         for index, sample in enumerate(self._samples):
             members[sample.bucket] += [index] * sample.row.repeats
         buckets = [np.array(members[bucket]) for bucket in sorted(members)]

@@ -14,7 +14,7 @@ from reeltune.common.causal.shots import SceneCutter, ShotConfig, allocate_block
 from reeltune.common.distributed.world import SequenceGroup, World
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
-from reeltune.common.models.wan.vae_stream import halo as encoder_halo
+from reeltune.common.models.wan.vae_stream import encoder_halo
 from tests.causal import scenes
 from tests.data import helpers
 from tests.data.helpers import CPU, embed, grey

@@ -26,7 +26,7 @@ def expected(tiny_wan, tmp_path_factory):
     return found
 
 
-USUAL = ("parquet with bytes", "webdataset", "merge.txt", "UTF-16 tabs")
+USUAL = ("webdataset",)
 RARER = [
     pytest.param(name, marks=pytest.mark.exhaustive) for name in LAYOUTS if name not in USUAL and "latent" not in name
 ]

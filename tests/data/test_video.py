@@ -261,8 +261,12 @@ def test_damage_in_the_middle_is_not_trained_on(tmp_path):
         decode(tmp_path / "a.mp4")
 
 
+OTHER_CONTAINERS = ["b-frames.avi", "b-frames.ts", "vp9.webm", "animated.webp", "animated.png"]
+
+
 @pytest.mark.parametrize(
-    "name", ["b-frames.mp4", "b-frames.avi", "b-frames.ts", "vp9.webm", "animated.gif", "animated.webp", "animated.png"]
+    "name",
+    ["b-frames.mp4", "animated.gif", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHER_CONTAINERS)],
 )
 def test_a_damaged_file_is_read_or_rejected_and_never_crashes(tmp_path, name):
     WAYS[name][0](path := tmp_path / name)

@@ -115,7 +115,8 @@ def _probe_pending(pending: list[_Pending], known: dict[str, Any], index_name: s
     size = min(64, len(pending) // 256 + 1)
     chunks = (pending[start : start + size] for start in range(0, len(pending), size))
     threads = thread_count() if any(column == "video" for _, column, _ in pending) else 1
-    index, errors = dict(known), {}
+    index = dict(known)
+    errors: dict[str, Unusable] = {}
     saved_at = time.monotonic()
     try:
         with progress_bar("Checking files", len(pending), "file") as bar:
