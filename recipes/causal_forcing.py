@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from reeltune.common import console, distill, rng, schedulers
 from reeltune.common.causal import forcing, stages, trajectories
@@ -79,7 +79,7 @@ class Config(TrainConfig, ShotConfig, RecyclingConfig, DMDConfig):
         return self.guidance or DEFAULT_GUIDANCE[self.stage]
 
 
-def adamw(cfg: Config, lr: float, named: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+def adamw(cfg: Config, lr: float, named: dict[str, Tensor]) -> torch.optim.Optimizer:
     """The optimizer of every model that trains."""
     return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
@@ -93,7 +93,7 @@ class Teacher:
         self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
     ) -> None:
         self.cfg, self.streaming, self.clips = cfg, streaming, clips
-        self.student = run.train("transformer", models[0])
+        self.student = run.train("transformer", models[0], optimizer=partial(adamw, cfg, cfg.lr))
         self.errors = None
         if cfg.error_recycling:
             self.errors = ErrorBuffer(cfg, run.world, cfg.blocks, clips.shape, models[0].compute_dtype)
@@ -152,7 +152,7 @@ class Ode:
     ) -> None:
         student, teacher = models
         self.cfg, self.streaming, self.clips = cfg, streaming, clips
-        self.student = run.train("student", student)
+        self.student = run.train("student", student, optimizer=partial(adamw, cfg, cfg.lr))
         self.teacher = partial(run.frozen("teacher", teacher), adapters=("start",))
         dtype = student.compute_dtype
         self.trajectories = trajectories.open_cache(run.folder, cfg, streaming, clips, run.world, dtype, self.solve)
@@ -182,7 +182,7 @@ class Consistency:
     ) -> None:
         student, teacher = models
         self.cfg, self.streaming, self.clips = cfg, streaming, clips
-        self.student = run.train("student", student)
+        self.student = run.train("student", student, optimizer=partial(adamw, cfg, cfg.lr))
         self.teacher = partial(run.frozen("teacher", teacher), adapters=("start",))
 
     def input_and_target(self, batch: MultiShotBatch) -> tuple[Tensor, Tensor, Tensor]:
@@ -216,8 +216,9 @@ class Dmd:
     ) -> None:
         student, critic, teacher = models
         self.cfg, self.streaming, self.clips = cfg, streaming, clips
-        self.student = run.train("student", student, adapter="default")
-        self.critic = run.train("critic", critic, adapter="critic", lr=cfg.critic_lr, ema_decay=0, export=False)
+        self.student = run.train("student", student, adapter="default", optimizer=partial(adamw, cfg, cfg.lr))
+        optimizer = partial(adamw, cfg, cfg.critic_lr or cfg.lr)
+        self.critic = run.train("critic", critic, adapter="critic", optimizer=optimizer, ema_decay=0, export=False)
         self.fake_score = partial(forcing.bidirectional, partial(self.critic.model, adapters=("critic",)))
         self.real_score = partial(forcing.bidirectional, partial(run.frozen("teacher", teacher), adapters=()))
 
@@ -325,8 +326,8 @@ def main(cfg: Config) -> None:
         cached_frames = frames_cached(clips.sizes, streaming.window) if is_dmd else 0, streaming.frames_cached(spec)
         probe_steps = (cfg.generator_every if is_dmd else 1,)
 
-        # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(clips, rehearse=probe_steps, cached_frames=cached_frames):
+        # A discarded step probes memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
+        for step in run.steps(clips, probe_steps=probe_steps, cached_frames=cached_frames):
             if step > 0:
                 run.log(step, stage.step(step))
             if isinstance(stage, Teacher) and run.due(step, cfg.eval_every):

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from reeltune import ASSETS
 from reeltune.common import data, distill, rng, schedulers
@@ -50,7 +50,7 @@ class Config(TrainConfig, sparse.SparseConfig, dmd_models.DMDConfig):
     fixed: ClassVar = (*TrainConfig.fixed, "timesteps", "sparsity")
 
 
-def adamw(cfg: Config, lr: float, named: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+def adamw(cfg: Config, lr: float, named: dict[str, Tensor]) -> torch.optim.Optimizer:
     """The optimizer of the student and of the critic."""
     return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
@@ -193,15 +193,16 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="dmd_distill", inputs=inputs) as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world, prompts_only_ok=True)
-        student = Network(run, "student", models.student, dense=False, lr=cfg.lr)
-        critic = Network(run, "critic", models.critic, dense=True, lr=cfg.critic_lr, ema_decay=0, export=False)
+        student = Network(run, "student", models.student, dense=False, optimizer=partial(adamw, cfg, cfg.lr))
+        optimizer = partial(adamw, cfg, cfg.critic_lr or cfg.lr)
+        critic = Network(run, "critic", models.critic, dense=True, optimizer=optimizer, ema_decay=0, export=False)
         teacher = Network(run, "teacher", models.teacher, dense=True)
         dmd = Distillation(cfg, clips, student, critic, teacher)
         decoder = wan.Sampler(spec, *(role.model for role in student.roles.values()))
         sampler = distill.FewStepSampler(student.at, cfg.timesteps, decoder)
 
-        # From the newest checkpoint; step 0 only evaluates the starting point.
-        for step in run.steps(clips, rehearse=dmd.probe_steps()):
+        # Discarded steps probe memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
+        for step in run.steps(clips, probe_steps=dmd.probe_steps()):
             for role in student.roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
             run.metadata = {"timesteps": list(cfg.timesteps), **sparse.metadata(cfg.sparsity_at(step))}

@@ -27,7 +27,7 @@ _DATA_FLAGS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)  # makes the members read-only, as in a frozen config
 class _InitFlags(Protocol):
     """The part of a recipe's config that --init reads and fills in."""
 

@@ -229,7 +229,7 @@ class StreamFlags:
     """With --block-frames: that student's steps, from 1000 down, such as 1000 937.5 833.3 625."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)  # makes the members read-only, as in a frozen config
 class _GenerateFlags(Protocol):
     """The part of generate.py's config that a stream reads: `StreamFlags`, and flags that all models share."""
 

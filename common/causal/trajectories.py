@@ -77,7 +77,7 @@ class TrajectoryCache:
         return states
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)  # makes the members read-only, as in a frozen config
 class _OdeFlags(Protocol):
     """The part of a recipe's config that decides which trajectories there are."""
 

@@ -19,11 +19,17 @@ from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.run import cli
 from reeltune.common.weights.weight_files import split_name
 from tests.causal import helpers, scenes
-from tests.launch import compare
+from tests.launch import compare, faults
 from tests.launch.harness import ROOT
 
 USUAL = "--lr 1e-2 --steps 2 --eval-every 0 --sample-every 0 --solver-steps 2"
 FIRST = "--height 32 --width 32 --frames 21 --block-frames 2 --rank 4"
+
+
+@pytest.fixture(autouse=True)
+def no_probe(monkeypatch):
+    """The memory probe would add a step to every short run. The `teacher` run and the probe's own tests have it."""
+    faults.without_probe(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -179,14 +185,35 @@ def test_ti2v_trains_and_streams_from_a_start_image(wan_folders, data, tmp_path,
         "--stage dmd --generator-every 2 --ema-decay 0.5",
     ],
 )
-def test_a_resume_is_exact_and_rehearsals_leave_no_trace(first, tmp_path, flags, capsys, monkeypatch):
+def test_a_resume_is_exact_and_the_memory_probe_leaves_no_trace(first, tmp_path, flags, capsys, monkeypatch):
     whole = train(tmp_path / "whole", f"{first} {flags} --batch-size 2 --steps 4")
-    monkeypatch.setattr("reeltune.common.run.run.PROBED_ON", ("cpu",))
+    monkeypatch.undo()  # turns the probe on
     train(tmp_path / "parts", f"{first} {flags} --batch-size 2")
     parts = train(tmp_path / "parts", f"--config {tmp_path}/parts/config.yaml --steps 4")
     compare.assert_identical(parts, whole)
+    torch.testing.assert_close(errors_and_trajectories(parts), errors_and_trajectories(whole), atol=0, rtol=0)
+    assert bool(errors_and_trajectories(whole)) == ("--error-recycling" in flags or "--stage ode" in flags)
     said = capsys.readouterr().out
-    assert "fill anew" not in said and said.count("Rehearsed") == 2
+    assert "fill anew" not in said and said.count("Memory probe") == 2
+
+
+def errors_and_trajectories(run):
+    paths = [*compare.checkpoints(run)[-1].glob("state/kept-errors*"), *run.glob("trajectories/*/*")]
+    return {path.name: load_file(path) for path in paths}
+
+
+def test_the_memory_probe_writes_no_trajectories(first, tmp_path, monkeypatch):
+    monkeypatch.undo()  # turns the probe on
+    step, files_after = causal_forcing.Ode.step, []
+
+    def counting(stage, number):
+        stats = step(stage, number)
+        files_after.append((stage.clips.probing, len(list(tmp_path.glob("trajectories/*/*")))))
+        return stats
+
+    monkeypatch.setattr(causal_forcing.Ode, "step", counting)
+    train(tmp_path, f"{first} --stage ode --steps 1")
+    assert files_after == [(True, 0), (False, 1)]
 
 
 def test_the_teacher_learns(first, tmp_path):

@@ -16,11 +16,17 @@ from reeltune.common.errors import UserError
 from reeltune.common.run import cli
 from reeltune.common.weights import lora_files
 from tests import tiny
-from tests.launch import compare
+from tests.launch import compare, faults
 from tests.oracles import error, stir, stock_wan_velocity
 
 LORA = "lora/pytorch_lora_weights.safetensors"
 SIZE = "--height 32 --width 32 --frames 9 --rank 4 --alpha 8 --lr 5e-3 --sample-every 0 --eval-every 0"
+
+
+@pytest.fixture(autouse=True)
+def no_probe(monkeypatch):
+    """The memory probe would add steps to every short run, and to the calls that tests count."""
+    faults.without_probe(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -140,10 +146,14 @@ def test_a_shared_base_trains_like_three_models(distil, tiny_wan, clips, prompts
         "--sparsity 0.5 --sparsity-ramp 4",
     ],
 )
-def test_resume_is_exact(distil, prompts, flags):
+def test_a_resume_is_exact_and_the_memory_probe_leaves_no_trace(distil, prompts, flags, monkeypatch, capsys):
     flags += " --generator-every 2 --ema-decay 0.5 --critic-lr 1e-3"
+    whole = distil("whole", f"{flags} --steps 6", data=prompts)
+    monkeypatch.undo()  # turns the probe on
     distil("parts", f"{flags} --steps 3", data=prompts)
-    compare.assert_identical(*(distil(name, f"{flags} --steps 6", data=prompts) for name in ("parts", "whole")))
+    compare.assert_identical(distil("parts", f"{flags} --steps 6", data=prompts), whole)
+    assert capsys.readouterr().out.count("Memory probe") == 2
+    assert (compare.metrics(whole)[-1]["generator_lr"], compare.metrics(whole)[-1]["lr"]) == (5e-3, 1e-3)
 
 
 @pytest.mark.exhaustive
@@ -198,6 +208,7 @@ def test_a_single_file_serves_as_the_teacher(distil, tiny_wan):
 
 
 def test_two_experts_are_routed_by_timestep(distil, wan_folders, prompts, monkeypatch):
+    monkeypatch.undo()  # turns the probe on, which has to find steps for all four roles
     served = set()
     forward = dmd_distill.wan.WanTransformer.forward
 
