@@ -1,12 +1,16 @@
 """Hidden features against hooks on stock diffusers' blocks, and what becomes of a user's own hooks and modules."""
 
+import os
+from datetime import timedelta
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from diffusers import WanTransformer3DModel
 from torch import nn
 
+from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.errors import UserError
 from reeltune.common.memory import checkpointing, offload
 from reeltune.common.models import wan
@@ -14,11 +18,19 @@ from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.transformer import Transformer
 from tests import tiny, tiny_control, tiny_hunyuan
 from tests.hunyuan import test_transformer as hunyuan_tests
+from tests.launch.harness import forking
 from tests.models.test_wan_forward import inputs, load
 from tests.oracles import error, gradients, stock_wan, stock_wan_velocity
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-PLANS = [("keep", None, 0), ("recompute", 0, 0), ("offload", 0, 0), ("stream", 0, 5), ("lean", 0, 3)]
+PLANS = [
+    pytest.param(("keep", None, 0), id="keep"),
+    pytest.param(("recompute", 0, 0), id="recompute", marks=pytest.mark.exhaustive),
+    pytest.param(("offload", 0, 0), id="offload", marks=pytest.mark.exhaustive),
+    pytest.param(("stream", 0, 5), id="stream"),
+    pytest.param(("lean", 0, 3), id="lean"),
+]
+"""The memory mode, the activation budget, and how many blocks are streamed."""
 FEATURES = (2, 0, 4, 1)
 
 
@@ -73,7 +85,7 @@ def exact_convolutions(monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("plan", PLANS, ids=lambda plan: plan[0])
+@pytest.mark.parametrize("plan", PLANS)
 def test_wan_features_equal_hooks_on_stock_blocks(deep_wan, device, plan):
     ours, (args, _) = load(deep_wan, device), inputs("t2v", device)
     stock = stock_wan(deep_wan, ours, 4, 6)
@@ -87,7 +99,7 @@ def test_wan_features_equal_hooks_on_stock_blocks(deep_wan, device, plan):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("plan", PLANS, ids=lambda plan: plan[0])
+@pytest.mark.parametrize("plan", PLANS)
 def test_hunyuan_features_equal_hooks_on_stock_blocks(deep_hunyuan, device, plan):
     ours, stock = hunyuan_tests.pair(deep_hunyuan, device=device)
     x = hunyuan_tests.inputs([9, 1, 5], device=device)  # the model sorts a batch by these lengths
@@ -95,6 +107,36 @@ def test_hunyuan_features_equal_hooks_on_stock_blocks(deep_hunyuan, device, plan
     expected = through_hooks(blocks, FEATURES, lambda: hunyuan_tests.run_stock(stock, x))
     found = hunyuan_tests.run_ours(partial(planned(ours, device, *plan), features=FEATURES), x)
     assert_close(results(ours, *found), results(stock, *expected))
+
+
+def compare_on_one_rank(rank, wan_folder, hunyuan_folder, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
+    wan_args, hunyuan_args = inputs("t2v")[0], hunyuan_tests.inputs([9, 1])
+    for model, forward in (
+        (load(wan_folder), lambda model: model(*wan_args)),
+        (hunyuan_tests.pair(hunyuan_folder)[0], lambda model: hunyuan_tests.run_ours(model, hunyuan_args)),
+    ):
+        expected = results(model, *forward(partial(model, features=FEATURES)))
+        model.zero_grad()
+        model.configure(torch.device("cpu"), torch.float32, sequence=SequenceGroup(2, rank, dist.group.WORLD))
+        model.set_activation_budget(0, "offload")
+        found = results(model, *forward(partial(model, features=FEATURES)))
+        for grad in found[1].values():  # as every backend averages them
+            dist.all_reduce(grad.div_(2))
+        assert_close(found, expected)
+    dist.barrier()
+
+
+def test_two_ranks_that_share_45_tokens_equal_one(deep_wan, deep_hunyuan, tmp_path):
+    paths = deep_wan, deep_hunyuan, tmp_path / "store"
+    ranks = [forking().Process(target=compare_on_one_rank, args=(rank, *paths)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(200)
+        process.kill()
+    assert [process.exitcode for process in ranks] == [0, 0]
 
 
 def test_features_leave_out_the_reference_frame(tmp_path):
