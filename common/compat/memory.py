@@ -12,7 +12,6 @@ MODULES: dict[str, str] = {
     "models.rope": "models.layers",
     "run.planner": "run.placement",
     "models.wan.arrangement": "models.wan.layout",
-    "memory.activations": "memory.checkpointing",
 }
 NAMES: dict[str, dict[str, str]] = {
     "attention.block_causal": {"Run": "Segment"},
@@ -46,7 +45,6 @@ MEMBERS: dict[str, dict[str, str]] = {
         "make_room": "add_optional_layers",
         "keeps": "checkpoint_policies",
         "rung": "memory_mode",
-        "draws": "_rounding_seeds",
     },
 }
 _BLOCK = {"shared": "context", "keep": "policy"}

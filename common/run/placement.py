@@ -181,8 +181,6 @@ class Placement:
         """`model` without weights or a backend's wrappers: itself, until it is placed."""
         return self._planner.models[model].meta_model if model in self._first_backend else model
 
-    blank = meta_model
-
     def announce(
         self,
         name: str,

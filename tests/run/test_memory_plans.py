@@ -1,4 +1,4 @@
-"""Memory plans and the rehearsal, through whole recipes."""
+"""Memory plans and the memory probe, through whole recipes."""
 
 import math
 import re
@@ -9,13 +9,18 @@ from benchmarks import full_size
 from recipes import dmd_distill, wan22_moe_low_high_noise, wan_lora
 from reeltune.common.memory import devices, offload
 from reeltune.common.models import wan
-from reeltune.common.run import Role, cli, run
+from reeltune.common.run import Role, cli
 from tests import tiny
-from tests.launch import compare
+from tests.launch import compare, faults
 
 FLAGS = """--height 32 --width 32 --frames 9 --rank 4 --lr 5e-3 --ema-decay 0.5 --eval-every 2 --save-every 2
 --keep-checkpoints 0 --precision fp32"""
-RECIPES = [(wan_lora, ""), (dmd_distill, "--generator-every 2"), (wan22_moe_low_high_noise, "--switch-every 1")]
+SLOW = pytest.mark.exhaustive
+RECIPES = [
+    (wan_lora, ""),
+    pytest.param(dmd_distill, "--generator-every 2", marks=SLOW),
+    pytest.param(wan22_moe_low_high_noise, "--switch-every 1", marks=SLOW),
+]
 
 
 @pytest.fixture(scope="module")
@@ -36,18 +41,22 @@ def go(deep, clips, tmp_path):
 
 
 @pytest.mark.parametrize("recipe, flags", RECIPES)
-def test_neither_the_leanest_plan_nor_rehearsals_change_a_run(go, recipe, flags, monkeypatch, capsys):
-    monkeypatch.setattr(run, "PROBED_ON", ())
-    plain = go(recipe, "plain", f"{flags} --steps 4")
+def test_neither_the_leanest_plan_nor_the_probe_changes_a_run(go, recipe, flags, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        faults.without_probe(patch)
+        plain = go(recipe, "plain", f"{flags} --steps 4")
 
-    rehearsed, update = [], Role.update
-    monkeypatch.setattr(run, "PROBED_ON", ("cpu", "cuda"))
-    monkeypatch.setattr(
-        Role, "update", lambda role, *args: (rehearsed.append(role.probing and role.name), update(role, *args))[1]
-    )
+    probed, update = set(), Role.update
+
+    def watched_update(role, *args, **options):
+        if role.probing:
+            probed.add(role.name)
+        return update(role, *args, **options)
+
+    monkeypatch.setattr(Role, "update", watched_update)
     go(recipe, "lean", f"{flags} --steps 2 --memory-plan stream --sample-every 0")
     lean = go(recipe, "lean", f"{flags} --steps 4 --memory-plan lean")
-    assert set(filter(None, rehearsed)) == compare.updates(compare.checkpoints(lean)[-1]).keys()
+    assert probed == compare.updates(compare.checkpoints(lean)[-1]).keys()
     assert re.search("Memory plan lean: .* 8 chunks; 4 of 4 blocks streamed", capsys.readouterr().out)
 
     for path in (plain / "samples" / "step-000000").iterdir():  # which the first half was told not to make
@@ -58,7 +67,7 @@ def test_neither_the_leanest_plan_nor_rehearsals_change_a_run(go, recipe, flags,
 
 @pytest.fixture
 def dry_run(tiny_wan, tmp_path, monkeypatch, capsys):
-    """The rung, the words and the GPU's GiB of the plan for a released model on a card of some size."""
+    """The mode, the summary and the GPU's GiB of the plan for a released model on a GPU of some size."""
     data = tiny.clip_folder(tmp_path / "clips", count=1, frames=81)
 
     def dry_run(model, gib, flags="", recipe=wan_lora):
@@ -77,10 +86,16 @@ def dry_run(tiny_wan, tmp_path, monkeypatch, capsys):
     return dry_run
 
 
-@pytest.mark.parametrize("gib, rung", [(75, "keep"), (47, "offload"), (23, "stream"), (15, "stream"), (12, "lean")])
-def test_a_dry_run_plans_wan_14b_for_a_card_of_that_size(dry_run, gib, rung):
+@pytest.mark.parametrize(
+    "gib, mode",
+    [
+        (15, "stream"),
+        *(pytest.param(*row, marks=SLOW) for row in [(75, "keep"), (47, "offload"), (23, "stream"), (12, "lean")]),
+    ],
+)
+def test_a_dry_run_plans_wan_14b_for_a_gpu_of_that_size(dry_run, gib, mode):
     found, _, estimate = dry_run("wan-14b", gib)
-    assert found == rung and 0.8 * gib < estimate < gib
+    assert found == mode and 0.8 * gib < estimate < gib
 
 
 def test_the_estimate_for_all_weights_is_near_the_measured_peak(dry_run):
@@ -88,14 +103,14 @@ def test_the_estimate_for_all_weights_is_near_the_measured_peak(dry_run):
     assert dry_run("wan-1.3b", 70, "--full --memory-plan recompute")[2] == pytest.approx(29.0, rel=0.1)
 
 
-@pytest.mark.parametrize("gib, turns", [(75, True), (139, False)])
-def test_experts_share_a_card_that_holds_both(dry_run, gib, turns):
-    rung, words, _ = dry_run("wan-14b", gib, recipe=wan22_moe_low_high_noise)
-    assert (rung, "take turns" in words) == ("keep", turns)
+@pytest.mark.parametrize("gib, turns", [(75, True), pytest.param(139, False, marks=SLOW)])
+def test_experts_share_a_gpu_that_holds_both(dry_run, gib, turns):
+    mode, summary, _ = dry_run("wan-14b", gib, recipe=wan22_moe_low_high_noise)
+    assert (mode, "take turns" in summary) == ("keep", turns)
 
 
 def test_frozen_weights_make_way_for_every_experts_optimizer(go, monkeypatch):
-    """A card that is half full with the first expert's frozen weights alone, and must hold both roles' state."""
+    """A GPU that is half full with the first expert's frozen weights alone, and must hold both roles' state."""
     models, crowded_roles, load, init = [], [], offload.BlockOffloader.load, Role.__init__
 
     def frozen(model):
@@ -109,7 +124,7 @@ def test_frozen_weights_make_way_for_every_experts_optimizer(go, monkeypatch):
 
     def watched(role, *args):
         init(role, *args)
-        crowded_roles.append(crowded(None, 3 * 4 * sum(map(math.prod, role.shapes.values()))))
+        crowded_roles.append(crowded(None, 3 * 4 * sum(map(math.prod, role.plan.shapes.values()))))
 
     flags = "--switch-every 1 --steps 4 --sample-every 0"
     plain = go(wan22_moe_low_high_noise, "plain", flags)
