@@ -11,6 +11,7 @@ MODULES: dict[str, str] = {
     "models.feed_forward": "models.layers",
     "models.rope": "models.layers",
     "run.planner": "run.placement",
+    "memory.activations": "memory.checkpointing",
     "models.wan.arrangement": "models.wan.layout",
 }
 NAMES: dict[str, dict[str, str]] = {
