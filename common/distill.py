@@ -78,6 +78,8 @@ def few_steps(denoise: Predictor, sigmas: Sequence[float], noise: Callable[[int]
 
 
 class _Decoder(Protocol):
+    """What `FewStepSampler` borrows from a family's sampler."""
+
     @property
     def device(self) -> torch.device: ...
 
@@ -94,6 +96,11 @@ class FewStepSampler:
     family: _Decoder
     """The model family's ordinary sampler, for its device and its VAE."""
 
+    @property
+    def device(self) -> torch.device:
+        """Where sampling runs."""
+        return self.family.device
+
     @torch.no_grad()
     def __call__(
         self,
@@ -105,7 +112,7 @@ class FewStepSampler:
         guidance: float | None = None,
     ) -> Tensor:
         """Sample latents. `negative`, `steps` and `guidance` are ignored, since distillation fixed them."""
-        device = self.family.device
+        device = self.device
         conditioning = {name: value.to(device) for name, value in conditioning.items()}
         shape = len(next(iter(conditioning.values()))), *latent_shape[-4:]
         sigmas = [timestep / 1000 for timestep in self.timesteps]

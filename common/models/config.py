@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from reeltune.common.attention import Backend
 from reeltune.common.flags import Range
-from reeltune.common.memory.activations import MemoryMode
+from reeltune.common.memory.checkpointing import MemoryMode
 from reeltune.common.quant import Precision
 
 

@@ -269,6 +269,8 @@ def _with_checkpointing(block_class: Any) -> type:
 
 
 class _Vae(BaseVae):
+    """The pipeline's VAE in fp32, through a family's `encode_video` and `decode_video`."""
+
     def __init__(self, family: DiffusersFamily, spec: Spec, device: torch.device) -> None:
         super().__init__(family.component_class(spec, "vae"), spec, device)
         self._family = family
@@ -342,6 +344,8 @@ class _Encoder:
 
 
 class _Sampler(BaseSampler):
+    """The pipeline's scheduler with classifier-free guidance, on the timesteps that a family sets."""
+
     def __init__(self, family: DiffusersFamily, spec: Spec, dit: nn.Module) -> None:
         super().__init__(spec, dit, partial(_Vae, family))
         self._family = family
