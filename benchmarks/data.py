@@ -1,4 +1,4 @@
-"""How the data path scales, and how busy it keeps the GPU.
+"""Benchmarks of the data path: start-up time, memory, and GPU utilisation while encoding.
 
     python benchmarks/data.py rows                      # start-up from 10,000 to 100,000 rows
     python benchmarks/data.py long                      # memory for a one-hour video
@@ -29,6 +29,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from reeltune import ASSETS
 from reeltune.common import data
 from reeltune.common.distributed.world import World
 from reeltune.common.models.spec import Spec, Tensors
@@ -36,7 +37,9 @@ from reeltune.common.models.spec import Spec, Tensors
 LATENT_BYTES = 2**14
 
 
-class StandIn:
+class StandInEncoder:
+    """An encoder that returns constants, so that only the data path is timed."""
+
     text_identity = video_identity = "stand-in"
     required_media = optional_media = ()
     spec = Spec(
@@ -53,9 +56,9 @@ class StandIn:
 
 
 def start(folder: Path, flags: dict[str, Any]) -> None:
-    """One start, up to its first batch, and then 200 steps."""
+    """Prepare the data and load 201 steps. Prints the time to the first batch and the peak memory, as JSON."""
     cfg = data.DataConfig(data=(str(folder / "clips"),), cache=folder / "cache", output=folder / "run", **flags)
-    clips = data.prepare(cfg, StandIn(), World.single("cpu"))  # type: ignore[arg-type]
+    clips = data.prepare(cfg, StandInEncoder(), World.single("cpu"))  # type: ignore[arg-type]
     next(clips.at(1))
     ready, cpu = time.time(), time.process_time()
     for step in range(2, 202):
@@ -65,6 +68,7 @@ def start(folder: Path, flags: dict[str, Any]) -> None:
 
 
 def timed_start(title: str, folder: Path, **flags: Any) -> dict[str, float]:
+    """Run `start` in a new process, and print its result."""
     began = time.time()
     command = [sys.executable, __file__, "start", "--folder", str(folder), "--flags", json.dumps(flags)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -81,7 +85,7 @@ def timed_start(title: str, folder: Path, **flags: Any) -> dict[str, float]:
 
 
 def rows(folder: Path, counts: list[int]) -> dict[str, bool]:
-    """A sidecar folder in which every picture and every caption is different. It grows from one count to the next."""
+    """Time first and cached starts on a sidecar folder of distinct pictures, which grows to each row count."""
     cached = []
     for made, count in zip([0, *counts], counts, strict=False):
         for number in range(made, count):
@@ -102,11 +106,11 @@ def rows(folder: Path, counts: list[int]) -> dict[str, bool]:
 
 
 def long_video(folder: Path) -> dict[str, bool]:
-    """Ten seconds of moving texture at 180x320 and 24 fps, repeated; --buckets decodes all of it."""
+    """Compare peak memory for 6 and 60 minutes of 180x320 video at 24 fps, all of which --buckets decodes."""
     texture = np.asarray(
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)).resize((320, 180))
     )
-    data.write_video(folder / "piece.mp4", np.stack([np.roll(texture, 2 * n, 1) for n in range(240)]), 24)
+    data.write_video(folder / "segment.mp4", np.stack([np.roll(texture, 2 * n, 1) for n in range(240)]), 24)
     peaks = []
     for minutes in (6, 60):
         path = folder / f"{minutes}" / "clips" / "long.mp4"
@@ -114,12 +118,12 @@ def long_video(folder: Path) -> dict[str, bool]:
         path.with_suffix(".txt").write_text("A long video.")
         with av.open(str(path), "w") as out:
             stream = None
-            for turn in range(6 * minutes):
-                with av.open(str(folder / "piece.mp4")) as piece:
-                    stream = stream or out.add_stream_from_template(piece.streams.video[0])
-                    for packet in piece.demux(video=0):
+            for repeat in range(6 * minutes):
+                with av.open(str(folder / "segment.mp4")) as segment:
+                    stream = stream or out.add_stream_from_template(segment.streams.video[0])
+                    for packet in segment.demux(video=0):
                         if packet.pts is not None and packet.dts is not None:
-                            shift = round(10 * turn / packet.time_base)
+                            shift = round(10 * repeat / packet.time_base)
                             packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
                             out.mux(packet)
         peaks.append(timed_start(f"{minutes} minutes", path.parents[1], buckets=True, height=96, width=160)["peak"])
@@ -128,13 +132,10 @@ def long_video(folder: Path) -> dict[str, bool]:
 
 
 def full_size_vae(folder: Path) -> Path:
-    """The tests' tiny pipeline around a Wan 2.1 VAE of the real size, with random weights."""
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+    """The bundled toy pipeline with a Wan 2.1 VAE of the real size, with random weights."""
     from diffusers import AutoencoderKLWan
 
-    from tests import tiny
-
-    tiny.wan_folder(folder)
+    shutil.copytree(ASSETS / "toy-wan", folder, ignore=shutil.ignore_patterns("vae", "reeltune.json"))
     AutoencoderKLWan().save_pretrained(folder / "vae")
     config = folder / "transformer" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"in_channels": 16, "out_channels": 16}))
@@ -143,10 +144,11 @@ def full_size_vae(folder: Path) -> Path:
 
 @contextmanager
 def utilisation() -> Iterator[list[tuple[float, float]]]:
-    """nvidia-smi's share of time in which a kernel ran, as (when, share), ten times a second."""
+    """Collect GPU utilisation from nvidia-smi ten times a second, as (time, share)."""
     readings: list[tuple[float, float]] = []
-    card = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    command = ["nvidia-smi", "-i", card, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "100"]
+    device = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    command = ["nvidia-smi", "-i", device, "-lms", "100"]
+    command += ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         lines = (line for line in process.stdout or () if line.strip().isdigit())
 
@@ -162,7 +164,7 @@ def utilisation() -> Iterator[list[tuple[float, float]]]:
 
 
 def busy(folder: Path, footage: Path, count: int, size: list[int], gate: Path | None) -> dict[str, bool]:
-    """From the end of the captions to the last cache entry, less the time to load the VAE."""
+    """Measure GPU utilisation from the last encoded caption to the last encoded clip, without loading the VAE."""
     from reeltune.common.models import wan
 
     files = sorted(footage.glob("*.mp4"))
@@ -176,7 +178,9 @@ def busy(folder: Path, footage: Path, count: int, size: list[int], gate: Path | 
 
     marks: dict[str, float] = {}
 
-    class Watched(wan.Encoder):
+    class TimedEncoder(wan.Encoder):
+        """Records in `marks` when each phase of encoding begins and ends."""
+
         @contextmanager
         def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
             with super().text(device) as encode:
@@ -194,7 +198,7 @@ def busy(folder: Path, footage: Path, count: int, size: list[int], gate: Path | 
                 marks["end"] = time.monotonic()
 
     world = World.single("cuda:0" if torch.cuda.is_available() else "cpu")
-    encoder = Watched(wan.read_spec(str(full_size_vae(folder / "model")), None))
+    encoder = TimedEncoder(wan.read_spec(str(full_size_vae(folder / "model")), None))
     cfg = data.DataConfig(frames=size[0], height=size[1], width=size[2], output=folder / "run")
     data.prepare(replace(cfg, data=(str(folder / "warm"),), cache=folder / "warm-cache"), encoder, world)
     if world.device.type != "cuda":

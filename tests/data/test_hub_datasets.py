@@ -11,12 +11,11 @@ import huggingface_hub
 import pytest
 import yaml
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import _http, httpx
 
 from reeltune.common.errors import UserError
 from tests.data.layouts import as_csv, contents, parquet, parquet_splits, read, save
 
-httpx = _http.httpx  # the client library that this version of huggingface_hub uses
 MAIN, OLD = "a" * 40, "b" * 40
 
 

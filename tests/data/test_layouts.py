@@ -1,8 +1,10 @@
 """One dataset must give the same batches in every layout, and other files beside it must not become data."""
 
+import io
 import json
 import os
 import shutil
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -151,11 +153,17 @@ def test_an_index_under_any_name_is_never_passed_over_in_silence(tmp_path, expec
     assert "pets.csv, give it as --data" in "".join(capsys.readouterr())
 
 
+def zipped(text):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("word/document.xml"), text)
+    return buffer.getvalue()
+
+
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
         (r"{\rtf1\ansi a cat}", "rich text"),
-        (b"PK\3\4\x14\0\6\0\x08\0\0\0!\0\xdf\xa4", "document"),
+        pytest.param(zipped("a cat"), "document", id="docx"),
         ("version https://git-lfs.github.com/spec/v1", "LFS"),
     ],
 )

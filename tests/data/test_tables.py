@@ -53,7 +53,7 @@ def test_ambiguous_or_unusual_columns_ask_for_a_flag(tmp_path):
         ("metadata.csv", "one,two\nx,y\n", "It has: one, two.*--video-column"),
         ("metadata.json", '[{"video": "a.mp4", "caption": "x"},\n{"video": \n', "line 3 is not valid JSON"),
         ("metadata.jsonl", '{\n"video": "a.mp4"\n"caption": "x"\n}\n', "line 3 is not valid JSON"),
-        ("metadata.json", '{"video": "a.mp4", "caption": "x"}\n' * 3 + "oops", "line 4 is not valid JSON"),
+        ("metadata.json", '{"data": [\n' + '{"video": "a.mp4"}\n' * 4, "line 3 is not valid JSON"),
         ("merge.txt", "old/videos,older/index.json", "names old/videos, which does not exist"),
         ("metadata.jsonl", "1\n2\n", "the entry 1 is not an object"),
         ("videos.txt", "a.mp4\n猫.mp4\n", "has 2 lines and .* has 1"),

@@ -229,7 +229,21 @@ def _unpack(path: str, folder: Path, cache_folder: Path) -> None:
     with library_call(), _writing_cache(cache_folder), tempfile.TemporaryDirectory() as scratch:
         link = os.path.join(scratch, f"table.{builder}")
         os.symlink(path, link)
-        datasets.load_dataset(builder, data_files=glob.escape(link), cache_dir=str(folder), **settings)
+        with _without_progress_bars():  # there would be one for each shard
+            datasets.load_dataset(builder, data_files=glob.escape(link), cache_dir=str(folder), **settings)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    import datasets
+
+    was_disabled = datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not was_disabled:
+            datasets.enable_progress_bars()
 
 
 def _has_features(schema: pa.Schema) -> bool:

@@ -30,7 +30,7 @@ def column_name(header: object) -> str:
     return re.sub(r"[\s-]+", "_", str(header).strip().lower())
 
 
-@dataclass(slots=True)
+@dataclass(slots=True)  # not frozen, which would slow down a large index
 class Record:
     """One row of a table."""
 
@@ -38,8 +38,8 @@ class Record:
     """By normalised column name."""
     fault: Unusable | None = None
     """Why its line could not be parsed."""
-    overflow_column: str | None = None
-    """The last column of a CSV line that has more cells than the header. Its value includes the surplus cells."""
+    surplus: str = ""
+    """The rest of a CSV line that has more cells than the header, from the delimiter after its last column."""
 
     def first_filled(self, columns: Iterable[str]) -> str | None:
         """The first of these columns that has a value."""
@@ -50,9 +50,12 @@ class Record:
 
     def captions(self, column: str | None) -> tuple[str, ...]:
         """The captions in a column. Surplus cells are accepted only as the rest of an unquoted caption."""
-        if self.overflow_column not in (None, column):
+        if not self.surplus:
+            return clean_captions(self.values.get(column)) if column else ()
+        *_, last_column = self.values
+        if column != last_column:
             raise Unusable("its line has more cells than the header", "Put the caption in double quotes.")
-        return clean_captions(self.values.get(column)) if column else ()
+        return clean_captions(self.values[last_column] + self.surplus)
 
 
 @dataclass(frozen=True)
@@ -92,10 +95,11 @@ def _json_table(text: str, is_json_lines: bool) -> Table:
     try:
         entries = _unwrap(_parse_json(text))
     except Unusable:
-        if not is_json_lines or text.lstrip().startswith("["):
-            raise
+        # In JSON Lines a fault ends with its line. In one document, nothing after it is certain.
         entries = _parse_each_line(text)
-        if not any(isinstance(entry, dict) for entry in entries):
+        # A .json file is JSON Lines only if its first line is a whole object.
+        evidence = entries if is_json_lines else entries[:1]
+        if text.lstrip().startswith("[") or not any(isinstance(entry, dict) for entry in evidence):
             raise
 
     names: dict[str, str] = {}  # normalising every key of every record would be slow
@@ -192,11 +196,9 @@ def _csv_table(text: str, known_columns: Collection[str]) -> Table:
             cells.pop()
         if column_name(cells[0]) == header[0] and [column_name(cell) for cell in cells] == header:
             continue  # files joined end to end repeat the header
-        record = Record(dict.fromkeys(header) | dict(zip(header, cells, strict=False)))
-        if len(cells) > len(header):
-            record.overflow_column = header[-1]
-            record.values[header[-1]] = f"{delimiter} ".join(cells[len(header) - 1 :])
-        records.append(record)
+        values = dict.fromkeys(header) | dict(zip(header, cells, strict=False))
+        surplus = "".join(f"{delimiter} {cell}" for cell in cells[len(header) :]) if len(cells) > len(header) else ""
+        records.append(Record(values, surplus=surplus))
     return Table(list(dict.fromkeys(header)), records, is_csv=True)
 
 
