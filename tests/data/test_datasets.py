@@ -52,6 +52,15 @@ def test_a_cache_that_cannot_take_a_table_is_not_blamed_on_the_table(tmp_path):
         prepare(tmp_path, tmp_path / "data")
 
 
+def test_a_shard_that_is_damaged_inside_is_rejected_alone(tmp_path):
+    parquet_splits(tmp_path / "data")
+    shard = tmp_path / "data/data/train-00000-of-00002.parquet"
+    shard.write_bytes(b"PAR1" + bytes(64) + shard.read_bytes()[68:])
+    for _ in range(2):  # the second start must not find half a copy in the cache
+        damaged, whole = read(tmp_path / "data", tmp_path / "cache")
+        assert "cannot be read as a dataset" in damaged.fault.reason and whole.fault is None
+
+
 def numbered(count=8):
     """Records with embedded stand-ins for clips, which the readers do not decode."""
     clips = [{"bytes": b"clip %d" % n, "path": None} for n in range(count)]

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http, httpx
 
 from reeltune.common.errors import UserError
-from tests.data.layouts import as_csv, contents, parquet, parquet_splits, read, save
+from tests.data.layouts import CAPTIONS, as_csv, contents, parquet, parquet_splits, read, save, webdataset
 
 MAIN, OLD = "a" * 40, "b" * 40
 
@@ -211,6 +211,21 @@ def test_a_missing_or_gated_dataset_gets_a_short_message(hub, tmp_path, source):
     with pytest.raises(UserError, match="hf auth login") as caught:
         read(source, tmp_path / "cache", config="small")
     assert source in str(caught.value) and len(str(caught.value)) < 400
+
+
+def test_a_cards_splits_of_sidecar_folders_keep_every_format(hub, tmp_path):
+    for name in ("x/a.mp4", "x/b.m4v", "y/c.mp4", "y/d.m4v"):
+        save(save(hub.main / name, name).with_suffix(".caption"), name)
+    card(hub.main, default={"train": "x/*", "test": "y/*"})
+    assert captions("someone/clips", tmp_path) == ["x/a.mp4", "x/b.m4v"]
+    assert captions("someone/clips", tmp_path, held_out=True) == ["y/c.mp4", "y/d.m4v"]
+
+
+def test_data_files_downloads_one_shard_of_a_webdataset(hub, tmp_path):
+    hub.root.mkdir()
+    webdataset(hub.main)
+    assert captions("someone/clips", tmp_path, data_files=("shard-0.tar",)) == [*CAPTIONS.values()][:2]
+    assert hub.downloads == {"shard-0.tar"}
 
 
 def test_a_local_card_cannot_start_a_download(hub, tmp_path):

@@ -288,7 +288,8 @@ def _to_table(
             is_tensor = isinstance(column.type, pa.FixedShapeTensorType)  # whose `to_pylist` loses the shape
             values[name] = [_nested_list(cell) for cell in column] if is_tensor else column.to_pylist()
 
-    records = [Record({name: cells[index] for name, cells in values.items()}) for index in range(len(table))]
+    rows = zip(*values.values(), strict=True) if values else [()] * len(table)
+    records = [Record(dict(zip(values, row, strict=False))) for row in rows]
     return Table(list(dict.fromkeys([*stored_names, *values])), records)
 
 

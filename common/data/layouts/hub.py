@@ -48,7 +48,7 @@ def select_local(folder: str, options: ReadOptions, cache_folder: Path) -> Selec
     if "://" in str(configs) + str(options.data_files):
         raise UserError(f"{folder}: its {_CARD} or --data-files names a URL. Download the files, and name them.")
     real_folder = os.path.realpath(folder)
-    with naming(folder), hf_datasets.library_call():
+    with naming(folder), hf_datasets.library_call(f"Mend the configs in its {_CARD}, or remove them."):
         builder = _builder(real_folder, options, cache_dir=str(cache_folder / "tables" / "cards"))
     _, paths = _split_files(builder, folder, options)
     return Selection(folder, [os.path.normpath(os.path.join(folder, os.path.relpath(p, real_folder))) for p in paths])

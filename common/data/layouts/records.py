@@ -180,15 +180,16 @@ class PathResolver:
         return self._listings[folder]
 
 
-def _column_resolver(folder: str, values: Iterable[Any]) -> PathResolver:
+def _column_resolver(folder: str, values: Sequence[Any]) -> PathResolver:
     """The resolver for one column's paths. They start from `folder` or its `videos/`, else its parent, else here.
 
     The choice holds for the whole column, so that one missing clip is not replaced by a like-named file elsewhere.
     """
     inside = PathResolver.beside(folder)
-    relative = [value for value in values if _is_relative_path(value)]
+    if all(isinstance(value, Cell) for value in values):  # embedded media have no paths
+        return inside
     for resolver in (inside, PathResolver(os.path.dirname(folder)), PathResolver(".")):
-        if any(resolver.finds(value) for value in relative):
+        if any(resolver.finds(value) for value in values if _is_relative_path(value)):
             return resolver
     return inside
 
@@ -228,7 +229,7 @@ class _RowBuilder:
         )
         self.shots = list(self._split_into_shots())
         self.resolvers = {
-            column: _column_resolver(folder, (record.values.get(column) for _, _, record in self.shots))
+            column: _column_resolver(folder, [record.values.get(column) for _, _, record in self.shots])
             for column in (*self.clip_columns, *options.media_aliases())
             if column in table.columns
         }
@@ -260,8 +261,8 @@ class _RowBuilder:
                 yield f"{name}, shot {shot}", name, Record(values)
 
     def _row(self, origin: str, scene: str | None, record: Record) -> Row:
-        if is_filled(scene_id := record.values.get("scene_id")):
-            scene = f"{self.folder}/{scene_id}"
+        if "scene_id" in record.values and is_filled(record.values["scene_id"]):
+            scene = f"{self.folder}/{record.values['scene_id']}"
         if record.fault:
             return Row(origin, scene=scene, fault=record.fault)
 
@@ -287,9 +288,8 @@ class _RowBuilder:
         except (Unusable, OSError) as error:
             fault = as_fault(error)
         extra = self.table.extra(record, self.options.extra_columns)
-        return Row(
-            name, captions=captions, media=media, fault=fault, scene=scene, extra=extra, origin=origin if extra else ""
-        )
+        origin = origin if self.options.extra_columns else ""  # only messages about them need it
+        return Row(name, captions=captions, media=media, fault=fault, scene=scene, extra=extra, origin=origin)
 
     def _sidecar_caption(self, clip: Media, resolver: PathResolver) -> tuple[str, ...]:
         """The caption in the text file beside a clip, for an index without a caption column."""

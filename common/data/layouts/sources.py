@@ -82,7 +82,7 @@ def _read_folder(selection: hub.Selection, options: ReadOptions, cache_folder: P
     if selection.files is None:
         left_out = splits.files_outside_split(all_files, root, options)
     else:
-        left_out = splits.files_outside_selection(all_files, selection.files)
+        left_out = splits.files_outside_selection(all_files, selection.files, options)
     files = [path for path in all_files if path not in left_out]
 
     if selection.files and all(suffix(path) in hf_datasets.SUFFIXES for path in selection.files):

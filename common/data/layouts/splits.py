@@ -13,6 +13,7 @@ from reeltune.common.errors import UserError
 # The split names that `datasets` knows, by preference.
 _TRAIN_SPLITS = ("train", "training")
 _HELD_OUT_SPLITS = ("validation", "val", "valid", "dev", "eval", "test", "evaluation", "testing")
+_TABLE_SUFFIXES = tables.SUFFIXES | {".parquet", ".arrow", ".tar"}
 
 
 def choose(splits: Collection[str], source: str, options: ReadOptions) -> str:
@@ -62,30 +63,32 @@ def _splits_by_file(files: list[str], root: str, requested: str | None) -> dict[
     )
     top_folder = re.compile(patterns[0], re.IGNORECASE)
     any_pattern = re.compile("|".join(patterns), re.IGNORECASE)
-    table_suffixes = {".parquet", ".arrow", ".tar", ".csv", ".tsv", ".jsonl"}
     split_of = {}
     for path in files:
-        pattern = any_pattern if suffix(path) in table_suffixes else top_folder
+        pattern = any_pattern if suffix(path) in _TABLE_SUFFIXES else top_folder  # the latter is much faster
         if match := pattern.match(path, len(root) + 1):
             name = next(filter(None, match.groups()))
             split_of[path] = name if name == requested else name.lower()
     return split_of
 
 
-def files_outside_selection(files: list[str], selected: Collection[str]) -> set[str]:
+def files_outside_selection(files: list[str], selected: Collection[str], options: ReadOptions) -> set[str]:
     """The files to leave out when a dataset card or --data-files selects some.
 
     A selection of clips leaves out the other clips, and a selection of tables the other tables. So selected clips keep
     their caption files or their index, and a selected index keeps the clips that it names.
     """
-    selected = set(selected)
-    caption_stems = {os.path.splitext(path)[0] for path in selected if suffix(path) in (".txt", ".json")}
-    selected |= {
-        path for path in files if suffix(path) in MEDIA_SUFFIXES and os.path.splitext(path)[0] in caption_stems
-    }
-    selected_suffixes = {suffix(path) for path in selected}
+    kept = set(selected)
+    clips = [path for path in files if suffix(path) in MEDIA_SUFFIXES]
+    caption_stems = {os.path.splitext(path)[0] for path in kept if suffix(path) in (".txt", ".json")}
+    kept.update(path for path in clips if os.path.splitext(path)[0] in caption_stems)
+    suffixes = {suffix(path) for path in kept}
+    if not options.data_files:  # `datasets` drops the formats that it does not know from a card's selection
+        folders = {os.path.dirname(path) for path in kept}
+        kept.update(path for path in clips if suffix(path) not in suffixes and os.path.dirname(path) in folders)
+
     narrowed: set[str] = set()
-    for kind in (MEDIA_SUFFIXES, tables.SUFFIXES | {".parquet", ".arrow", ".tar"}):
-        if kind & selected_suffixes:
+    for kind in (MEDIA_SUFFIXES, _TABLE_SUFFIXES):
+        if kind & suffixes:
             narrowed |= kind
-    return {path for path in files if suffix(path) in narrowed and path not in selected}
+    return {path for path in files if suffix(path) in narrowed and path not in kept}
