@@ -1,7 +1,5 @@
 """Earlier names of the distributed code, the run and its checkpoints."""
 
-from typing import Any
-
 MODULES: dict[str, str] = {
     "parallel": "distributed.world",
     "sequence": "distributed.sequence",
@@ -11,11 +9,9 @@ MODULES: dict[str, str] = {
     "run.fsdp": "distributed.fsdp",
     "run.zero": "distributed.zero",
     "run.logbook": "run.metrics",
-    "run.tensors": "run.checkpoints",
 }
 NAMES: dict[str, dict[str, str]] = {
     "run.metrics": {"Logbook": "MetricsLogger"},
-    "distributed.startup": {"together": "compat.run:sync_errors", "sync_errors": "compat.run:sync_errors"},
 }
 MEMBERS: dict[str, dict[str, str]] = {
     "distributed.world:World": {"alive": "heartbeat", "unhurried": "no_timeout"},
@@ -26,8 +22,3 @@ KEYWORDS: dict[str, dict[str, str]] = {
     "run.run:Run.steps": {"rehearse": "probe_steps"},
     "run.run:Run.keep": {"holder": "stateful"},
 }
-
-
-def sync_errors(world: Any, phase: str) -> Any:
-    """The function that became `World.sync_errors`."""
-    return world.sync_errors(phase)

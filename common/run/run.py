@@ -47,6 +47,7 @@ class Run:
         self._inputs, self._training = dict(inputs or {}), TrainingState()
         self._role_names: set[str] = set()
         self._seeded_setup = ExitStack()
+        self._setup_seed: int | None = None
         self._tracker: Tracker | None = None
         self._metrics: MetricsLogger | None = None
 
@@ -108,7 +109,7 @@ class Run:
             backend, exported = self._replicate(model), Export()
         role = Role(name, backend, plan, self.cfg, self._training, ema_decay, exported if export else None)
         self._training.roles.append(role)
-        seed_global_rng(self.world.device, self.cfg.seed, "after", name)  # whatever loading has drawn
+        self._seed_setup("after", name)  # loading may have drawn numbers, differently on each backend
         return role
 
     def frozen(self, name: str, model: nn.Module, *, takes_turns: bool = False) -> Any:
@@ -141,7 +142,8 @@ class Run:
         Nothing is applied, logged or saved, and modules' buffers and objects given to `keep` are put back afterwards.
         Any other state that the body changes stays changed: give it to `keep`, or test `run.probing`.
         """
-        self._seeded_setup.close()
+        if torch.initial_seed() == self._setup_seed:  # or all ranks would draw the same numbers in the loop
+            self._seeded_setup.close()
         largest, sample = (None, None) if clips is None else (clips.largest_shape, clips.sample_shape)
         self._placement.plan_memory(largest, sample, cached_frames)
         if self.cfg.dry_run:
@@ -241,7 +243,7 @@ class Run:
             if cfg.wandb and not cfg.dry_run:
                 self._files.on_first_rank("connecting to Weights & Biases", connect_tracker)
             stack.enter_context(self._seeded_setup).enter_context(fork_global_rng(self.world.device))
-            seed_global_rng(self.world.device, cfg.seed)
+            self._seed_setup()
             try:
                 with startup.explaining_lost_contact(self.world):
                     yield
@@ -256,6 +258,12 @@ class Run:
             console.say("Dry run: no weights were loaded, and nothing was trained.")
         elif self._metrics:
             console.say(f"Done. Curves and samples: {self.folder / 'report.html'}")
+
+    def _seed_setup(self, *key: str) -> None:
+        """Seed the global generator for the modules that are built next, unless the recipe has seeded it itself."""
+        if self._setup_seed in (None, torch.initial_seed()):
+            seed_global_rng(self.world.device, self.cfg.seed, *key)
+            self._setup_seed = torch.initial_seed()
 
     def _plan_transformer(
         self, name: str, model: Transformer, factory: OptimizerFactory, adapter: str | None, ema: bool, turns: bool

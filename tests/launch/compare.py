@@ -30,9 +30,11 @@ def state(checkpoint):
             shards.setdefault((role, kind), []).append((parameter, int(start), values))
     whole = {key: torch.cat([v for *_, v in sorted(parts, key=lambda p: p[:2])]) for key, parts in shards.items()}
     roles = json.loads((checkpoint / "checkpoint.json").read_text())["roles"]
-    for (role, _), values in whole.items():
-        assert values.dtype == torch.float32
-        assert len(values) == sum(map(math.prod, roles[role]["shapes"].values()))
+    for (role, kind), values in whole.items():
+        shapes = roles[role]["shapes"].values()
+        if kind == "variance":  # Adafactor factors that of matrices
+            shapes = [shape for shape in shapes if len(shape) == 1]
+        assert values.dtype == torch.float32 and len(values) == sum(map(math.prod, shapes))
     return whole
 
 

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -19,6 +20,14 @@ def allow_sharding_on_a_cpu():
     PartialState._prepare_backend = lambda self, *args, **kwargs: ("gloo", DistributedType.MULTI_GPU)
     if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # a minute of compiling
+
+
+def run_muon_in_fp32():
+    """torch orthogonalises in bf16, whose rounding turns gradients 1e-7 apart into steps 4e-3 apart."""
+    from torch.optim import _muon
+
+    in_fp32 = mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    _muon._zeropower_via_newtonschulz = in_fp32(_muon._zeropower_via_newtonschulz)
 
 
 def first_moment(state):
@@ -66,6 +75,7 @@ def main(argv, logs=None, env=None, hook=None):
     if sharded and not torch.cuda.is_available() and not os.environ.get("UNPATCHED"):
         allow_sharding_on_a_cpu()
     record_what_is_held(Path(logs or os.environ["LAUNCH_LOGS"]) / f"held{rank}.json")
+    run_muon_in_fp32()
     if hook:
         hook(rank)
     sys.argv = list(argv)

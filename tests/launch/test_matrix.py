@@ -34,7 +34,9 @@ SHARDING = [name for name, layout in LAYOUTS.items() if name not in MUON_LAYOUTS
 @pytest.mark.parametrize("layout", [name if name == "fsdp2" else slow(name) for name in SHARDING])
 def test_muon_is_refused_by_name_where_it_would_be_sharded(bench, tmp_path, layout):
     launch = bench.launch(RECIPES["feature_head"], tmp_path, LAYOUTS[layout])
-    assert set(launch.wait()) == {1} and "Traceback" not in launch.output
+    launch.processes[0].join(120)
+    launch.kill()  # as a launcher would
+    assert launch.processes[0].exitcode == 1 and "Traceback" not in launch.output
     assert launch.output.count("Muon cannot train transformer under") == 1 and "parameters train" not in launch.output
 
 

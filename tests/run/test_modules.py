@@ -103,6 +103,16 @@ def test_initial_values_and_dropout_follow_the_seed_and_a_resume_is_exact(start,
     assert not torch.equal(train("other", "--steps 1 --seed 1")[0], whole[0])
 
 
+def test_a_recipes_own_seed_reaches_its_loop(start):
+    run, _ = start("--steps 1")
+    with run:
+        torch.manual_seed(7)
+        run.train("head", nn.ParameterList([torch.zeros(2)]))
+        drawn = [torch.rand(3) for _ in run.steps()]
+    assert torch.equal(drawn[0], torch.rand(3, generator=torch.Generator().manual_seed(7)))
+    assert not read_run(run.folder).has_weights and list(read_run(run.folder).extras) == ["head"]
+
+
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_non_finite_gradient_in_either_skips_both(start, culprit):
     run, model = start()
