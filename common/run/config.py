@@ -10,7 +10,7 @@ from tyro.conf import Suppress
 
 from reeltune.common.data import DataConfig
 from reeltune.common.errors import UserError
-from reeltune.common.flags import Range, flag
+from reeltune.common.flags import Range
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec
 
@@ -82,7 +82,8 @@ class TrainConfig(ModelConfig, DataConfig):
         }
         cfg = replace(self, **changes)
         cfg.check(spec)
-        cfg._check_training()
+        if cfg.full and cfg.base_precision == "fp8":
+            raise UserError("--base-precision fp8 is for frozen weights. With --full, use nvfp4 or leave it out.")
         return cfg
 
     def lr_factor(self, step: int) -> float:
@@ -100,26 +101,6 @@ class TrainConfig(ModelConfig, DataConfig):
         for name in ("model", "base_model", "data", "val_data"):
             values[name] = _absolute(values[name])
         return {name: value for name, value in values.items() if name not in ("config", "given", "dry_run")}
-
-    def _check_training(self) -> None:
-        counts: tuple[str, ...] = ("steps", "warmup_steps", "ema_start", "keep_checkpoints", "weight_decay")
-        counts += tuple(f.name for f in fields(self) if f.name.endswith("_every") and getattr(self, f.name))
-        positive = ("lr", "eps", "rank", "sp_size", "timeout")
-        rules = [(name, 0 <= getattr(self, name) < math.inf, "0 or more") for name in counts]
-        rules += [(name, 0 < getattr(self, name) < math.inf, "above 0") for name in positive]
-        rules += [
-            ("max_grad_norm", self.max_grad_norm >= 0, "0 or more"),
-            ("min_lr_ratio", 0 <= self.min_lr_ratio <= 1, "between 0 and 1"),
-            ("ema_decay", 0 <= self.ema_decay < 1, "at least 0 and below 1, such as 0.99"),
-            ("betas", all(0 <= beta < 1 for beta in self.betas), "at least 0 and below 1, such as 0.9 0.999"),
-            ("alpha", self.alpha is None or 0 < self.alpha < math.inf, "above 0"),
-            ("memory_gb", self.memory_gb is None or 0 < self.memory_gb < math.inf, "above 0"),
-        ]
-        for name, holds, wanted in rules:
-            if not holds:
-                raise UserError(f"{flag(name)} is {getattr(self, name)}; it must be {wanted}.")
-        if self.full and self.base_precision == "fp8":
-            raise UserError("--base-precision fp8 is for frozen weights. With --full, use nvfp4 or leave it out.")
 
 
 def _absolute(value: Any) -> Any:

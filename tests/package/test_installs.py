@@ -11,6 +11,7 @@ from pathlib import Path
 import av
 import pytest
 
+from tests import tiny
 from tests.docs.launcher import ROOT
 
 SOURCES = ("common", "kernels", "src", "recipes", "pyproject.toml", "requirements.txt", "README.md", ".gitignore")
@@ -31,7 +32,7 @@ COMMANDS = {
 # One process runs them all, since the imports take longer than the work. It ends by saying what it imported.
 RUN_ALL = """
 import json, runpy, sys
-for recipe, flags in json.loads(sys.argv[1]).items():
+for recipe, flags in json.loads(sys.argv[1]):
     sys.argv = [recipe, *flags.split()]
     runpy.run_path(recipe, run_name="__main__")
 own = [module for name, module in sys.modules.items() if name.partition(".")[0] == "reeltune"]
@@ -45,6 +46,13 @@ def run(*words, cwd, library=None):
     done = subprocess.run([*map(str, words)], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, f"{words}\n{done.stdout}\n{done.stderr}"
     return done.stdout
+
+
+def run_from(library, commands, cwd):
+    """Run scripts with their flags, and check that they imported the installed library and no other."""
+    said = run(sys.executable, "-c", RUN_ALL, json.dumps(commands), cwd=cwd, library=library)
+    imported = json.loads(said.splitlines()[-1])
+    assert len(imported) > 50 and all(Path(path).is_relative_to(library) for path in imported)
 
 
 def pip(command, *arguments, cwd):
@@ -96,16 +104,39 @@ def test_every_recipe_runs_from_an_install_on_its_default_model(library, tmp_pat
     assert COMMANDS.keys() == {path.name for path in (ROOT / "recipes").glob("*.py")}
     for recipe in COMMANDS:
         shutil.copy(ROOT / "recipes" / recipe, tmp_path)
-    said = run(sys.executable, "-c", RUN_ALL, json.dumps(COMMANDS), cwd=tmp_path, library=library)
+    run_from(library, list(COMMANDS.items()), tmp_path)
 
-    imported = json.loads(said.splitlines()[-1])
-    assert len(imported) > 50 and all(Path(path).is_relative_to(library) for path in imported)
     for name in ("wan", "experts", "hunyuan", "dmd", "causal"):
         assert [loss > 0 for loss in losses(tmp_path / name)] == [True, True]
         assert any((tmp_path / name / "lora").rglob("pytorch_lora_weights.safetensors"))
     with av.open(tmp_path / "out.mp4") as video:
         assert len(list(video.decode(video=0))) == 33
     assert (tmp_path / "converted.safetensors").is_file()
+
+
+def test_the_examples_train_and_sample_from_an_install(library, tmp_path):
+    tiny.action_clips(tmp_path / "actions")
+    tiny.clip_folder(tmp_path / "clips", fps=25)
+    tiny.ltx_folder(tmp_path / "ltx")
+    small = f"{QUICK} --height 32 --width 32 --frames 9"
+    examples = {
+        "feature_head": (f"{small} --data clips", ""),
+        "action_conditioning": (f"{small} --data actions", "--extra action=[1,0]"),
+        "ltx_video": (f"{small} --data clips --model ltx", ""),
+    }
+    assert examples.keys() == {path.stem for path in (ROOT / "recipes" / "examples").glob("*.py")}
+    shutil.copy(ROOT / "recipes" / "generate.py", tmp_path)
+    training, sampling = [], []
+    for name, (flags, extra) in examples.items():
+        shutil.copy(ROOT / "recipes" / "examples" / f"{name}.py", tmp_path)
+        training.append((f"{name}.py", f"{flags} --output {name}"))
+        sampling.append(("generate.py", f"--run {name} --prompt red --steps 2 --output {name}.mp4 {extra}"))
+    run_from(library, training + sampling, tmp_path)
+
+    for name in examples:
+        assert [loss > 0 for loss in losses(tmp_path / name)] == [True, True]
+        with av.open(tmp_path / f"{name}.mp4") as video:
+            assert len(list(video.decode(video=0))) == 9
 
 
 def test_the_kernels_folder_cannot_hide_the_package_of_that_name():
