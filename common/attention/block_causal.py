@@ -80,14 +80,15 @@ def block_causal(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], d
 
 
 class _BlockCausal(torch.autograd.Function):
+    """Runs the diagonal calls, and merges each past call into their output in place."""
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, diagonal: list[_DiagonalCall], past: list[_PastCall],
         shared: list[slice], dense: Dense,
     ) -> Tensor:  # fmt: skip
-        outs, lses, diagonal_backwards = zip(
-            *(_call(dense, *map(call.batched, (q, k, v))) for call in diagonal), strict=True
-        )
+        results = (_call(dense, *map(call.batched, (q, k, v))) for call in diagonal)
+        outs, lses, diagonal_backwards = zip(*results, strict=True)
         out, lse = _unbatched(outs, len(q)), _unbatched(lses, len(q))
         del outs
         ctx.diagonal, ctx.past, ctx.shared = list(zip(diagonal, diagonal_backwards, strict=True)), past, shared

@@ -146,7 +146,8 @@ class Transformer(_Module):
         if features is None:
             return ()
         count = len(self.block_list())
-        if not (isinstance(features, Sequence) and all(isinstance(i, Integral) and 0 <= i < count for i in features)):
+        valid = isinstance(features, Sequence) and all(isinstance(i, Integral) and i in range(count) for i in features)
+        if not valid:
             raise UserError(
                 f"features={features!r} does not name blocks of this model, which has {count}. Pass a tuple of block "
                 f"indices from 0 to {count - 1}, such as ({count // 2},)."

@@ -1,5 +1,6 @@
 """Quantised linear layers: making them on a model that has no weights yet, loading them, and running them."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, Literal
@@ -55,11 +56,9 @@ def convert(
 
 def describe(blocks: Iterable[nn.Module]) -> str:
     """A line for the console: how many linear layers run in which format."""
-    kinds: dict[str, int] = {}
-    for _, layer in _candidates(blocks):
-        kind = _describe(layer.format) if isinstance(layer, Linear) else "not quantised"
-        kinds[kind] = kinds.get(kind, 0) + 1
-    return "; ".join(f"{count} linear layers {kind}" for kind, count in sorted(kinds.items(), key=lambda k: -k[1]))
+    layers = (layer for _, layer in _candidates(blocks))
+    kinds = Counter(_describe(layer.format) if isinstance(layer, Linear) else "not quantised" for layer in layers)
+    return "; ".join(f"{count} linear layers {kind}" for kind, count in kinds.most_common())
 
 
 def scratch_share(precision: Precision, masters: bool) -> float:
@@ -120,10 +119,8 @@ class _Linears(torch.autograd.Function):
         ups, biases, layers = _unflatten(rest, count)
         rows = x.reshape(-1, x.shape[-1])
         low = None if down is None else rows @ down.to(x.dtype).T
-        outputs = []
-        for product, own, up, bias in zip(
-            format.outputs(rows, layers), _split_by_layer(low, ups), ups, biases, strict=True
-        ):
+        products, outputs = format.outputs(rows, layers), []
+        for product, own, up, bias in zip(products, _split_by_layer(low, ups), ups, biases, strict=True):
             y = scale_update_(*product, own, None if up is None else up.to(x.dtype), bias)
             outputs.append(y.view(*x.shape[:-1], -1))
         ctx.format, ctx.shape = format, x.shape

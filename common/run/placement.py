@@ -49,7 +49,7 @@ class RunPlanner:
     """Adds up the memory that a run's models need, chooses a plan, and says what the user can change if none fits."""
 
     def __init__(self, setup: Setup, cfg: TrainConfig, shards: tuple[int, int]) -> None:
-        """`shards` is into how many parts the backend divides the weights, and the optimizer's state."""
+        """`shards` has the number of shards of the weights, and that of the optimizer's state."""
         self._world, self._kind, self._cfg = setup.world, setup.kind, cfg
         self._weight_shards, self._state_shards = shards
         self.models: dict[Transformer, _Roles] = {}

@@ -122,7 +122,7 @@ def test_the_ramp_and_the_need_for_our_sampler_are_in_each_export(sparse_run):
 
 def test_the_gate_is_saved_with_the_adapter(sparse_run, tiny_wan, tmp_path):
     trained = load(tiny_wan, sparsity=0.75, lora_targets=("to_v",), alpha=8)
-    for path in (checkpoints(sparse_run)[-1] / "state").iterdir():
+    for path in (checkpoints(sparse_run)[-1] / "state").glob("*.safetensors"):
         for key, values in load_file(path).items():
             if key.endswith("/weight@0"):
                 trained.get_parameter(key.split("/")[1]).data.view(-1).copy_(values)
