@@ -70,7 +70,7 @@ def build(cfg: Config, folder: Path, device: torch.device) -> CausalSampler:
 
 
 def lengths(cfg: Config, spec: wan.WanSpec) -> tuple[int, int]:
-    """How many blocks fill the window, and streaming many are timed."""
+    """How many blocks fill the window, and how many are timed."""
     return cfg.window // BLOCK + 1, math.ceil(cfg.seconds * spec.fps / (BLOCK * spec.temporal_scale))
 
 

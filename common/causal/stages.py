@@ -53,7 +53,7 @@ def init_from_run(cfg: _Config, settings: Mapping[str, Any], weights: Path) -> _
     was_causal = "block_frames" in settings
     inherited = {*_INHERITED_FLAGS, *(["frames"] if was_causal else []), *([] if cfg.data else _DATA_FLAGS)}
     unset = {f.name for f in fields(cfg) if f.name not in cfg.given and getattr(cfg, f.name) == f.default}
-    changes = {
+    changes: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in settings.items()
         if name in inherited & unset

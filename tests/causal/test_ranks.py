@@ -41,10 +41,14 @@ def with_teacher(path):
     return path
 
 
-LONE = "--frames 25 --block-frames 2 --independent-first-frame"
+FIRST_FRAME = "--frames 25 --block-frames 2 --independent-first-frame"
 RARER = {
-    "diffusion": (f"{LONE} --forcing diffusion --start-image --sink 1 --shot-sink", "ddp_4", 4),
-    "positions": (f"{LONE} --error-recycling --error-positions --error-buckets 2 --encode-on-the-fly", "fsdp1", 2),
+    "diffusion": (f"{FIRST_FRAME} --forcing diffusion --start-image --sink 1 --shot-sink", "ddp_4", 4),
+    "positions": (
+        f"{FIRST_FRAME} --error-recycling --error-positions --error-buckets 2 --encode-on-the-fly",
+        "fsdp1",
+        2,
+    ),
     "dmd": (
         f"{STUDENT} --stage dmd --generator-every 1 --frames 17 --window 3 --start-image --full"
         " --teacher {model}/teacher",

@@ -208,7 +208,7 @@ def test_a_single_file_serves_as_the_teacher(distil, tiny_wan):
 
 
 def test_two_experts_are_routed_by_timestep(distil, wan_folders, prompts, monkeypatch):
-    monkeypatch.undo()  # turns the probe on, which has to find steps for all four roles
+    monkeypatch.undo()  # turns the probe on, so that its steps are checked too
     served = set()
     forward = dmd_distill.wan.WanTransformer.forward
 

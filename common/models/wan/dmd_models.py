@@ -5,7 +5,7 @@ The student is the generator. The critic gives the fake score, and the frozen te
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from reeltune.common import console
 from reeltune.common.attention.sparse import SparseConfig
@@ -76,9 +76,8 @@ def build(
             f"--style-lora {style} needs sparse attention, and the teacher is dense. Train it without --sparsity."
         )
 
-    dense_cfg = replace(cfg, init_lora=None)  # for critic and teacher
-    if isinstance(dense_cfg, SparseConfig):
-        dense_cfg = replace(dense_cfg, sparsity=None, sparsity_ramp=0)
+    dense: dict[str, Any] = {"sparsity": None, "sparsity_ramp": 0} if isinstance(cfg, SparseConfig) else {}
+    dense_cfg = replace(cfg, init_lora=None, **dense)  # for critic and teacher
     if cfg.full:  # the style is merged into weights that train
         students = _trainable(spec, cfg, cfg.init_lora or student_style)
         critics = _trainable(critic_spec, dense_cfg, critic_style)
