@@ -95,13 +95,14 @@ def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCE
 
 
 class Streamer:
-    """Samples a run as generate.py does, but many videos at once."""
+    """Samples a run as generate.py does, but many videos at once and in fp32."""
 
     def __init__(self, run: Path, device: torch.device) -> None:
         cfg, self.spec, dits, _ = generate.build_all(generate.Config(prompt="", run=run))
-        streaming = StreamingConfig.from_metadata(generate.metadata_of(cfg, dits["transformer"]))
-        assert streaming is not None
-        self.streaming, self.dit = streaming, dits["transformer"].load_weights(device)
+        dit = dits["transformer"]
+        streaming = StreamingConfig.from_metadata(generate.metadata_of(cfg, dit))
+        assert streaming is not None and isinstance(dit, wan.WanTransformer)
+        self.streaming, self.dit = streaming, dit.configure(device, torch.float32).load_weights(device)
         captions = [prompt.caption for prompt in clips.prompts(48)]
         captions += [streaming.scene_cut_prefix + caption for caption in captions] + [""]
         with wan.Encoder(self.spec).text(device) as encode:
