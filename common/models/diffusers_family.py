@@ -257,6 +257,13 @@ class DiffusersTransformer(Transformer):
 def _with_checkpointing(block_class: Any) -> type:
     """A subclass of a stock block. It checkpoints inside `forward`, so that streaming and FSDP hooks stay outside."""
 
+    signature = inspect.signature(block_class.forward)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Pass keyword arguments by position, since ZeRO-3's hooks see no others."""
+        bound = signature.bind(self, *args, **kwargs)
+        return block_class.__call__(*bound.args, **bound.kwargs)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         state, index = self.forward_state, self.block_index
         stock_forward = partial(block_class.forward, self)
@@ -265,7 +272,7 @@ def _with_checkpointing(block_class: Any) -> type:
             state.outputs[index] = output
         return output
 
-    return type(block_class.__name__, (block_class,), {"forward": forward})
+    return type(block_class.__name__, (block_class,), {"__call__": call, "forward": forward})
 
 
 class _Vae(BaseVae):
