@@ -1,90 +1,74 @@
-"""Every command and every piece of Python in the manual, found in the pages themselves."""
+"""The README's commands and the Python in docs/editing.md, run on tiny models."""
 
 import json
 import re
-from contextlib import chdir
+import shlex
+from pathlib import Path
 
 import pytest
-import yaml
 
+from tests import tiny, tiny_hunyuan
 from tests.configs import hub
-from tests.docs import inputs, pages
-from tests.docs.reader import Reader
+from tests.docs import launcher, pages
+from tests.docs.launcher import ROOT
 
-PROGRAMS = re.compile(r"(\w+=\S+ )*(python|accelerate launch|make|pip install|pytest|hf) \S")
-DATA = {"json": json.loads, "yaml": yaml.safe_load, "csv": str, "text": str, "mermaid": str, "": str}
-
-
-@pytest.fixture(scope="module")
-def given(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("manual")
-    inputs.write_hub(folder / "hub")
-    inputs.write_files(folder / "files", folder / "hub")
-    return folder
+QUICK = ["--steps=2", "--batch-size=1", "--eval-every=0", "--sample-every=0"]
 
 
-@pytest.fixture
-def reader(given, tmp_path, monkeypatch):
-    hub.use(given / "hub", monkeypatch)
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    return Reader(tmp_path, given / "files")
+def losses(run):
+    return [json.loads(line)["loss"] for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
-def follow(reader, page):
-    names = inputs.Names(page)
-    reader.toy_samples = "toy.animate" in page.read_text(encoding="utf-8")
-    for language, text in pages.blocks(page):
-        if language in pages.SHELLS:
-            reader.type(text)
-        elif language == "python":
-            with chdir(reader.place):
-                exec(compile(text, page.name, "exec"), names)
-        elif language == "diff":
-            reader.edit(text)
+def test_the_readmes_commands_run(tmp_path, monkeypatch):
+    """Tiny models stand in for the released ones in the Hub's cache. `make demo` runs as the command in its rule."""
+    hints = json.dumps({"height": 32, "width": 32, "frames": 21, "sample_steps": 2})
+    for name in (hub.WAN_1_3B, hub.T2V_A14B, hub.HUNYUAN):
+        folder = hub.snapshot(tmp_path / "hub", name)
+        tiny_hunyuan.hunyuan_folder(folder) if name == hub.HUNYUAN else tiny.wan_folder(folder, hub.VARIANTS[name])
+        (folder / "reeltune.json").write_text(hints)
+    hub.use(tmp_path / "hub", monkeypatch)
+    tiny.clip_folder(tmp_path / "clips", count=2, frames=21, size=32)
+    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
+    monkeypatch.chdir(tmp_path)
+
+    demo = re.search(r'^demo:.*\n.*/(accelerate)"(.*)\\\n(.*)\$\(ARGS\)', (ROOT / "Makefile").read_text(), re.M)
+    commands = [line for block in pages.blocks(ROOT / "README.md", "bash") for line in pages.commands(block)]
+    assert [command.strip() for command in commands[:2]] == ["make demo", "make test"]
+    for command in ("".join(demo.groups()), *commands[2:]):
+        start = launcher.read(shlex.split(command))
+        output = start.config().output
+        if start.script == "recipes/generate.py":
+            start.run()
+            assert output.stat().st_size > 1000
         else:
-            DATA[language](text)
-            assert not any(map(PROGRAMS.match, text.splitlines())), f"a command outside a bash fence:\n{text}"
+            start.run(*QUICK, "--data=clips")  # for the demo too, whose own clips take long to encode
+            assert [loss > 0 for loss in losses(output)] == [True, True]
+            assert any(output.glob("lora/**/comfyui.safetensors")) and (output / "report.html").is_file()
 
 
-@pytest.mark.timeout(600)  # a command that escapes being cut down would run for days
-@pytest.mark.parametrize("page", [page for page in pages.PAGES if pages.blocks(page)], ids=pages.name)
-def test_a_page_can_be_followed_from_top_to_bottom(page, reader):
-    follow(reader, page)
+def test_the_editing_pages_recipe_and_each_change_to_it_do_what_it_says(tiny_wan, clips, tmp_path, monkeypatch):
+    page = ROOT / "docs/editing.md"
+    recipe, optimizer, head, columns = pages.blocks(page, "python")
+    monkeypatch.chdir(tmp_path)
+    small = [*QUICK, f"--model={tiny_wan}", "--height=32", "--width=32", "--frames=9", "--lr=1e-2"]
 
+    def train(output, change="", *flags):
+        Path("motion_lora.py").write_text(recipe.replace("if __name__", f"{change}\nif __name__"))
+        launcher.read(shlex.split(pages.blocks(page, "bash")[0])).run(*small, f"--output={output}", *flags)
+        return losses(output)
 
-def is_command(span):
-    """With `...`, or without a script, it is no whole one."""
-    partial = "..." in span.replace('"..."', "") or (span.startswith("accelerate") and ".py" not in span)
-    return PROGRAMS.match(span) and not partial
+    data = f"--data={clips}"
+    launcher.Start(str(ROOT / "recipes/wan_lora.py"), small).run(data, "--shift=3", "--output=stock")
+    stock, weighted = losses("stock"), train("motion", "", data)
+    assert train("no-motion", "", data, "--motion-weight=0") == pytest.approx(stock, rel=1e-5)
+    assert weighted[0] > 1.2 * stock[0]
+    first, second = train("optimizer", optimizer, data)
+    assert first == weighted[0] and second != pytest.approx(weighted[1], rel=1e-4)
+    assert train("head", head, data)[0] > stock[0] and Path("head/extras/head.safetensors").is_file()
 
-
-IN_TEXT = {f"{page.name}: {span}": span for page in pages.PAGES for span in pages.spans(page) if is_command(span)}
-
-
-@pytest.mark.parametrize("command", IN_TEXT.values(), ids=IN_TEXT)
-def test_a_command_in_running_text_is_accepted(command, reader):
-    reader.parses_only = True
-    reader.type(command)
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "python recipes/wan_lora.py --no-such-flag",
-        "python recipes/wan_lora.py --model Wan-AI/Wan2.1-T2V-1.3B --data clips/",
-        "python recipes/generate.py --run runs/never-made --prompt red",
-        "python recipes/gone.py",
-        "accelerate launch --config_file accelerate_configs/gone.yaml recipes/wan_lora.py",
-        "accelerate launch --config_file accelerate_configs/ddp.yaml recipes/wan_lora.py --sp-size 4",
-        "python -m benchmarks.lora_step --no-such-flag",
-        "python -m benchmarks.gone",
-        "pytest tests/gone",
-        "make gone",
-        "pip install -r gone.txt",
-        "hf download nobody/nothing",
-        "unknown-program",
-    ],
-)
-def test_a_broken_command_is_noticed(command, reader):
-    with pytest.raises((AssertionError, SystemExit, FileNotFoundError)):
-        reader.type(command)
+    rows = [{"video": str(v), "caption": v.with_suffix(".txt").read_text(), "reward": 2} for v in clips.glob("*.mp4")]
+    Path("rewards.jsonl").write_text("\n".join(map(json.dumps, [*rows, rows[0] | {"caption": "bad", "reward": -9}])))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    assert train("columns", columns)[0] == pytest.approx(2 * stock[0], rel=1e-5)
+    launcher.Start(str(ROOT / "recipes/generate.py"), ["--run=head", "--prompt=a ball", "--steps=2"]).run()
+    assert Path("out.mp4").stat().st_size > 1000

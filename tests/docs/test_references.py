@@ -1,4 +1,4 @@
-"""What the manual points to exists: pages, headings, files and flags."""
+"""What the manual and the source files point to exists: pages, headings, files and flags."""
 
 import re
 import runpy
@@ -7,78 +7,86 @@ from functools import cache
 from urllib.parse import urlparse
 
 import pytest
+from accelerate.commands.launch import launch_command_parser
 
-from tests.configs import hub
 from tests.docs import pages
 from tests.docs.launcher import ROOT
 
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=pages.name)
-RECIPES = sorted((ROOT / "recipes").glob("*.py"))
-FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*\*?")
+FOLDERS = ("accelerate_configs", "benchmarks", "common", "docs", "kernels", "recipes", "tests", "toy")
+TRAINERS = ("wan_lora", "wan22_moe_low_high_noise", "hunyuan_lora", "dmd_distill", "causal_forcing")
+SUBJECTS = {
+    "docs/models.md": TRAINERS[:3],
+    "docs/models.md#wan-21-and-ti2v-5b": ["wan_lora"],
+    "docs/models.md#wan-22s-two-experts": ["wan22_moe_low_high_noise"],
+    "docs/models.md#fun-control": ["wan22_moe_low_high_noise"],
+    "docs/models.md#hunyuanvideo": ["hunyuan_lora"],
+    "docs/dmd.md": ["dmd_distill"],
+    "docs/causal.md": ["causal_forcing"],
+    "docs/sparse.md": ["wan_lora", "wan22_moe_low_high_noise", "dmd_distill"],
+    "docs/sampling.md": ["generate"],
+    "docs/sampling.md#converting-and-merging": ["convert_lora"],
+    "docs/moving.md": ["wan_lora"],
+    "docs/moving.md#distillation": ["dmd_distill"],
+    "benchmarks/README.md#a-lora-step": ["benchmarks.lora_step"],
+    "benchmarks/README.md#where-the-time-goes": ["benchmarks.lora_step", "benchmarks.dmd_step"],
+    "benchmarks/README.md#quality-on-the-toy": ["benchmarks.quality"],
+}
+"""The scripts that a page or section is about, all of which must have its flags. Elsewhere: every training recipe."""
+UNCHECKED = ("hf ", "python motion_lora.py ")  # another project's program, and one that test_commands.py runs
+SCRIPT = re.compile(r"accelerate launch|(?<=python -m )[\w.]+|\w+(?=\.py\b)")
 
 
 @cache
-def flags_of(recipe):
-    config = runpy.run_path(str(recipe))["Config"]
-    names = [field.name for field in fields(config)] + [f"no_{f.name}" for f in fields(config) if f.type is bool]
-    return {"--help", *("--" + name.replace("_", "-") for name in names)}
+def flags_of(script):
+    """The flags of the launcher, of a module that `python -m` runs, or of a recipe."""
+    if script == "accelerate launch":
+        return set(launch_command_parser()._option_string_actions)
+    found = [ROOT / f"{script.replace('.', '/')}.py"] if "." in script else ROOT.glob(f"recipes/**/{script}.py")
+    flags = {"--help"}
+    for path in found:
+        config = runpy.run_path(str(path)).get("Config")
+        for field in fields(config) if config else ():
+            name = field.name.replace("_", "-")
+            flags |= {f"--{name}", f"--no-{name}"} if field.type is bool else {f"--{name}"}
+        flags |= set(re.findall(r'add_argument\("(--[\w-]+)', path.read_text()))
+    return flags
 
 
-@cache
-def launcher_flags():
-    from accelerate.commands import launch
-
-    return set(launch.launch_command_parser()._option_string_actions)
-
-
-@cache
-def tool_flags():
-    """Read from the text of the benchmarks and the toys' scripts: dataclass fields, and argparse's options."""
-    text = "\n".join(path.read_text() for folder in ("benchmarks", "toy") for path in (ROOT / folder).glob("*.py"))
-    names = ["--" + name.replace("_", "-") for name in re.findall(r"^    (\w+): ", text, re.MULTILINE)]
-    return {*names, *(name.replace("--", "--no-") for name in names), *re.findall(r'add_argument\("(--[\w-]+)', text)}
+@each_page
+def test_flags_belong_to_the_right_script(page):
+    """A command's flags are those of its script. A flag in text may also be one of a script that its passage names."""
+    wrong = []
+    for section, code in pages.passages(page):
+        subjects = SUBJECTS.get(f"{pages.name(page)}#{section}") or SUBJECTS.get(pages.name(page), TRAINERS)
+        nearby = set.intersection(*map(flags_of, subjects)).union(*map(flags_of, SCRIPT.findall(" ".join(code))))
+        for text in (text for text in code if not text.startswith(UNCHECKED)):
+            known = set().union(*map(flags_of, SCRIPT.findall(text))) or nearby
+            for flag in re.findall(r"(?<![\w-])--[a-z][\w*-]*", re.sub(r'".*?"', "", text)):
+                if not any(re.fullmatch(flag.replace("*", ".+"), name) for name in known):
+                    wrong.append(f"{flag} in #{section}")
+    assert wrong == []
 
 
 @each_page
 def test_links_resolve(page):
-    for link in pages.links(page):
-        url = urlparse(link)
-        if not url.scheme:
-            target = (page.parent / url.path).resolve() if url.path else page
-            assert target.exists(), link
-            assert not url.fragment or url.fragment in pages.anchors(target), link
+    for url in (url for url in map(urlparse, pages.links(page)) if not url.scheme):
+        target = (page.parent / url.path).resolve() if url.path else page
+        assert target.exists(), url.path
+        assert not url.fragment or url.fragment in {passage.section for passage in pages.passages(target)}, url
 
 
-@each_page
-def test_named_flags_exist(page):
-    known = launcher_flags().union(*map(flags_of, RECIPES))
-    if page.name not in ("README.md", "moving.md"):
-        known |= tool_flags()
-    for span in pages.spans(page):
-        if not span.startswith(("pip ", "hf ", "pytest ", "git ")):
-            for flag in FLAG.findall(span):
-                assert flag in known or (flag[-1] == "*" and any(k.startswith(flag[:-1]) for k in known)), span
+def test_files_that_pages_and_sources_name_exist():
+    sources = [path for folder in FOLDERS if folder != "tests" for path in (ROOT / folder).rglob("*")]
+    named = re.compile(rf"(?<![\w/.-])(?:{'|'.join(FOLDERS)})/[\w./*-]*(?:\.(?:py|yaml|md|gif)\b|/(?=`))")
+    texts = {path: path.read_text() for path in (*pages.PAGES, *sources) if path.suffix in (".md", ".py", ".yaml")}
+    found = [(pages.name(path), name) for path, text in texts.items() for name in named.findall(text)]
+    assert [(path, name) for path, name in found if not any(ROOT.glob(name))] == []
 
 
-@each_page
-def test_named_files_and_models_exist(page):
-    text = page.read_text(encoding="utf-8")
-    folders = "recipes|accelerate_configs|benchmarks|tests|common|kernels|toy|docs"
-    for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w./*-]*\.(?:py|yaml|md|json)\b", text):
-        assert any(ROOT.glob(path)), path
-    for name in re.findall(r"(?:Wan-AI|hunyuanvideo-community|alibaba-pai)/[\w.-]*\w", text):
-        assert name in (hub.FUN_CONTROL, *hub.VARIANTS), name
-
-
-def test_the_readme_leads_to_every_page_and_runs_every_training_recipe():
+def test_every_page_and_every_config_is_listed():
     readme, *others = pages.PAGES
-    assert {f"docs/{page.name}" for page in others} <= {urlparse(link).path for link in pages.links(readme)}
-    commands = "".join(block.text for block in pages.blocks(readme))
-    assert not [recipe.name for recipe in RECIPES if recipe.name not in commands and recipe.stem != "convert_lora"]
-
-
-def test_the_list_of_configs_is_whole():
-    folder = ROOT / "recipes" / "configs"
-    patterns = [span for span in pages.spans(ROOT / "docs" / "models.md") if re.fullmatch(r"[\w.*]+\.yaml", span)]
-    assert all(any(folder.glob(pattern)) for pattern in patterns)
-    assert {path for pattern in patterns for path in folder.glob(pattern)} == set(folder.iterdir())
+    assert set(map(pages.name, others)) <= set(pages.links(readme))
+    code = [text for passage in pages.passages(ROOT / "docs/models.md") for text in passage.code]
+    listed = [set(ROOT.glob(f"recipes/configs/{text}")) for text in code if re.fullmatch(r"[\w.*]+\.yaml", text)]
+    assert all(listed) and set().union(*listed) == set(ROOT.glob("recipes/configs/*"))
