@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 _LIBRARIES = ("reeltune.", "torch.distributed.", "deepspeed.")
 """Offloading and sharding work through hooks too."""
@@ -17,13 +18,19 @@ class HookFinder:
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
         self._names: list[str] = []
         self._tables: list[dict[int, Callable[..., Any]]] = []
+        self._empty_at = -1
+        """PyTorch's count of all hooks ever registered, when the tables were last found empty."""
         for name, module in modules:
             self._tables += _tables(module)
             self._names += [name] * len(_tables(module))
 
     def any_hook(self) -> bool:
         """Whether there is a hook now, a user's or a library's."""
-        return any(self._tables)
+        if self._empty_at != RemovableHandle.next_id:
+            if any(self._tables):
+                return True
+            self._empty_at = RemovableHandle.next_id
+        return False
 
     def user_hooked(self) -> list[str]:
         """The names of the modules that have a user's hook now."""
