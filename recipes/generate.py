@@ -6,7 +6,9 @@ python recipes/generate.py --high-noise-run runs/motion --low-noise-run runs/loo
 python recipes/generate.py --run runs/causal --prompt "first shot" --then "second shot" --frames 961
 """
 
+import json
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -141,10 +143,21 @@ def recorded_code(cfg: Config) -> dict[str, Any]:
     return code
 
 
+def recorded_source(cfg: Config, entry: dict[str, str]) -> user_code.Source:
+    """A source from run.json. A file that could have come with the run is imported only if --code names it."""
+    assert cfg.any_run
+    source, root = user_code.Source(**entry), read_run(cfg.any_run).folder
+    root = root.parent.parent if root.parent.name in ("checkpoints", "exports") else root
+    path = Path(source.file)
+    if not cfg.code and (not path.is_absolute() or path.resolve().is_relative_to(root)):
+        raise UserError(f"The run's code, {path}, may have come with the run. If you trust it, pass --code {path}")
+    return source
+
+
 def find_family(cfg: Config) -> families.Family[Any]:
     """The model's family: the one that the run recorded, the one in --code, or a built-in one."""
     if source := recorded_code(cfg).get("family"):
-        return families.from_source(user_code.Source(**source), cfg.code)
+        return families.from_source(recorded_source(cfg, source), cfg.code)
     if cfg.code and not cfg.any_run:
         if len(cfg.code) > 1:
             raise UserError("Without --run, --code takes one file: the one that defines the family of --model.")
@@ -160,9 +173,55 @@ def load_conditioners(cfg: Config) -> list[user_code.Conditioner]:
     modules = []
     for name, entry in recorded_code(cfg).get("conditioners", {}).items():
         assert cfg.any_run
-        module = user_code.Source(**entry["source"]).load(cfg.code)(*entry["args"], **entry["kwargs"])
+        module = recorded_source(cfg, entry["source"]).load(cfg.code)(*entry["args"], **entry["kwargs"])
         modules.append(read_run(cfg.any_run).load_extra(name, module))
     return modules
+
+
+def parse_extra(assignments: Sequence[str], columns: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any]:
+    """Parse `--extra NAME=VALUE ...` into a batch of one, with a value for each of `columns`."""
+    extra: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f'--extra {assignment} is not NAME=VALUE. Quote a value with spaces: "action=[1, 0]".')
+        if name not in columns:
+            known = f"It takes: {', '.join(columns)}." if columns else "It needs a --run that trained a Conditioner."
+            raise UserError(f"--extra {name}: the model has no such input. {known}")
+        if name in extra:
+            raise UserError(f"--extra gives {name} twice. Keep one.")
+        shape = columns[name]
+        extra[name] = [text] if shape is None else parse_numbers(name, text, shape)[None]
+    for name, shape in columns.items():
+        if name not in extra:
+            raise UserError(f"This run was trained with the input `{name}`. Pass it as {example_flag(name, shape)}.")
+    return extra
+
+
+def parse_numbers(name: str, text: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """One --extra value as a tensor of this shape."""
+    try:
+        value = torch.tensor(json.loads(text))
+    except (ValueError, TypeError, RuntimeError):
+        raise UserError(
+            f"--extra {name}={text} is not a number or a list of numbers. Write {example_flag(name, shape)}."
+        ) from None
+    if value.shape != shape:
+        raise UserError(
+            f"--extra {name}={text} has the shape {list(value.shape)}, and the run was trained with {list(shape)}. "
+            f"Write {example_flag(name, shape)}."
+        )
+    if not value.isfinite().all():
+        raise UserError(f"--extra {name}={text} holds NaN or infinity. Give finite numbers.")
+    return value
+
+
+def example_flag(name: str, shape: tuple[int, ...] | None) -> str:
+    """The flag with a value of the right kind, for error messages."""
+    if shape is None:
+        return f'--extra "{name}=TEXT"'
+    zeros = str(torch.zeros(shape, dtype=torch.int).tolist())
+    return f'--extra "{name}={zeros}"' if len(zeros) < 40 else f'--extra "{name}=[...]" with the shape {list(shape)}'
 
 
 def read_spec(cfg: Config, experts: bool) -> Any:
@@ -277,7 +336,7 @@ def main(flags: Config) -> None:
     flags.check()
     conditioners = load_conditioners(flags)
     columns = {name: shape for module in conditioners for name, shape in module.columns.items()}
-    extra = user_code.parse_extra(flags.extra, columns)
+    extra = parse_extra(flags.extra, columns)
     # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
     cfg, spec, dits, timesteps = build_all(replace(flags, image=None) if flags.image and is_causal(flags) else flags)
     cfg = replace(cfg, image=flags.image)

@@ -66,10 +66,7 @@ def of(model: str | None, base_model: str | None = None) -> Family[Any]:
 def from_source(source: user_code.Source, overrides: Sequence[Path] = ()) -> Family[Any]:
     """The outside family that a run recorded. `overrides` are the files given as --code."""
     definition = source.load(overrides)
-    family = definition() if inspect.isclass(definition) else definition
-    if not isinstance(family, Family):
-        raise UserError(f"{source.name or source.file} is not a model family. Pass the run's own file as --code FILE.")
-    return family
+    return definition() if inspect.isclass(definition) else definition
 
 
 def from_file(path: Path) -> Family[Any]:

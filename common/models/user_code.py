@@ -1,7 +1,7 @@
 """A user's own model code, and how generate.py finds it again: a model family, or a module that adds conditioning.
 
-A run records each definition's file, name and hash in run.json. The code itself is never copied into the run, so
-sampling someone else's run cannot execute a file that came with it unless `--code` names that file.
+A run records each definition's file, name and hash in run.json, and generate.py imports that file. So a run that
+records code is to be trusted like a script.
 """
 
 import hashlib
@@ -51,25 +51,23 @@ class Source:
         return cls.of_file(file, definition.__qualname__)
 
     def load(self, overrides: Sequence[Path] = ()) -> Any:
-        """Import the definition: from the first of `overrides` (--code) that has it, or from the recorded file."""
+        """Import the definition from the recorded file, or from `overrides` (--code) if there are any."""
         what, path = self.name or "model family", Path(self.file)
-        for file in overrides:
-            if hasattr(module := import_file(file), self.name or "read_spec"):
-                return getattr(module, self.name) if self.name else module
-        if not path.is_file() or _sha256(path) != self.sha256:
-            if overrides:
-                given = " ".join(map(str, overrides))
-                raise UserError(f"--code {given} does not define the run's {what}. Pass the file that does.")
-            if not path.is_file():
-                raise UserError(f"The run's {what} was defined in {path}, which is missing. Pass it as --code FILE.")
+        if not overrides and not path.is_file():
+            raise UserError(f"The run's {what} was defined in {path}, which is missing. Pass it as --code FILE.")
+        if not overrides and _sha256(path) != self.sha256:
             raise UserError(
                 f"The run's {what} was defined in {path}, which has changed since. To sample with the file as it is "
                 f"now, pass --code {path}"
             )
-        module = import_file(path)
-        if self.name and not hasattr(module, self.name):
-            raise UserError(f"{path} does not define {what} at its top level. Move it there, and pass --code {path}")
-        return getattr(module, self.name) if self.name else module
+        files = overrides or [path]
+        for module in map(import_file, files):
+            if hasattr(module, self.name or "read_spec"):
+                return getattr(module, self.name) if self.name else module
+        raise UserError(
+            f"{' '.join(map(str, files))} does not define the run's {what} at its top level. Pass all the files with "
+            "the run's model code as --code FILE..."
+        )
 
 
 class Conditioner(nn.Module):
@@ -114,51 +112,6 @@ class Conditioner(nn.Module):
 
         extra = on_device(fields["extra"])
         return replace(prompt, **{side: self(on_device(fields[side]), extra) for side in ("conditioning", "negative")})
-
-
-def parse_extra(assignments: Sequence[str], columns: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any]:
-    """Parse generate.py's `--extra NAME=VALUE ...` into a batch of one, with a value for each of `columns`."""
-    extra: dict[str, Any] = {}
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        if not equals:
-            raise UserError(f'--extra {assignment} is not NAME=VALUE. Quote a value with spaces: "action=[1, 0]".')
-        if name not in columns:
-            known = f"It takes: {', '.join(columns)}." if columns else "It needs a --run that trained a Conditioner."
-            raise UserError(f"--extra {name}: the model has no such input. {known}")
-        if name in extra:
-            raise UserError(f"--extra gives {name} twice. Keep one.")
-        shape = columns[name]
-        extra[name] = [text] if shape is None else _parse_numbers(name, text, shape)[None]
-    for name, shape in columns.items():
-        if name not in extra:
-            raise UserError(f"This run was trained with the input `{name}`. Pass it as {_example(name, shape)}.")
-    return extra
-
-
-def _parse_numbers(name: str, text: str, shape: tuple[int, ...]) -> Tensor:
-    try:
-        value = torch.tensor(json.loads(text))
-    except (ValueError, TypeError, RuntimeError):
-        raise UserError(
-            f"--extra {name}={text} is not a number or a list of numbers. Write {_example(name, shape)}."
-        ) from None
-    if value.shape != shape:
-        raise UserError(
-            f"--extra {name}={text} has the shape {list(value.shape)}, and the run was trained with {list(shape)}. "
-            f"Write {_example(name, shape)}."
-        )
-    if not value.isfinite().all():
-        raise UserError(f"--extra {name}={text} holds NaN or infinity. Give finite numbers.")
-    return value
-
-
-def _example(name: str, shape: tuple[int, ...] | None) -> str:
-    """The flag with a value of the right kind, for error messages."""
-    if shape is None:
-        return f'--extra "{name}=TEXT"'
-    zeros = str(torch.zeros(shape, dtype=torch.int).tolist())
-    return f'--extra "{name}={zeros}"' if len(zeros) < 40 else f'--extra "{name}=[...]" with the shape {list(shape)}'
 
 
 def record(spec: Any, modules: Mapping[str, nn.Module]) -> dict[str, Any]:
