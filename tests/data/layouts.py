@@ -175,7 +175,7 @@ def odd_shards(root):
     root.mkdir()
     tags = pa.array([[("fps", 16)]] * 3, pa.map_(pa.string(), pa.int8()))
     table = pa.Table.from_pylist(embedded(root)).append_column("tags", tags)
-    pq.write_table(table.set_column(1, "text", table["text"].dictionary_encode()), root / "a::[0].parquet", 1)
+    pq.write_table(table.set_column(1, "text", table["text"].dictionary_encode()), root / "a [0].parquet", 1)
     pq.write_table(table.slice(0, 0), root / "empty.parquet")
 
 

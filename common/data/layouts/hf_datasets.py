@@ -9,7 +9,6 @@ Importing `datasets` takes seconds, so each function imports it only when it has
 import functools
 import glob
 import os
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -148,21 +147,13 @@ def _column_files(dataset: "datasets.Dataset", cache_folder: Path, name: str) ->
 
     column = dataset.data.table.select([name])
     digest = xxhash.xxh3_128()
-    with pa.ipc.new_stream(pa.PythonFile(_HashingSink(digest.update), mode="w"), column.schema) as stream:
-        stream.write_table(column)
+    digest.update(column.schema.serialize())
+    for batch in column.to_batches():
+        digest.update(batch.serialize())
     path = cache_folder / "tables" / digest.hexdigest() / "table.arrow"
     if not path.exists():
         _write_stream(path, column.schema, column.to_batches(), cache_folder)
     return (str(path),)
-
-
-class _HashingSink:
-    """A write-only file that feeds a hash and stores nothing."""
-
-    closed = False
-
-    def __init__(self, update: Callable[[bytes], None]) -> None:
-        self.write = update
 
 
 def _write_stream(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], cache_folder: Path) -> None:
@@ -211,50 +202,16 @@ def _stream_files(path: str, cache_folder: Path) -> tuple[str, ...]:
 def _unpack(path: str, folder: Path, cache_folder: Path) -> None:
     import datasets
 
-    with pa.OSFile(path) as file:
-        if suffix(path) == ".parquet":
-            parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            schema, is_empty = parquet.schema_arrow, not parquet.metadata.num_rows
-            batch_size = max(1, parquet.metadata.num_rows * _BATCH_BYTES // max(_BATCH_BYTES, file.size()))
-            builder, settings, batches = "parquet", {"batch_size": batch_size}, parquet.iter_batches(batch_size)
-        else:
-            feather = pa.ipc.open_file(file)
-            schema, is_empty = feather.schema, not feather.num_record_batches
-            builder, settings, batches = "arrow", {}, map(feather.get_batch, range(feather.num_record_batches))
-        if is_empty or not _has_features(schema):  # `load_dataset` refuses these
-            _write_stream(folder / "table.arrow", schema, batches, cache_folder)
-            return
-
-    # The link gives the file a plain name: `load_dataset` would take `[0]` in its own for a glob and `::` for a URL.
-    with library_call(), _writing_cache(cache_folder), tempfile.TemporaryDirectory() as scratch:
-        link = os.path.join(scratch, f"table.{builder}")
-        os.symlink(path, link)
-        with _without_progress_bars():  # there would be one for each shard
-            datasets.load_dataset(builder, data_files=glob.escape(link), cache_dir=str(folder), **settings)
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    import datasets
-
-    was_disabled = datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if not was_disabled:
-            datasets.enable_progress_bars()
-
-
-def _has_features(schema: pa.Schema) -> bool:
-    """Whether `datasets` has a feature for every column. It lacks Arrow's maps and fixed-shape tensors."""
-    import datasets
-
-    try:
-        datasets.Features.from_arrow_schema(schema)
-    except ValueError:
-        return False
-    return True
+    settings = {}
+    if suffix(path) == ".parquet":
+        parquet = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
+        settings["batch_size"] = max(1, rows * _BATCH_BYTES // max(_BATCH_BYTES, os.path.getsize(path)))
+        # `load_dataset` refuses an empty shard, and has no feature for tensors or maps.
+        if not rows or any(isinstance(kind, pa.FixedShapeTensorType | pa.MapType) for kind in schema.types):
+            return _write_stream(folder / "table.arrow", schema, parquet.iter_batches(**settings), cache_folder)
+    with library_call(), _writing_cache(cache_folder):
+        datasets.load_dataset(suffix(path)[1:], data_files=glob.escape(path), cache_dir=str(folder), **settings)
 
 
 def _to_table(
@@ -284,17 +241,14 @@ def _to_table(
             values[tensor] = _tensor_cells(on_disk(stored_name), column, shapes, dtypes)
         elif name in columns:
             values[name] = _column_values(name, column, functools.partial(on_disk, stored_name))
+        elif name in extra and isinstance(column.type, pa.FixedShapeTensorType):  # `to_pylist` would flatten it
+            values[name] = [cell.to_numpy().tolist() if cell.is_valid else None for cell in column]
         elif name in extra:
-            is_tensor = isinstance(column.type, pa.FixedShapeTensorType)  # whose `to_pylist` loses the shape
-            values[name] = [_nested_list(cell) for cell in column] if is_tensor else column.to_pylist()
+            values[name] = column.to_pylist()
 
     rows = zip(*values.values(), strict=True) if values else [()] * len(table)
     records = [Record(dict(zip(values, row, strict=False))) for row in rows]
     return Table(list(dict.fromkeys([*stored_names, *values])), records)
-
-
-def _nested_list(tensor: pa.FixedShapeTensorScalar) -> Any:
-    return tensor.to_numpy().tolist() if tensor.is_valid else None
 
 
 def _column_values(name: str, column: pa.ChunkedArray, on_disk: Callable[..., Column]) -> list[Any]:

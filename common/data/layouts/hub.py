@@ -6,29 +6,27 @@ the readers of local folders, because its CSV and videofolder loaders read the c
 
 import glob
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 from huggingface_hub import metadata_load
 
 from reeltune.common import console
 from reeltune.common.data import cache
-from reeltune.common.data.layouts import hf_datasets, splits, tables
+from reeltune.common.data.layouts import hf_datasets, splits
 from reeltune.common.data.layouts.records import ReadOptions, to_rows
-from reeltune.common.data.layouts.tables import Table
-from reeltune.common.data.rows import MEDIA_SUFFIXES, Row, Unusable, naming, suffix
+from reeltune.common.data.rows import Row, naming, suffix
 from reeltune.common.errors import UserError
 from reeltune.common.weights.hub import from_hub
 
-if TYPE_CHECKING:
-    import datasets
-
 SOURCE_KINDS = "a folder of clips with .txt captions, an index file or a Hub dataset id"
 _CARD = "README.md"
-_HUB_ADVICE = "Check the connection and the dataset's page; for a private or gated one, run `hf auth login`."
+_ADVICE = (
+    f"Check --data-files and the configs in its {_CARD}. For a Hub id, check the connection; "
+    "for a private or gated one, run `hf auth login`."
+)
 
 
 @dataclass(frozen=True)
@@ -48,9 +46,8 @@ def select_local(folder: str, options: ReadOptions, cache_folder: Path) -> Selec
     if "://" in str(configs) + str(options.data_files):
         raise UserError(f"{folder}: its {_CARD} or --data-files names a URL. Download the files, and name them.")
     real_folder = os.path.realpath(folder)
-    with naming(folder), hf_datasets.library_call(f"Mend the configs in its {_CARD}, or remove them."):
-        builder = _builder(real_folder, options, cache_dir=str(cache_folder / "tables" / "cards"))
-    _, paths = _split_files(builder, folder, options)
+    with naming(folder), hf_datasets.library_call(_ADVICE):
+        _, paths = _split_files(real_folder, folder, options, cache_dir=str(cache_folder / "tables" / "cards"))
     return Selection(folder, [os.path.normpath(os.path.join(folder, os.path.relpath(p, real_folder))) for p in paths])
 
 
@@ -59,53 +56,34 @@ def load(source: str, options: ReadOptions, cache_folder: Path) -> list[Row] | S
     folder = str(from_hub(source, options.flag, SOURCE_KINDS, repo_type="dataset", allow_patterns=[_CARD]))
     repo_id, commit = source.partition("@")[0], os.path.basename(folder)
 
-    def download(patterns: list[str] | None) -> None:
-        from_hub(f"{repo_id}@{commit}", options.flag, SOURCE_KINDS, repo_type="dataset", allow_patterns=patterns)
+    def download(**patterns: list[str]) -> None:
+        from_hub(f"{repo_id}@{commit}", options.flag, SOURCE_KINDS, repo_type="dataset", **patterns)
 
     configs = _card_configs(folder)
     options = _check_config(configs, source, options)
     if not configs and not options.data_files:
-        download(None)
+        download()
         return Selection(folder)
+    download(ignore_patterns=["*.parquet", "*.arrow", "*.tar"])  # a table may name any clip
+
+    import datasets
 
     # Offline, `datasets` takes the newest dataset in its cache folder. A folder for each request keeps that exact.
     cache_dir = cache_folder / "tables" / cache.key(repo_id, commit, options.config, options.data_files)
     settings = {"revision": commit, "cache_dir": str(cache_dir)}
-    with naming(source), hf_datasets.library_call(_HUB_ADVICE):
+    with naming(source), hf_datasets.library_call(_ADVICE):
         try:
-            builder = _builder(repo_id, options, **settings)
-        except ConnectionError:
-            builder = None
-    if builder is None:
-        return _select_offline(source, folder, options, cache_folder)
-
-    split, urls = _split_files(builder, source, options)
+            split, urls = _split_files(repo_id, source, options, **settings)
+        except ConnectionError:  # the files may be in the Hub's cache
+            return select_local(folder, options, cache_folder)
+        if all(suffix(url) in hf_datasets.SUFFIXES for url in urls):
+            arguments = {"name": options.config, "data_files": list(options.data_files) or None, **settings}
+            dataset = datasets.load_dataset(repo_id, split=split, verification_mode="no_checks", **arguments)
+            return to_rows(hf_datasets.dataset_table(dataset, options, cache_folder), source, folder, options)
     names = [url.partition(f"@{commit}/")[2] for url in urls]
-    if not all(suffix(url) in hf_datasets.SUFFIXES for url in urls):
-        download(_download_patterns(names))
-        return Selection(folder, [os.path.join(folder, name) for name in names])
-
-    import datasets
-
-    with naming(source), hf_datasets.library_call(_HUB_ADVICE):
-        dataset = datasets.load_dataset(
-            repo_id, split=split, verification_mode="no_checks", **_selection_arguments(options), **settings
-        )
-    table = hf_datasets.dataset_table(dataset, options, cache_folder)
-    if _names_files(table, source, options):
-        download(_by_suffix("", MEDIA_SUFFIXES | {".txt", ".caption"}))
-    return to_rows(table, source, folder, options)
-
-
-def _select_offline(source: str, folder: str, options: ReadOptions, cache_folder: Path) -> Selection:
-    """Select from the files that an earlier download left in the Hub's cache."""
-    try:
-        return select_local(folder, options, cache_folder)
-    except Unusable:
-        raise UserError(
-            f"{options.flag} {source}: the Hub cannot be reached, and these files are not in its cache. "
-            "Check the connection and HF_HUB_OFFLINE."
-        ) from None
+    if shards := [glob.escape(name) for name in names if suffix(name) == ".tar"]:
+        download(allow_patterns=shards)
+    return Selection(folder, [os.path.join(folder, name) for name in names])
 
 
 def _card_configs(folder: str) -> list[dict[str, Any]]:
@@ -137,54 +115,13 @@ def _check_config(configs: list[dict[str, Any]], source: str, options: ReadOptio
     return options
 
 
-def _selection_arguments(options: ReadOptions) -> dict[str, Any]:
-    return {"name": options.config, "data_files": list(options.data_files) or None}
-
-
-def _builder(location: str, options: ReadOptions, **settings: str) -> "datasets.DatasetBuilder":
+def _split_files(location: str, source: str, options: ReadOptions, **settings: str) -> tuple[str, list[str]]:
+    """The chosen split and its files, as `datasets` resolves them. A dataset from its offline cache lists none."""
     import datasets
 
-    try:
-        return datasets.load_dataset_builder(location, **_selection_arguments(options), **settings)
-    except FileNotFoundError:
-        if not options.data_files:
-            raise
-        patterns = " ".join(options.data_files)
-        raise Unusable(f"no data file matches --data-files {patterns}", "Write paths from its top folder.") from None
-
-
-def _split_files(builder: "datasets.DatasetBuilder", source: str, options: ReadOptions) -> tuple[str, list[str]]:
-    """The chosen split and its files. A dataset that comes from the cache, offline, lists none."""
+    data_files = list(options.data_files) or None
+    builder = datasets.load_dataset_builder(location, options.config, data_files=data_files, **settings)
     files = builder.config.data_files or {name: [] for name in builder.info.splits}
     by_split = {str(name): list(paths) for name, paths in files.items()}
     split = splits.choose(list(by_split), source, options)
     return split, by_split[split]
-
-
-def _download_patterns(selected: list[str]) -> list[str]:
-    """The patterns of the selected files, and of the clips, caption files and indexes that may go with them."""
-    clips = [name for name in selected if suffix(name) in MEDIA_SUFFIXES]
-    patterns = [glob.escape(name) for name in selected if suffix(name) in (".tar", *hf_datasets.SUFFIXES)]
-    if len(patterns) == len(selected):
-        return patterns
-    clip_folder = os.path.commonpath([os.path.dirname(name) for name in clips]) if clips else ""
-    text_suffixes = tables.SUFFIXES | {".txt", ".caption"}
-    return patterns + _by_suffix(clip_folder, MEDIA_SUFFIXES) + _by_suffix("", text_suffixes)
-
-
-def _by_suffix(folder: str, suffixes: set[str]) -> list[str]:
-    """Patterns for the files at any depth below a folder that have one of these suffixes."""
-    prefix = os.path.join(glob.escape(folder), "*")
-    return [prefix + spelling for ending in sorted(suffixes) for spelling in (ending, ending.upper())]
-
-
-def _names_files(table: Table, source: str, options: ReadOptions) -> bool:
-    """Whether any of a table's media is a path, and not embedded."""
-    clip_columns, other_columns = options.find_clip_columns(table.columns, source), options.media_aliases()
-    for record in table.records:
-        for column in (record.first_filled(clip_columns), *other_columns):
-            value = record.values.get(column or "")
-            items: Sequence[Any] = value if isinstance(value, list) else [value]
-            if any(isinstance(item, str | dict) for item in items):
-                return True
-    return False

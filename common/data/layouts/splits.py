@@ -61,11 +61,9 @@ def _splits_by_file(files: list[str], root: str, requested: str | None) -> dict[
         rf"(?:.*/)?{split}(?:[-_.][^/]*)?\.(?:parquet|arrow|tar|csv|tsv|jsonl)$",  # x/train-0.parquet
         rf"(?:.*/)?{split}/[^/]+\.(?:parquet|arrow|tar)$",  # x/train/0.tar
     )
-    top_folder = re.compile(patterns[0], re.IGNORECASE)
-    any_pattern = re.compile("|".join(patterns), re.IGNORECASE)
+    pattern = re.compile("|".join(patterns), re.IGNORECASE)
     split_of = {}
     for path in files:
-        pattern = any_pattern if suffix(path) in _TABLE_SUFFIXES else top_folder  # the latter is much faster
         if match := pattern.match(path, len(root) + 1):
             name = next(filter(None, match.groups()))
             split_of[path] = name if name == requested else name.lower()
