@@ -55,7 +55,7 @@ def pair(folder, monkeypatch):
     return make
 
 
-def call(model, seed, shape=(5, 12, 20), **options):
+def call(model, seed, shape=(5, 8, 12), **options):
     normal = partial(torch.randn, generator=torch.Generator().manual_seed(seed))
     latents, sigma, text = normal(2, tiny.CHANNELS, *shape), normal(2).sigmoid(), normal(2, 7, tiny.TEXT_WIDTH)
     device = model.proj_out.weight.device
@@ -91,7 +91,7 @@ def test_training_on_two_buckets_with_accumulation(pair, device, flags):
     models = pair(device, **flags)
 
     def step(model, number):
-        shape = (5, 12, 20) if number % 2 else (1, 20, 20)
+        shape = (5, 8, 12) if number % 2 else (1, 20, 20)
         return sum(backward(call(model, 2 * number + n, shape).square().mean()) for n in range(2))
 
     for number in range(5):

@@ -116,7 +116,7 @@ def test_streaming_holds_two_blocks_and_offloading_two_inputs(folders, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("budget, streamed", [(0, 0), (None, 0), (0, 3)])
+@pytest.mark.parametrize("budget, streamed", [pytest.param(0, 0, marks=pytest.mark.exhaustive), (None, 0), (0, 3)])
 def test_turns_change_no_result(folders, device, budget, streamed):
     results = []
     for offloader in (None, offload.BlockOffloader(torch.device(device))):
