@@ -100,7 +100,7 @@ class DiffusersFamily(ABC):
 
     def component_class(self, spec: hub.Located, component: str) -> Any:
         """The class that model_index.json names for a component."""
-        library, name = hub.read_json(spec.folder / "model_index.json").get(component) or (None, None)
+        library, name = hub.read_json(spec.folder / "model_index.json").get(component) or ("", "")
         if library not in ("diffusers", "transformers"):
             raise UserError(
                 f"{spec.folder / 'model_index.json'} names no diffusers or transformers class for `{component}`. "

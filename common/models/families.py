@@ -66,7 +66,7 @@ def of(model: str | None, base_model: str | None = None) -> Family[Any]:
 def from_source(source: user_code.Source, overrides: Sequence[Path] = ()) -> Family[Any]:
     """The outside family that a run recorded. `overrides` are the files given as --code."""
     definition = source.load(overrides)
-    return definition() if inspect.isclass(definition) else definition
+    return definition() if callable(definition) else definition  # a class, or a module
 
 
 def from_file(path: Path) -> Family[Any]:

@@ -68,7 +68,7 @@ def main(cfg: Config) -> None:
         if shape is None or len(shape) != 1:
             raise UserError("The `action` column must hold a flat list of numbers in each row, such as [1, 0].")
 
-        def adamw(named: Mapping[str, nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        def adamw(named: Mapping[str, Tensor], lr: float) -> torch.optim.Optimizer:
             return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
         embedding = ActionEmbedding(shape[0], spec.config["text_dim"])
