@@ -6,7 +6,7 @@ A plain clip is a scene of one shot.
 import functools
 import itertools
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -240,17 +240,9 @@ class MultiShotPrompt:
 
 
 def encode_multishot_prompt(
-    prompt: MultiShotPrompt,
-    blocks: Blocks,
-    prefix: str,
-    negative_prompt: str,
-    encoder: Encoder,
-    device: torch.device,
-    *,
-    extra: Mapping[str, Any] | None = None,
+    prompt: MultiShotPrompt, blocks: Blocks, prefix: str, negative_prompt: str, encoder: Encoder, device: torch.device
 ) -> Prompt[BlockConditioning]:
-    """Encode a multi-shot prompt outside a run. `extra` is as in `data.encode_prompts`."""
-    prompt = replace(prompt, extra=extras.from_arguments({**prompt.extra, **(extra or {})}))
+    """Encode a multi-shot prompt outside a run."""
     captions, _ = prompt.captions(blocks.covering(prompt.size[0], encoder.spec), prefix)
     key = prompt.cache_key(encoder)
     jobs = {key: prompt.job} if key else {}

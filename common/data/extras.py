@@ -43,7 +43,9 @@ def read_columns(rows: Sequence[Row], columns: Sequence[str]) -> list[dict[str, 
         cells = _read_column([row for row, _ in usable], column)
         for (_, own), cell in zip(usable, cells, strict=True):
             own[column] = cell
-        descriptions.append(f"{column} ({_describe(cells[0])})")
+        first = cells[0]
+        kind = "text" if isinstance(first, str) else f"{first.dtype} {list(first.shape)}".removesuffix(" []")
+        descriptions.append(f"{column} ({kind})")
     console.say(f"Extra columns: {', '.join(descriptions)}")
     return values
 
@@ -129,14 +131,6 @@ def parse_like(cell: Any, example: Value, where: str) -> Value:
     return value.astype(example.dtype)
 
 
-def from_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Value]:
-    """Values given outside a run. A string is taken to come from a command line, and is parsed as a CSV cell is."""
-    return {
-        column: parse(CsvCell(value) if isinstance(value, str) else value, f"The extra column `{column}`")
-        for column, value in (arguments or {}).items()
-    }
-
-
 def collate(samples: Sequence[Mapping[str, Value]]) -> Extras:
     """The values of several samples as one batch on the CPU."""
     batch: Extras = {}
@@ -157,12 +151,6 @@ def digest(values: Mapping[str, Value]) -> str:
 def shape(value: Value) -> tuple[int, ...] | None:
     """A value's shape: () for a number, and None for text."""
     return None if isinstance(value, str) else value.shape
-
-
-def _describe(value: Value) -> str:
-    if isinstance(value, str):
-        return "text"
-    return f"{value.dtype} {list(value.shape)}" if value.ndim else str(value.dtype)
 
 
 def _show(value: Value) -> str:

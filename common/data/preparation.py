@@ -223,7 +223,9 @@ class Pipeline(ABC, Generic[S, P]):
     def _report(self, rows: list[ProbedRow], samples: list[S], findings: list[Finding]) -> None:
         """Report on every row, and end the run if nothing is left to train or to evaluate on."""
         path = Path(self.cfg.output) / "data_report.json"
-        rows = _with_findings(rows, findings)
+        rows = list(rows)
+        for number, notes, fault in findings:
+            rows[number] = rows[number]._replace(notes=(*rows[number].notes, *notes), fault=fault)
         if self.store.world.rank == 0:
             _write_report(path, rows, samples)
         required = {"--data" if self.dataset is None else "the recipe's dataset": False}
@@ -275,14 +277,6 @@ def _with_captions(rows: list[Row], trigger: str) -> list[Row]:
         return replace(row, captions=tuple(c if word.search(c) else f"{trigger} {c}" for c in row.captions))
 
     return [with_trigger(row) for row in rows]
-
-
-def _with_findings(rows: list[ProbedRow], findings: list[Finding]) -> list[ProbedRow]:
-    rows = list(rows)
-    for number, notes, fault in findings:
-        row = rows[number]
-        rows[number] = row._replace(notes=(*row.notes, *notes), fault=fault or row.fault)
-    return rows
 
 
 def _write_report(path: Path, rows: Sequence[ProbedRow], samples: Sequence[Sample]) -> None:

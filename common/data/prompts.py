@@ -14,7 +14,7 @@ from reeltune.common.data import extras, layouts
 from reeltune.common.data.batch import collate
 from reeltune.common.data.config import check_size
 from reeltune.common.data.media.probe import probe, probe_path
-from reeltune.common.data.rows import MediaInfo, Unusable, naming
+from reeltune.common.data.rows import CsvCell, MediaInfo, Unusable, naming
 from reeltune.common.data.samples import Sample, evenly_spaced
 from reeltune.common.data.store import EncodeJob, Size, Store, is_still, temporary_store, window_key
 from reeltune.common.errors import UserError
@@ -114,7 +114,10 @@ def encode_prompts(
     lists of numbers, or strings, which are parsed as CSV cells are, so that "[1, 0]" from a command line is a list.
     """
     check_size(encoder.spec, frames, height, width)
-    values = extras.from_arguments(extra)
+    values = {
+        column: extras.parse(CsvCell(value) if isinstance(value, str) else value, f"The extra column `{column}`")
+        for column, value in (extra or {}).items()
+    }
     paths = {column: str(path) for column, path in (media or {}).items() if path is not None}
     for column in [*paths, *_required_media(encoder)]:
         if column not in paths:
