@@ -28,8 +28,7 @@ from reeltune.common import console
 from reeltune.common.distributed.backend import ParameterShard
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.run.optimizer_state import moved
-from reeltune.common.run.optimizers import OptimizerPlan
+from reeltune.common.run.optimizers import OptimizerPlan, moved
 from reeltune.common.run.role import Role, TrainingState, state_kind
 
 FORMAT = 2

@@ -246,9 +246,9 @@ def _write_module(
     path: Path, role: Role, trained: Mapping[str, Callable[[], Tensor]], metadata: Mapping[str, Any]
 ) -> None:
     """Write a plain module's state dict. A tied weight has several keys in it, but one name in `trained`."""
-    readers = {role.backend.parameters[name]: read for name, read in trained.items()}
+    readers = {id(role.backend.parameters[name]): read for name, read in trained.items()}
     tensors = {
-        key: readers[value]() if value in readers else value.detach().cpu()
+        key: readers[id(value)]() if id(value) in readers else value.detach().cpu()
         for key, value in role.model.state_dict(keep_vars=True).items()
         if isinstance(value, Tensor)
     }

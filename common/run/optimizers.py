@@ -1,4 +1,4 @@
-"""Checking a recipe's optimizer before any weights load, by a trial: a few steps on random stand-ins for the weights.
+"""A recipe's own optimizer: checking it before any weights load, scheduling it, and checkpointing its state.
 
 An elementwise optimizer gives the same result however the weights are cut up. It can step flat parameters, which is
 fast and works on shards. Any other optimizer steps the parameters in their real shapes, and needs them whole.
@@ -8,7 +8,8 @@ import copy
 import io
 import math
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,8 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from reeltune.common import console
+from reeltune.common.distributed.backend import ParameterShard, TrainedWeights
 from reeltune.common.errors import UserError
-from reeltune.common.run.optimizer_state import assign_values, changed_values, shared_values
 
 OptimizerFactory = Callable[[dict[str, Tensor]], Optimizer]
 """Makes an optimizer from the trained parameters, by name and in their real shapes."""
@@ -29,14 +30,17 @@ ELEMENTWISE = (
 )
 """The classes that are known to be elementwise. Their subclasses are not."""
 
+SharedValues = dict[tuple[int | str, str], Any]
+"""What an optimizer keeps outside its parameters' state, such as Prodigy's step size. By (place, key), where the place
+is a group's index, "attribute" or "state"."""
+
 _GRADIENT_SCALES = (0.01, 1.0, 100.0, 0.1, 10.0, 1.0)
 """One for each step of a trial. They vary widely, so that any clipping inside the optimizer takes effect."""
-_STAND_IN_SIZE = 2**16  # values; large enough for the blocks of an 8-bit optimizer
 
 
 @dataclass(frozen=True)
 class OptimizerPlan:
-    """What the trial found out about an optimizer, and how to build it."""
+    """An optimizer's groups and state, as a trial found them."""
 
     factory: OptimizerFactory
     shapes: dict[str, tuple[int, ...]]
@@ -52,7 +56,7 @@ class OptimizerPlan:
     def build(self, tensors: list[list[Tensor]]) -> Optimizer:
         """The optimizer over the tensors of each group: its parameters if `whole`, or else any flat parameters."""
         if not self.whole:
-            return _over_flats(self.factory, self.shapes, tensors)
+            return _rebound(self.factory, _on_meta(self.shapes), tensors)
         named: dict[str, Tensor] = {}
         for names, parameters in zip(self.groups, tensors, strict=True):
             named |= zip(names, parameters, strict=True)
@@ -67,138 +71,236 @@ def plan_optimizer(
     sharded_by: str | None,
     steps_in_parts: bool,
 ) -> OptimizerPlan:
-    """Try out the optimizer of `role`, and refuse it if the backend that `sharded_by` names cannot shard it."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    """Step the optimizer on small random stand-ins. If `sharded_by` names a backend, it must prove elementwise."""
+    try:
+        groups = _groups(role, factory, shapes)
+        # For each group and number of dimensions, the size nearest to one that fills an 8-bit optimizer's blocks.
+        nearest_last = [sorted(names, key=lambda name: -abs(math.prod(shapes[name]) - 2**16)) for names in groups]
+        stand_ins = [list({len(shapes[name]): name for name in names}.values()) for names in nearest_last]
+        optimizer, changes, shared = _trial(factory, shapes, stand_ins, device)
+        states = {p: state for p, state in optimizer.state.items() if isinstance(p, Tensor)}
+        torch.save((list(states.values()), shared), file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except pickle.PickleError:
+        raise UserError(f"To be checkpointed, {role}'s optimizer may keep only tensors and plain values.") from None
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"The optimizer of {role} failed in a trial on its weights' shapes: {error}") from error
+
+    name, known = type(optimizer).__name__, type(optimizer) in ELEMENTWISE
+    if sharded_by and not known:
+        obstacle = "it needs whole matrices or statistics of the whole model"
         try:
-            trial = _Trial(role, factory, shapes, device)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise UserError(f"The optimizer of {role} failed in a trial on its weights' shapes: {error}") from error
-        name, known = type(trial.optimizer).__name__, type(trial.optimizer) in ELEMENTWISE
-        if not known and not trial.resumes_exactly():
-            console.warn(
-                f"{name} keeps state outside its `state`, its `param_groups` and its numeric attributes. That is not "
-                f"checkpointed, so a resume of {role} will not be exact."
+            _, flat_changes, flat_shared = _trial(factory, shapes, stand_ins, device, sharded=True)
+            wanted = torch.cat([_shard(change) for change in changes])
+            same = (torch.cat(flat_changes) - wanted).norm() <= 1e-4 * wanted.norm() and _equal(flat_shared, shared)
+        except Exception as error:  # whatever an optimizer raises for a shape that it does not expect
+            same, obstacle = False, f"it fails on flattened weights ({type(error).__name__}: {error})"
+        if same and shared and steps_in_parts:
+            same, obstacle = False, f"it changes `{next(iter(shared))[1]}` in each step, and an update takes several"
+        if not same:
+            raise UserError(
+                f"{name} cannot train {role} under {sharded_by}, where each process has a part of each weight: "
+                f"{obstacle}. Use accelerate_configs/ddp.yaml, fsdp1.yaml for a LoRA, or an elementwise optimizer "
+                "such as AdamW."
             )
-        if sharded_by and not known:
-            if obstacle := trial.sharding_obstacle(steps_in_parts):
-                raise UserError(
-                    f"{name} cannot train {role} under {sharded_by}, where each process has a part of each weight: "
-                    f"{obstacle}. Use accelerate_configs/ddp.yaml, fsdp1.yaml for a LoRA, or an elementwise optimizer "
-                    "such as AdamW."
-                )
-            console.say(f"{role}: {name} is sharded, since a trial gave the same steps on split and on whole weights.")
-    keys = sorted({key for state in trial.states().values() for key in state})
-    whole = not (known or sharded_by)
-    return OptimizerPlan(factory, shapes, name, trial.groups, keys, trial.state_bytes(), whole)
+        console.say(f"{role}: {name} is sharded, since a trial gave the same steps on split and on whole weights.")
+    keys = sorted({key for state in states.values() for key in state})
+    nbytes = sum(x.nbytes for state in states.values() for x in state.values() if isinstance(x, Tensor) and x.ndim)
+    state_bytes = nbytes / sum(change.numel() for change in changes)
+    return OptimizerPlan(factory, shapes, name, groups, keys, state_bytes, whole=not (known or sharded_by))
 
 
-class _Trial:
-    """A few steps on one parameter of each group and number of dimensions, to compare other ways of stepping with."""
+class OptimizerState:
+    """One role's optimizer state on this rank, in a form that does not depend on the layout.
+
+    Tensors with a value for each weight are saved in shards, like the weights. The rest is saved whole: a parameter's
+    other state, such as a step count or Adafactor's factors, and the shared values.
+    """
 
     def __init__(
-        self, role: str, factory: OptimizerFactory, shapes: dict[str, tuple[int, ...]], device: torch.device
+        self, weights: TrainedWeights, parameters: Mapping[str, Tensor], groups: list[list[str]], state_bytes: float
     ) -> None:
-        self._factory, self._shapes, self._device = factory, shapes, device
-        self.groups = _groups(role, factory, shapes)
-        self._chosen = [_representatives(names, shapes) for names in self.groups]
-        generator = torch.Generator().manual_seed(0)
-        self._start: dict[str, Tensor] = {}
-        self._gradients: dict[str, list[Tensor]] = {}
-        for name in (name for names in self._chosen for name in names):
-            noise = torch.randn(1 + len(_GRADIENT_SCALES), *shapes[name], generator=generator).to(device)
-            ramp = torch.linspace(0.3, 3, noise[0].numel(), device=device).view(shapes[name])  # no two parts are alike
-            self._start[name] = 0.1 * noise[0]
-            self._gradients[name] = [scale * ramp * x for scale, x in zip(_GRADIENT_SCALES, noise[1:], strict=True)]
-        self.optimizer, self._weights = self._fresh(self._start)
-        self._initial = copy.deepcopy(shared_values(self.optimizer))
-        self._run(self.optimizer, self._weights, range(len(_GRADIENT_SCALES)))
+        """`state_bytes` for each weight are set aside until the optimizer creates its state."""
+        self._weights, self._optimizer, self._parameters = weights, weights.optimizer, parameters
+        self._group_index = {name: index for index, names in enumerate(groups) for name in names}
+        self._initial = copy.deepcopy(_shared_values(self._optimizer))
+        # Optimizers allocate in their first step, which is too late for the memory plan and the memory probe.
+        self._reserved = [flat.new_empty(int(state_bytes * len(flat)), dtype=torch.uint8) for flat in weights.flats]
 
-    def states(self) -> dict[str, dict[str, Any]]:
-        """Each stand-in's state after the last step."""
-        return {name: self.optimizer.state.get(weight, {}) for name, weight in self._weights.items()}
+    def release_reserved(self) -> None:
+        """Free the memory that was set aside, just before the optimizer needs it."""
+        self._reserved.clear()
 
-    def state_bytes(self) -> float:
-        """Bytes of state for each trained value, with each parameter counted like its stand-in."""
-        total, states = 0.0, self.states()
-        for names, chosen in zip(self.groups, self._chosen, strict=True):
-            for stand_in in chosen:
-                weight = self._weights[stand_in]
-                nbytes = sum(x.nbytes for x in _tensors(states[stand_in]) if x.ndim)
-                alike = sum(math.prod(self._shapes[name]) for name in names if len(self._shapes[name]) == weight.ndim)
-                total += nbytes / weight.numel() * alike
-        return total / sum(map(math.prod, self._shapes.values()))
+    def elementwise(self) -> Iterator[tuple[str, ParameterShard, Tensor]]:
+        """The state that has a value for each weight, as (key, shard, that shard's flat values)."""
+        for shard in self._weights.shards:
+            stepped = self._stepped(shard)
+            for key, value in self._optimizer.state.get(stepped, {}).items():
+                if _is_elementwise(value, stepped):
+                    yield key, shard, self._part(value, shard)
 
-    def resumes_exactly(self) -> bool:
-        """Whether a new optimizer that is given the checkpointed state halfway ends with the same weights."""
-        halfway = len(_GRADIENT_SCALES) // 2
-        optimizer, weights = self._fresh(self._start)
-        self._run(optimizer, weights, range(halfway))
-        saved = {name: optimizer.state.get(weight, {}) for name, weight in weights.items()}
-        file = io.BytesIO()
-        try:
-            torch.save((saved, changed_values(optimizer, self._initial)), file)
-            saved, shared = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        except (pickle.PickleError, AttributeError, TypeError):
-            raise UserError(
-                f"The state of {type(optimizer).__name__} cannot be checkpointed. It may hold only tensors, Python "
-                "numbers and strings, and lists, tuples and dicts of those."
-            ) from None
-        optimizer, weights = self._fresh(weights)
-        optimizer.state.update({weights[name]: state for name, state in saved.items()})
-        assign_values(optimizer, shared)
-        self._run(optimizer, weights, range(halfway, len(_GRADIENT_SCALES)))
-        return all(_close(weights[n] - start, self._weights[n] - start) for n, start in self._start.items())
+    def describe(self) -> dict[str, Any]:
+        """All other state of the shards that this rank owns, on the CPU, and the dtypes of the elementwise state."""
+        dtypes: dict[str, dict[str, torch.dtype]] = {}
+        others: dict[str, dict[str, Any]] = {}
+        for shard in self._weights.shards:
+            if shard.flat in self._weights.owned:
+                stepped = self._stepped(shard)
+                state = self._optimizer.state.get(stepped, {})
+                dtypes[shard.name] = {k: v.dtype for k, v in state.items() if _is_elementwise(v, stepped)}
+                others[shard.name] = {k: v for k, v in state.items() if not _is_elementwise(v, stepped)}
+        shared = _changed_values(self._optimizer, self._initial)
+        return moved({"dtypes": dtypes, "others": others, "shared": shared}, torch.device("cpu"))
 
-    def sharding_obstacle(self, steps_in_parts: bool) -> str | None:
-        """Why the optimizer cannot step shards, if it cannot: two flat parts must end as the whole weights did."""
-        try:
-            same = self._same_on_part(0) and self._same_on_part(1)
-        except Exception as error:  # whatever an optimizer raises for a shape that it does not expect
-            return f"it fails on flattened weights ({type(error).__name__}: {error})"
-        if not same:
-            return "it needs whole matrices or statistics of the whole model, and steps differently on a part"
-        if steps_in_parts and (shared := changed_values(self.optimizer, self._initial)):
-            return f"it changes `{next(iter(shared))[1]}` in each step, and DeepSpeed takes several for one update"
-        return None
+    def load(self, saved: Mapping[str, Any], read: Callable[[str, ParameterShard, Tensor], None]) -> None:
+        """Restore what all ranks' `describe` gave. `read(key, shard, out)` fills in a shard's elementwise state.
 
-    def _same_on_part(self, part: int) -> bool:
-        def cut(tensors: Iterable[Tensor]) -> Tensor:
-            return torch.cat([x.detach().flatten().tensor_split([x.numel() // 3 + 1])[part] for x in tensors])
+        `Optimizer.load_state_dict` is not used: it casts state to the weights' dtype, and overwrites new settings.
+        """
+        states: dict[Tensor, dict[str, Any]] = {}
+        for shard in self._weights.shards:
+            stepped = self._stepped(shard)
+            dtypes, others = saved["dtypes"][shard.name], saved["others"][shard.name]
+            if not (dtypes or others):  # the role had made no update yet
+                continue
+            self.release_reserved()
+            if stepped not in states:
+                states[stepped] = self._placed(others, shard)
+                states[stepped] |= {key: torch.zeros_like(stepped, dtype=dtype) for key, dtype in dtypes.items()}
+            for key in dtypes:
+                read(key, shard, self._part(states[stepped][key], shard))
+        self._optimizer.state.update(states)
+        if self._weights.flats:
+            _assign_values(self._optimizer, moved(saved["shared"], self._weights.flats[0].device))
 
-        buffers = [cut(self._start[name] for name in names) for names in self._chosen]
-        flats = [buffer.detach() for buffer in buffers]  # as in a backend, only changes in place reach the buffers
-        optimizer = _with_trial_rate(_over_flats(self._factory, self._shapes, [[flat] for flat in flats]))
-        for step in range(len(_GRADIENT_SCALES)):
-            for flat, names in zip(flats, self._chosen, strict=True):
-                flat.grad = cut(self._gradients[name][step] for name in names)
-            _seeded_step(optimizer, step)
+    def _stepped(self, shard: ParameterShard) -> Tensor:
+        """The tensor by which the optimizer knows `shard`."""
+        return self._parameters[shard.name] if self._weights.whole else shard.flat
 
-        states = self.states()
-        for buffer, flat, names in zip(buffers, flats, self._chosen, strict=True):
-            start, end = (cut(weights[name] for name in names) for weights in (self._start, self._weights))
-            if not _close(buffer - start, end - start):
-                return False
-            for key, value in optimizer.state.get(flat, {}).items():
-                wanted = [states[name].get(key) for name in names]
-                if isinstance(value, Tensor) and value.shape == flat.shape:
-                    wanted = [cut(wanted)]  # type: ignore[arg-type]
-                if not all(_close(value, other) for other in wanted):
-                    return False
-        return _close(changed_values(optimizer, self._initial), changed_values(self.optimizer, self._initial))
+    def _part(self, state: Tensor, shard: ParameterShard) -> Tensor:
+        return state.detach().reshape(-1) if self._weights.whole else shard.within(state)
 
-    def _fresh(self, values: Mapping[str, Tensor]) -> tuple[Optimizer, dict[str, Tensor]]:
-        """A new optimizer, with the recipe's groups, that holds copies of `values` and no other parameters."""
-        weights: dict[str, Tensor] = {name: nn.Parameter(value.detach().clone()) for name, value in values.items()}
-        optimizer = _construct(self._factory, _on_meta(self._shapes) | weights)
-        for group, names in zip(optimizer.param_groups, self._chosen, strict=True):
-            _set_parameters(group, [weights[name] for name in names])
-        return _with_trial_rate(optimizer), weights
+    def _placed(self, others: Mapping[str, Any], shard: ParameterShard) -> dict[str, Any]:
+        """State on the weights' device. As in torch, only fused and capturable optimizers count their steps there."""
+        group = self._optimizer.param_groups[self._group_index[shard.name]]
+        on_cpu = () if group.get("fused") or group.get("capturable") else ("step",)
+        cpu, device = torch.device("cpu"), shard.flat.device
+        return {key: moved(value, cpu if key in on_cpu else device) for key, value in others.items()}
 
-    def _run(self, optimizer: Optimizer, weights: Mapping[str, Tensor], steps: Iterable[int]) -> None:
-        for step in steps:
-            for name, weight in weights.items():
-                weight.grad = self._gradients[name][step].clone()
-            _seeded_step(optimizer, step)
+
+@contextmanager
+def scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
+    """Multiply each group's own learning rate by the schedule's `factor` inside the block."""
+    groups = [group for group in optimizer.param_groups if group.get("lr") is not None]
+    rates = [(group["lr"], group["lr"] * factor) for group in groups]
+    for group, (_, scaled) in zip(groups, rates, strict=True):
+        group["lr"] = scaled
+    yield
+    for group, (rate, scaled) in zip(groups, rates, strict=True):
+        group["lr"] = rate if group["lr"] is scaled else group["lr"] / factor  # some optimizers adapt their own rate
+
+
+def _shared_values(optimizer: Optimizer) -> SharedValues:
+    """The numbers and tensors that an optimizer keeps outside the state of its parameters."""
+    values: SharedValues = {}
+    for index, group in enumerate(optimizer.param_groups):
+        values |= {(index, key): value for key, value in group.items() if key != "params" and _is_data(value)}
+    for key, value in vars(optimizer).items():
+        if type(value) in (int, float) or (isinstance(value, Tensor) and value.ndim == 0):
+            values["attribute", key] = value
+    entries: Mapping[Any, Any] = optimizer.state
+    return values | {("state", key): value for key, value in entries.items() if isinstance(key, str)}
+
+
+def _changed_values(optimizer: Optimizer, initial: SharedValues) -> SharedValues:
+    """The shared values that training has changed. The rest are settings, which a resume takes from the recipe."""
+    values = _shared_values(optimizer)
+    return {key: value for key, value in values.items() if key not in initial or not _equal(value, initial[key])}
+
+
+def _assign_values(optimizer: Optimizer, values: SharedValues) -> None:
+    """Put shared values back into an optimizer."""
+    entries: dict[Any, Any] = optimizer.state
+    for (place, key), value in values.items():
+        if isinstance(place, int):
+            optimizer.param_groups[place][key] = value
+        elif place == "attribute":
+            setattr(optimizer, key, value)
+        else:
+            entries[key] = value
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A copy of nested lists, tuples and dicts, with each tensor copied to `device`."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if isinstance(value, dict):
+        return {key: moved(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(moved(item, device) for item in value)
+    return value
+
+
+def _is_elementwise(value: Any, stepped: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == stepped.shape
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | Tensor | None)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        return torch.equal(a.cpu(), b.cpu())
+    if isinstance(a, dict):
+        return _equal(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return a == b
+
+
+def _trial(
+    factory: OptimizerFactory,
+    shapes: Mapping[str, tuple[int, ...]],
+    stand_ins: list[list[str]],
+    device: torch.device,
+    sharded: bool = False,
+) -> tuple[Optimizer, list[Tensor], SharedValues]:
+    """A few steps on random weights for each group's names in `stand_ins`, or on a flat shard of each.
+
+    Returns the optimizer, the change of each weight, and the shared values that changed.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(shape: tuple[int, ...], scale: float) -> Tensor:
+        ramp = torch.linspace(0.3, 3, math.prod(shape)).view(shape)  # so that a shard's statistics are not the whole's
+        values = (scale * ramp * torch.randn(shape, generator=generator)).to(device)
+        return _shard(values) if sharded else values
+
+    named: dict[str, Tensor] = {name: nn.Parameter(draw(shapes[name], 0.1)) for names in stand_ins for name in names}
+    groups, weights = [[named[name] for name in names] for names in stand_ins], list(named.values())
+    optimizer = _rebound(factory, _on_meta(shapes) | ({} if sharded else named), groups)
+    for group in optimizer.param_groups:
+        if group.get("lr") is not None:
+            group["lr"] = max(float(group["lr"]), 0.01)  # smaller steps could be lost in fp32 rounding
+    initial, starts = copy.deepcopy(_shared_values(optimizer)), [weight.detach().clone() for weight in weights]
+    # A backend sees only changes that are made in place, so a shard is read through its first storage.
+    ends = [weight.detach() for weight in weights] if sharded else weights
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for scale in _GRADIENT_SCALES:
+            for name, weight in named.items():
+                weight.grad = draw(shapes[name], scale)
+            optimizer.step()
+    changes = [end.detach() - start for end, start in zip(ends, starts, strict=True)]
+    return optimizer, changes, _changed_values(optimizer, initial)
+
+
+def _shard(values: Tensor) -> Tensor:
+    return values.flatten()[values.numel() // 3 :].clone()
 
 
 def _construct(factory: OptimizerFactory, named: dict[str, Tensor]) -> Optimizer:
@@ -210,21 +312,15 @@ def _construct(factory: OptimizerFactory, named: dict[str, Tensor]) -> Optimizer
     return optimizer
 
 
-def _over_flats(
-    factory: OptimizerFactory, shapes: Mapping[str, tuple[int, ...]], flats: list[list[Tensor]]
-) -> Optimizer:
-    """The recipe's optimizer with each group's parameters, which only decided the groups, replaced by `flats`."""
-    optimizer = _construct(factory, _on_meta(shapes))
-    for group, tensors in zip(optimizer.param_groups, flats, strict=True):
-        _set_parameters(group, tensors)
-    for key in [key for key in optimizer.state if isinstance(key, Tensor)]:
+def _rebound(factory: OptimizerFactory, named: dict[str, Tensor], tensors: list[list[Tensor]]) -> Optimizer:
+    """The recipe's optimizer, with the groups that it makes of `named`, but `tensors` in them."""
+    optimizer = _construct(factory, named)
+    for group, own in zip(optimizer.param_groups, tensors, strict=True):
+        group["params"] = own
+        group.pop("param_names", None)
+    for key in [key for key in optimizer.state if isinstance(key, Tensor) and key.is_meta]:
         del optimizer.state[key]
     return optimizer
-
-
-def _set_parameters(group: dict[str, Any], tensors: list[Tensor]) -> None:
-    group["params"] = tensors
-    group.pop("param_names", None)
 
 
 def _on_meta(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -245,44 +341,3 @@ def _groups(role: str, factory: OptimizerFactory, shapes: Mapping[str, tuple[int
             "Put them in a group, or freeze them with requires_grad_(False) before run.train."
         )
     return [[names[parameter] for parameter in group] for group in groups]
-
-
-def _representatives(names: list[str], shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """For each number of dimensions, the parameter whose size is nearest to `_STAND_IN_SIZE`."""
-    chosen: dict[int, str] = {}
-    for name in sorted(names, key=lambda name: abs(math.log(math.prod(shapes[name]) / _STAND_IN_SIZE))):
-        chosen.setdefault(len(shapes[name]), name)
-    return list(chosen.values())
-
-
-def _with_trial_rate(optimizer: Optimizer) -> Optimizer:
-    """Raise tiny learning rates, whose steps would be lost in fp32 rounding and so could not differ."""
-    for group in optimizer.param_groups:
-        if group.get("lr") is not None:
-            group["lr"] = max(float(group["lr"]), 0.01)
-    return optimizer
-
-
-def _seeded_step(optimizer: Optimizer, step: int) -> None:
-    torch.manual_seed(step)
-    optimizer.step()
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-
-
-def _close(a: Any, b: Any) -> bool:
-    """Whether two values, or nested containers of them, are equal but for rounding."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_close(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_close, a, b))
-    if isinstance(a, Tensor | float) and isinstance(b, Tensor | float):
-        a, b = (torch.as_tensor(x, dtype=torch.float64).detach().cpu() for x in (a, b))
-        return a.shape == b.shape and bool((a - b).norm() <= 1e-4 * b.norm())
-    return type(a) is type(b) and a == b

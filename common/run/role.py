@@ -16,8 +16,7 @@ from reeltune.common.distributed.ddp import BUCKET, ReplicatedModule
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run.config import TrainConfig
-from reeltune.common.run.optimizer_state import OptimizerState, scaled_rates
-from reeltune.common.run.optimizers import ELEMENTWISE, OptimizerPlan
+from reeltune.common.run.optimizers import ELEMENTWISE, OptimizerPlan, OptimizerState, scaled_rates
 
 MAX_SKIPS = 3
 """This many non-finite updates in a row end the run."""
@@ -161,6 +160,7 @@ class Role:
             role.updates += 1
             role._update_ema(step)
         for role in modules:
+            assert isinstance(role.backend, ReplicatedModule)
             role.backend.sync_buffers()
         return stats
 

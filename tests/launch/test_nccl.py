@@ -57,4 +57,4 @@ def test_is_as_close_to_fp32_as_one_process(gpu_bench, tmp_path, name, layout, s
 
 
 def test_so_are_cuda_graphs_under_ddp(gpu_bench, tmp_path):
-    assert "replayed as CUDA graphs" in train(gpu_bench, tmp_path, "wan_lora", "ddp", 1, "--memory-plan auto")
+    assert "run as CUDA graphs" in train(gpu_bench, tmp_path, "wan_lora", "ddp", 1, "--memory-plan auto")

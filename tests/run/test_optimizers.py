@@ -41,10 +41,10 @@ def train(flags, more, factory):
         *(pytest.param(in_two_groups(kind, 0.01), id=f"default-{kind.__name__}", marks=slow) for kind in ELEMENTWISE),
     ],
 )
-def test_a_resumed_run_equals_a_plain_loop(flags, factory, capsys):
+def test_a_resumed_run_equals_a_plain_loop(flags, factory):
     train(flags, "--steps 2", factory)
     ours, stats = train(flags, "--steps 4", factory)
-    assert stats["lr"] == 0.01 and "warning" not in capsys.readouterr().err
+    assert stats["lr"] == 0.01
 
     cfg, spec = setup(flags, "")
     reference = wan.build(spec, cfg).load_weights("cpu")
@@ -124,18 +124,9 @@ class WithAnObject(optimizers.Lion):
         (lambda named: optim.SGD(torch.nn.Linear(2, 2).parameters()), "must take its parameters from the dict"),
         (lambda named: [optim.SGD(named.values())], "one torch.optim.Optimizer, not a list"),
         (lambda named: optim.LBFGS(named.values()), "failed in a trial .*closure"),
-        (lambda named: WithAnObject(named.values(), 1), "state of WithAnObject cannot be checkpointed"),
+        (lambda named: WithAnObject(named.values(), 1), "may keep only tensors and plain values"),
     ],
 )
 def test_mistakes_are_named(factory, message):
     with pytest.raises(UserError, match=message):
         plan(factory)
-
-
-def test_state_that_is_out_of_reach_is_warned_about(capsys):
-    class Hiding(optimizers.Lion):
-        def update(self, p, group):
-            p.sub_(vars(self).setdefault("hidden", {}).setdefault(p, torch.zeros_like(p)).add_(p.grad))
-
-    plan(in_two_groups(Hiding, 1e-3))
-    assert "a resume of transformer will not be exact" in capsys.readouterr().err
