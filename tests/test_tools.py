@@ -32,17 +32,17 @@ def test_a_runs_samples_become_an_animation(tmp_path):
 @pytest.mark.parametrize(
     "row, missed",
     [
-        ("lora", "concept after"),
-        ("hunyuan", "concept after"),
-        ("experts", "concept after"),
-        ("sparse", "dense, 49x128x128"),
-        ("precision", "LoRA, bf16"),
+        ("lora", ["concept after"]),
+        ("hunyuan", ["concept after"]),
+        ("experts", ["concept after"]),
+        ("sparse", ["dense, 49x128x128"]),
+        ("precision", ["LoRA, bf16", "full, bf16"]),
     ],
 )
 def test_the_quality_benchmark_fails_a_run_that_is_too_short_to_learn(row, missed, capsys):
     with pytest.raises(SystemExit, match=r"^1$"):
         quality.main(quality.Config(rows=(row,), samples=2, flags=QUICK))
-    assert re.findall(r"^MISS \w+, (.*?):", capsys.readouterr().out, re.MULTILINE) == [missed]
+    assert re.findall(r"^MISS \w+, (.*?):", capsys.readouterr().out, re.MULTILINE) == missed
 
 
 @pytest.mark.exhaustive
