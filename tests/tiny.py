@@ -96,6 +96,7 @@ def clip_folder(path: Path, count=4, frames=9, size=32, fps=16) -> Path:
     for index in range(count):
         with av.open(path / f"clip{index}.mp4", "w") as file:
             stream = file.add_stream("libx264", rate=fps, width=size, height=size, pix_fmt="yuv420p")
+            stream.options = {"x264-params": "mbtree=0"}  # with it, such small frames encode differently each time
             for time in range(frames):
                 frame = np.zeros((size, size, 3), np.uint8) + np.linspace(0, 120, size, dtype=np.uint8)[:, None]
                 top, left = (5 * index) % (size - 8), (2 * time) % (size - 8)
