@@ -38,7 +38,7 @@ def anonymous(entry):
 
 def main(target):
     target.mkdir(exist_ok=True)
-    described = surface.describe(sorted(RECIPES.glob("*.py")))
+    described = surface.describe(RECIPES)
     (target / "surface.json").write_text(one_entry_a_line(described))
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder).resolve()

@@ -11,7 +11,12 @@ import textwrap
 import typing
 from pathlib import PurePath
 
-IN_THE_DOCS = ("reeltune.ASSETS", "reeltune.common.memory.checkpointed", "reeltune.common.memory.Once")
+IN_THE_DOCS = (
+    "reeltune.ASSETS",
+    "reeltune.common.memory.checkpointing.checkpointed",
+    "reeltune.common.memory.checkpointing.SelectiveCheckpoint",
+    "reeltune.common.models.families.Family",
+)
 # generate.py and convert_lora.py reach these through `families`.
 OF_EACH_FAMILY = tuple(
     f"reeltune.common.models.{family}.{name}"
@@ -96,9 +101,11 @@ def library_classes():
     return found
 
 
-def describe(recipes):
+def describe(folder):
     """`names` are import paths. `returned` are classes that recipes only get handed, so they may move."""
-    surface = {"flags": {recipe.name: flags(recipe) for recipe in recipes}, "names": {}, "returned": {}}
+    recipes = sorted(folder.rglob("*.py"))
+    by_recipe = {recipe.relative_to(folder).as_posix(): flags(recipe) for recipe in recipes}
+    surface = {"flags": by_recipe, "names": {}, "returned": {}}
     trees = [ast.parse(recipe.read_text()) for recipe in recipes]
     used = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     used = used - {"__init__"} | {"forward"}
@@ -121,7 +128,7 @@ def describe(recipes):
         if inspect.isfunction(value) or (called and inspect.isclass(value)):
             entry["parameters"] = parameters(value)
             mentioned.append(_returns(value))
-    mentioned.append("reeltune.common.parallel.World")  # `run.world`, which has no annotation
+    mentioned.append("reeltune.common.distributed.world.World")  # `run.world`, which has no annotation
     while mentioned:
         for path in re.findall(r"reeltune[\w.]+", mentioned.pop()):
             cls = resolve(path)

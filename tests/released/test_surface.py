@@ -57,6 +57,12 @@ def test_what_the_library_hands_out_keeps_its_members(release):
         assert min((member_faults(cls, released) for cls in classes[name]), key=len) == [], name
 
 
+def test_todays_surface_can_be_recorded_with_its_examples():
+    today = surface.describe(ROOT / "recipes")
+    assert "block" in today["flags"]["examples/feature_head.py"]
+    assert "optimizer=None" in today["names"]["reeltune.common.run.Run"]["members"]["train"]
+
+
 @pytest.mark.parametrize(
     ("today", "fits"),
     [
