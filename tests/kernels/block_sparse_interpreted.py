@@ -18,7 +18,7 @@ def test_fp16_with_hoppers_settings(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["ragged", "whole tiles"])
-def test_fp32_with_other_cards_settings(name):
+def test_fp32_with_other_gpus_settings(name):
     sparse_cases.check(block_sparse.attention, sparse_cases.CASES[name], 128, torch.float32, "cpu")
 
 

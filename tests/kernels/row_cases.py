@@ -17,7 +17,10 @@ TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 4e-3} if GPU else {torch.float
 WIDTHS = [1536, 5120] if GPU else [6, 64, 200]
 HEADS = [(12, 128), (3, 64)] if GPU else [(1, 16), (3, 12), (4, 8)]
 
-dtypes = pytest.mark.parametrize("dtype", TOLERANCE)
+dtypes = pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(dtype, marks=pytest.mark.exhaustive if dtype == torch.float16 else ()) for dtype in TOLERANCE],
+)
 trained = pytest.mark.parametrize("trained", [False, True])
 few = settings(max_examples=8, phases=[Phase.generate])
 sizes = {"batch": st.integers(1, 2), "span": st.sampled_from([1, 5, 33]), "scale": st.sampled_from([1.0, 30.0])}

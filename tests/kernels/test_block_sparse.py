@@ -61,11 +61,18 @@ def test_kernels_in_the_interpreter(marks):
     python("-m", "pytest", "-q", "-x", "-m", marks, HERE / "block_sparse_interpreted.py", interpret=True)
 
 
-@pytest.mark.parametrize("head_size", [128, pytest.param(64, marks=pytest.mark.exhaustive)])
-def test_kernels_compile_and_fit_each_gpu(head_size):
-    report = json.loads(python(HERE / "block_sparse_compile.py", head_size, *SHARED_KIB, interpret=False))
-    for capability, limit in SHARED_KIB.items():
-        kernels = report[str(capability)]
+@pytest.mark.parametrize(
+    ("head_size", "capabilities"),
+    [
+        (128, [86]),
+        pytest.param(128, [80, 89, 90], marks=pytest.mark.exhaustive),
+        pytest.param(64, list(SHARED_KIB), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_kernels_compile_and_fit_each_gpu(head_size, capabilities):
+    report = json.loads(python(HERE / "block_sparse_compile.py", head_size, *capabilities, interpret=False))
+    for capability in capabilities:
+        kernels, limit = report[str(capability)], SHARED_KIB[capability]
         assert max(kernel["shared"] for kernel in kernels.values()) <= limit * 1024, (capability, kernels)
         for name in ("forward", "backward_queries", "backward_keys"):
             assert kernels[name]["matrix"] == ["wgmma" if capability == 90 else "mma.sync"]

@@ -28,11 +28,13 @@ from tests.launch import rank
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "accelerate_configs"
 
+_DEEPSPEED = ["deepspeed", "deepspeed.runtime.zero.stage3", "deepspeed.module_inject.auto_ep_layer"]
 _PRELOAD = [
     *("reeltune.common.run", "reeltune.common.models.wan", "reeltune.common.models.hunyuan", "datasets", "tyro"),
     *("transformers.integrations.deepspeed", "transformers.models.umt5.modeling_umt5", "torch._dynamo"),
     *("diffusers.schedulers.scheduling_unipc_multistep", "diffusers.models.autoencoders.autoencoder_kl_wan"),
-    *(["deepspeed"] if find_spec("deepspeed") else []),
+    *(_DEEPSPEED if find_spec("deepspeed") else []),
+    "tests.launch.preload",
 ]
 _CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -90,7 +92,7 @@ def forking(preload=_PRELOAD, env=_CPU):
 @cache
 def gpu_context():
     """Forking too, unless the server has touched CUDA or was set up for the CPU: then each process imports anew."""
-    context = forking([name for name in _PRELOAD if name != "deepspeed"], {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+    context = forking([name for name in _PRELOAD if name not in _DEEPSPEED], {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
     probe = context.Process(target=torch.cuda.init)
     probe.start()
     probe.join()

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 import yaml
 from PIL import Image
 
@@ -29,6 +30,7 @@ RECIPE = Recipe(HUNYUAN_LORA, HUNYUAN, f"--config {CONFIG} {OWN} --eval-every 0"
 LAYOUT = Layout(CONFIGS / "fsdp2.yaml", 4, "FSDPModule", 4, 4)
 
 
+@pytest.mark.exhaustive
 def test_four_ranks_match_one_process(bench, tmp_path):
     assert (SETTINGS["sp_size"], SETTINGS["grad_accum"]) == (4, 4)  # as the bench passes them
     launch = bench.launch(RECIPE, tmp_path, LAYOUT, sp=4).succeed()

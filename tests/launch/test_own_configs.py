@@ -69,6 +69,7 @@ def with_json(folder, config, processes=2):
     return Layout(folder / "own.yaml", processes)
 
 
+@pytest.mark.exhaustive
 def test_a_deepspeed_json_with_auto_values_and_an_optimizer(bench, tmp_path):
     zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"}
     config = {
@@ -93,7 +94,7 @@ CPU = {"device": "cpu", "pin_memory": False}
         slow({"stage": 3, "offload_optimizer": CPU, "offload_param": CPU}, 2),
         slow({"stage": 3, "offload_optimizer": CPU, "offload_param": CPU}, 1),
         slow({"stage": 2, "compute_grad_norm": False}, 2),
-        ({"stage": 2, "offload_optimizer": CPU, "round_robin_gradients": True}, 2),
+        slow({"stage": 2, "offload_optimizer": CPU, "round_robin_gradients": True}, 2),
         slow({"stage": 1, "parameter_alignment": True}, 4),
     ],
     ids=str,

@@ -100,6 +100,7 @@ def test_an_install_holds_the_library_and_the_toys_under_one_name(library):
     assert "Requires-Dist: diffusers" in (about / "METADATA").read_text()
 
 
+@pytest.mark.exhaustive
 def test_every_recipe_runs_from_an_install_on_its_default_model(library, tmp_path):
     assert COMMANDS.keys() == {path.name for path in (ROOT / "recipes").glob("*.py")}
     for recipe in COMMANDS:
