@@ -176,6 +176,9 @@ class Backend(ABC):
     def refresh(self, shards: list[ParameterShard]) -> None:  # noqa: B027 (only where the model has a copy of them)
         """Make the next forward pass see values that were written into `shards`."""
 
+    def reattach(self, weights: TrainedWeights) -> None:  # noqa: B027 (only where parameters are whole)
+        """Move parameters whose `.data` a recipe or an optimizer has assigned back into their flat parameters."""
+
     def _flatten(self, names: list[str]) -> list[ParameterShard]:
         """This rank's shards of the parameters `names`, each in a flat parameter that is entered in `members`."""
         raise NotImplementedError
@@ -194,16 +197,13 @@ class Backend(ABC):
 
     def _step_whole_parameters(self, weights: TrainedWeights) -> None:
         """Step an optimizer that holds the parameters themselves, which are views into the flat parameters."""
-        pairs = [(self.parameters[shard.name], shard) for shard in weights.shards]
-        for parameter, shard in pairs:
+        for shard in weights.shards:
             assert shard.flat.grad is not None
-            parameter.grad = shard.within(shard.flat.grad).view(parameter.shape)
-        addresses = [parameter.data_ptr() for parameter, _ in pairs]
+            self.parameters[shard.name].grad = shard.within(shard.flat.grad).view(self.shapes[shard.name])
         weights.optimizer.step()
-        for (parameter, shard), address in zip(pairs, addresses, strict=True):
-            parameter.grad = None
-            if parameter.data_ptr() != address:  # the optimizer assigned to `.data`
-                parameter.data = shard.within(shard.flat).view(parameter.shape).copy_(parameter.detach())
+        for shard in weights.shards:
+            self.parameters[shard.name].grad = None
+        self.reattach(weights)
 
     def _assign_owners(
         self, optimizer: Optimizer, groups: list[list[str]], shards: list[ParameterShard], whole: bool

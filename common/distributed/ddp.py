@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors  # as `parameters_to_vector`, without a Python call for each tensor
 
-from reeltune.common.distributed.backend import Backend, ParameterShard
+from reeltune.common.distributed.backend import Backend, ParameterShard, TrainedWeights
 from reeltune.common.distributed.startup import Setup
 
 BUCKET = 2**25
@@ -41,6 +41,12 @@ class DDP(Backend):
     def headroom(self) -> int:
         trained = sum(p.numel() for p in self.parameters.values() if p.requires_grad)
         return 4 * (trained + min(trained, BUCKET))
+
+    def reattach(self, weights: TrainedWeights) -> None:
+        for shard in weights.shards:
+            parameter = self.parameters[shard.name]
+            if parameter.data_ptr() != shard.flat.data_ptr() + shard.offset * shard.flat.itemsize:
+                parameter.data = shard.within(shard.flat).view(parameter.shape).copy_(parameter.detach())
 
     def _flatten(self, names: list[str]) -> list[ParameterShard]:
         """Move whole parameters into a few flat ones. An update's host time then does not grow with their number."""

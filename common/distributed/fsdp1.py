@@ -82,6 +82,10 @@ class FSDP1(FSDP, DDP):
         for wrapper in self._wrappers:
             wrapper._flat_param.grad = None
 
+    def reattach(self, weights: TrainedWeights) -> None:
+        if self._replicated:
+            super().reattach(weights)
+
     def refresh(self, shards: list[ParameterShard]) -> None:
         for wrapper in self._wrappers:
             if wrapper._handle.uses_sharded_strategy and not wrapper._handle.needs_unshard():

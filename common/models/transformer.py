@@ -214,7 +214,7 @@ class Transformer(_Module):
     def attached_parameters(self) -> list[str]:
         """The parameters that were attached from outside: not the architecture's, and without an initial value."""
         known = self._own_parameters | self.initial_values.keys()
-        return [name for name in quant.file_shapes(self) if _file_name(name) not in known]
+        return [name for name in quant.file_shapes(self) if _file_name(hooks.unwrapped_name(name)) not in known]
 
     def stored_dtype(self, name: str, parameter: nn.Parameter) -> torch.dtype:
         """The dtype in which a parameter is held: at least fp32 if it trains, and otherwise the compute dtype."""

@@ -241,7 +241,7 @@ def _format_1_state(role: Mapping[str, Any]) -> dict[str, Any]:
     """What roles.pt would hold for AdamW."""
     dtypes = dict.fromkeys(role["shapes"], {"exp_avg": torch.float32, "exp_avg_sq": torch.float32})  # noqa: RUF024
     others = dict.fromkeys(role["shapes"], {"step": torch.tensor(float(role["updates"]))})  # noqa: RUF024
-    return {"optimizer": {"dtypes": dtypes, "others": others, "shared": {}}}
+    return {"optimizer": {"dtypes": dtypes, "others": others, "shared": {}, "rates": []}}
 
 
 def _describe(role: Role) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.flags import flag
 from reeltune.common.memory import devices
 from reeltune.common.models.config import ModelConfig
+from reeltune.common.run import global_rng
 from reeltune.common.run.config import TrainConfig
 
 Config = TypeVar("Config")
@@ -37,7 +38,10 @@ def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
     """Run `main` on the command line's flags."""
     devices.avoid_fragmentation()
     try:
-        main(parse(config_class, sys.argv[1:]))
+        cfg = parse(config_class, sys.argv[1:])
+        if isinstance(cfg, TrainConfig):  # for modules that the recipe builds before its run begins
+            global_rng.seed_default(torch.device("cpu"), cfg.seed, "launch")
+        main(cfg)
     except (UserError, RanksDisagree) as error:
         _fail(str(error))
     except torch.OutOfMemoryError as error:  # outside a run, which knows better what would help

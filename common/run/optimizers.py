@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from reeltune.common import console
 from reeltune.common.distributed.backend import ParameterShard, TrainedWeights
 from reeltune.common.errors import UserError
+from reeltune.common.run import global_rng
 
 OptimizerFactory = Callable[[dict[str, Tensor]], Optimizer]
 """Makes an optimizer from the trained parameters, by name and in their real shapes."""
@@ -47,6 +48,8 @@ class OptimizerPlan:
     name: str
     groups: list[list[str]]
     """The names of the parameters in each group."""
+    rates: list[float]
+    """The learning rate of each group; 0 if it has none."""
     state_keys: list[str]
     state_bytes: float
     """Of state, for each trained value."""
@@ -62,6 +65,10 @@ class OptimizerPlan:
             named |= zip(names, parameters, strict=True)
         return _construct(self.factory, {name: named[name] for name in self.shapes})
 
+    def build_on_meta(self) -> Optimizer:
+        """The optimizer over meta tensors, for a dry run."""
+        return _construct(self.factory, _on_meta(self.shapes))
+
 
 def plan_optimizer(
     role: str,
@@ -73,7 +80,7 @@ def plan_optimizer(
 ) -> OptimizerPlan:
     """Step the optimizer on small random stand-ins. If `sharded_by` names a backend, it must prove elementwise."""
     try:
-        groups = _groups(role, factory, shapes)
+        groups, rates = _groups(role, factory, shapes)
         # For each group and number of dimensions, the size nearest to one that fills an 8-bit optimizer's blocks.
         nearest_last = [sorted(names, key=lambda name: -abs(math.prod(shapes[name]) - 2**16)) for names in groups]
         stand_ins = [list({len(shapes[name]): name for name in names}.values()) for names in nearest_last]
@@ -87,12 +94,17 @@ def plan_optimizer(
         raise UserError(f"The optimizer of {role} failed in a trial on its weights' shapes: {error}") from error
 
     name, known = type(optimizer).__name__, type(optimizer) in ELEMENTWISE
+    if not known and not _close(_trial(factory, shapes, stand_ins, device, resumed=True)[1], changes):
+        raise UserError(
+            f"{name} would not resume {role} correctly: it keeps state outside its `state`, `param_groups` and numeric "
+            "attributes. Keep it there. If it wraps other optimizers, share both with them: `inner.state = "
+            "self.state`, and their groups in `self.param_groups`."
+        )
     if sharded_by and not known:
         obstacle = "it needs whole matrices or statistics of the whole model"
         try:
             _, flat_changes, flat_shared = _trial(factory, shapes, stand_ins, device, sharded=True)
-            wanted = torch.cat([_shard(change) for change in changes])
-            same = (torch.cat(flat_changes) - wanted).norm() <= 1e-4 * wanted.norm() and _equal(flat_shared, shared)
+            same = _close(flat_changes, [_shard(change) for change in changes]) and _equal(flat_shared, shared)
         except Exception as error:  # whatever an optimizer raises for a shape that it does not expect
             same, obstacle = False, f"it fails on flattened weights ({type(error).__name__}: {error})"
         if same and shared and steps_in_parts:
@@ -107,7 +119,7 @@ def plan_optimizer(
     keys = sorted({key for state in states.values() for key in state})
     nbytes = sum(x.nbytes for state in states.values() for x in state.values() if isinstance(x, Tensor) and x.ndim)
     state_bytes = nbytes / sum(change.numel() for change in changes)
-    return OptimizerPlan(factory, shapes, name, groups, keys, state_bytes, whole=not (known or sharded_by))
+    return OptimizerPlan(factory, shapes, name, groups, rates, keys, state_bytes, whole=not (known or sharded_by))
 
 
 class OptimizerState:
@@ -123,9 +135,13 @@ class OptimizerState:
         """`state_bytes` for each weight are set aside until the optimizer creates its state."""
         self._weights, self._optimizer, self._parameters = weights, weights.optimizer, parameters
         self._group_index = {name: index for index, names in enumerate(groups) for name in names}
-        self._initial = copy.deepcopy(_shared_values(self._optimizer))
+        self.record_settings()
         # Optimizers allocate in their first step, which is too late for the memory plan and the memory probe.
         self._reserved = [flat.new_empty(int(state_bytes * len(flat)), dtype=torch.uint8) for flat in weights.flats]
+
+    def record_settings(self) -> None:
+        """Take the optimizer's shared values as they are now for its settings. Only later changes are checkpointed."""
+        self._initial, self._rates = copy.deepcopy(_shared_values(self._optimizer)), _rates(self._optimizer)
 
     def release_reserved(self) -> None:
         """Free the memory that was set aside, just before the optimizer needs it."""
@@ -150,7 +166,7 @@ class OptimizerState:
                 dtypes[shard.name] = {k: v.dtype for k, v in state.items() if _is_elementwise(v, stepped)}
                 others[shard.name] = {k: v for k, v in state.items() if not _is_elementwise(v, stepped)}
         shared = _changed_values(self._optimizer, self._initial)
-        return moved({"dtypes": dtypes, "others": others, "shared": shared}, torch.device("cpu"))
+        return moved({"dtypes": dtypes, "others": others, "shared": shared, "rates": self._rates}, torch.device("cpu"))
 
     def load(self, saved: Mapping[str, Any], read: Callable[[str, ParameterShard, Tensor], None]) -> None:
         """Restore what all ranks' `describe` gave. `read(key, shard, out)` fills in a shard's elementwise state.
@@ -170,8 +186,11 @@ class OptimizerState:
             for key in dtypes:
                 read(key, shard, self._part(states[stepped][key], shard))
         self._optimizer.state.update(states)
-        if self._weights.flats:
-            _assign_values(self._optimizer, moved(saved["shared"], self._weights.flats[0].device))
+        shared = moved(saved["shared"], self._weights.flats[0].device) if self._weights.flats else {}
+        for index, (before, now) in enumerate(zip(saved["rates"], self._rates, strict=False)):
+            if before and (index, "lr") in shared:  # a rate that changed in training still follows a new --lr
+                shared[index, "lr"] *= now / before
+        _assign_values(self._optimizer, shared)
 
     def _stepped(self, shard: ParameterShard) -> Tensor:
         """The tensor by which the optimizer knows `shard`."""
@@ -269,9 +288,11 @@ def _trial(
     stand_ins: list[list[str]],
     device: torch.device,
     sharded: bool = False,
+    resumed: bool = False,
 ) -> tuple[Optimizer, list[Tensor], SharedValues]:
     """A few steps on random weights for each group's names in `stand_ins`, or on a flat shard of each.
 
+    If `resumed`, a new optimizer takes over half-way, with only what a checkpoint would hold.
     Returns the optimizer, the change of each weight, and the shared values that changed.
     """
     generator = torch.Generator().manual_seed(0)
@@ -283,20 +304,36 @@ def _trial(
 
     named: dict[str, Tensor] = {name: nn.Parameter(draw(shapes[name], 0.1)) for names in stand_ins for name in names}
     groups, weights = [[named[name] for name in names] for names in stand_ins], list(named.values())
-    optimizer = _rebound(factory, _on_meta(shapes) | ({} if sharded else named), groups)
-    for group in optimizer.param_groups:
-        if group.get("lr") is not None:
-            group["lr"] = max(float(group["lr"]), 0.01)  # smaller steps could be lost in fp32 rounding
-    initial, starts = copy.deepcopy(_shared_values(optimizer)), [weight.detach().clone() for weight in weights]
+    starts = [weight.detach().clone() for weight in weights]
     # A backend sees only changes that are made in place, so a shard is read through its first storage.
     ends = [weight.detach() for weight in weights] if sharded else weights
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for scale in _GRADIENT_SCALES:
+
+    def build() -> Optimizer:
+        optimizer = _rebound(factory, _on_meta(shapes) | ({} if sharded else named), groups)
+        for group in optimizer.param_groups:
+            if group.get("lr"):
+                group["lr"] = max(float(group["lr"]), 0.01)  # smaller steps could be lost in fp32 rounding
+        return optimizer
+
+    with global_rng.fork(device):
+        optimizer = build()
+        initial = copy.deepcopy(_shared_values(optimizer))
+        for step, scale in enumerate(_GRADIENT_SCALES):
+            if resumed and step == len(_GRADIENT_SCALES) // 2:
+                earlier, optimizer = optimizer, build()
+                optimizer.state.update({weight: earlier.state.get(weight, {}) for weight in weights})
+                _assign_values(optimizer, _changed_values(earlier, initial))
             for name, weight in named.items():
                 weight.grad = draw(shapes[name], scale)
+            global_rng.seed(device, step)
             optimizer.step()
     changes = [end.detach() - start for end, start in zip(ends, starts, strict=True)]
     return optimizer, changes, _changed_values(optimizer, initial)
+
+
+def _close(found: list[Tensor], wanted: list[Tensor]) -> bool:
+    ours, theirs = (torch.cat([x.flatten() for x in tensors]) for tensors in (found, wanted))
+    return bool((ours - theirs).norm() <= 1e-4 * theirs.norm())
 
 
 def _shard(values: Tensor) -> Tensor:
@@ -327,11 +364,14 @@ def _on_meta(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
     return {name: nn.Parameter(torch.empty(shape, device="meta")) for name, shape in shapes.items()}
 
 
-def _groups(role: str, factory: OptimizerFactory, shapes: Mapping[str, tuple[int, ...]]) -> list[list[str]]:
-    """The names in each parameter group. Together they must be exactly the role's."""
+def _groups(
+    role: str, factory: OptimizerFactory, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[list[list[str]], list[float]]:
+    """The names in each parameter group, which together must be exactly the role's, and each group's rate."""
     named = _on_meta(shapes)
     names = {parameter: name for name, parameter in named.items()}
-    groups = [group["params"] for group in _construct(factory, named).param_groups]
+    optimizer = _construct(factory, named)
+    groups = [group["params"] for group in optimizer.param_groups]
     used = {parameter for group in groups for parameter in group}
     if used - names.keys():
         raise UserError(f"The optimizer of {role} must take its parameters from the dict that `optimizer` is given.")
@@ -340,4 +380,8 @@ def _groups(role: str, factory: OptimizerFactory, shapes: Mapping[str, tuple[int
             f"The optimizer of {role} leaves out {len(missing)} trained parameters, such as {missing[0]}. "
             "Put them in a group, or freeze them with requires_grad_(False) before run.train."
         )
-    return [[names[parameter] for parameter in group] for group in groups]
+    return [[names[parameter] for parameter in group] for group in groups], _rates(optimizer)
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]

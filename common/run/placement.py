@@ -28,7 +28,6 @@ _BACKENDS: dict[str, type[Backend]] = {
 _ONE_DTYPE = ("fsdp1", "deepspeed")
 """The backends that hold all weights in one dtype, and so cannot hold a quantised base."""
 _FP32 = 4
-_ADAMW_STATE = 2 * _FP32
 
 
 @dataclass
@@ -58,9 +57,7 @@ class RunPlanner:
         self.host_room = devices.host_limit()
         self._planned = self._leanest = False
 
-    def add_role(
-        self, model: Transformer, trained: int, ema: bool, takes_turns: bool, state_bytes: float = _ADAMW_STATE
-    ) -> int:
+    def add_role(self, model: Transformer, trained: int, ema: bool, takes_turns: bool, state_bytes: float) -> int:
         """Count a role that trains `trained` values of `model`. Returns its bytes of gradients and state per device."""
         roles = self.models.setdefault(model, _Roles(model, takes_turns))
         size = int(trained * (_FP32 + state_bytes + (_FP32 if ema else 0))) // self._state_shards
@@ -182,13 +179,7 @@ class Placement:
         return self._planner.models[model].meta_model if model in self._first_backend else model
 
     def announce(
-        self,
-        name: str,
-        model: Transformer,
-        trained: list[str],
-        ema: bool,
-        takes_turns: bool,
-        state_bytes: float = _ADAMW_STATE,
+        self, name: str, model: Transformer, trained: list[str], ema: bool, takes_turns: bool, state_bytes: float
     ) -> None:
         """Count the memory of the role `name`, and print it. Its optimizer holds `state_bytes` per trained value."""
         setup, cfg, known = self._setup, self._cfg, model in self._planner.models
@@ -215,7 +206,7 @@ class Placement:
         if meta.base_precision != "bf16":
             console.say(f"{name}: {quant.describe(meta.block_list())}")
 
-    def place(self, name: str, model: Transformer, trained: list[str], state_bytes: float = _ADAMW_STATE) -> Backend:
+    def place(self, name: str, model: Transformer, trained: list[str], state_bytes: float) -> Backend:
         """Load an announced model, unless another role has. Returns the backend that trains its weights `trained`."""
         world = self._setup.world
         if model not in self._first_backend:

@@ -1,7 +1,6 @@
 """A role: one set of trained weights with its optimizer and EMA. `Role.update` is the training step."""
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from reeltune.common.distributed.backend import Backend, ParameterShard
 from reeltune.common.distributed.ddp import BUCKET, ReplicatedModule
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
+from reeltune.common.run import global_rng
 from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.optimizers import ELEMENTWISE, OptimizerPlan, OptimizerState, scaled_rates
 
@@ -99,10 +99,11 @@ class Role:
         self._skipped: list[str] = []
 
     @classmethod
-    def unloaded(cls, name: str, model: nn.Module) -> "Role":
-        """A role without weights or optimizer, for a dry run, whose loop has no steps."""
+    def unloaded(cls, name: str, model: nn.Module, plan: OptimizerPlan, ema_decay: float) -> "Role":
+        """A role for a dry run, whose loop has no steps. Its optimizer holds meta tensors."""
         role = cls.__new__(cls)
-        role.name, role.model, role.updates = name, model, 0
+        role.name, role.model, role.plan, role.ema_decay, role.updates = name, model, plan, ema_decay, 0
+        role.optimizer = plan.build_on_meta()
         return role
 
     @property
@@ -117,9 +118,15 @@ class Role:
 
     @lr.setter
     def lr(self, value: float) -> None:
-        before = self.lr
-        for group in self.optimizer.param_groups:
-            group["lr"] = value * (group["lr"] / before) if before else value
+        for group, rate in zip(self.optimizer.param_groups, self.plan.rates, strict=True):
+            group["lr"] = value * (rate / self.plan.rates[0]) if self.plan.rates[0] else value
+
+    def begin(self) -> None:
+        """Make what the recipe has done to the weights and the optimizer's settings so far the starting point."""
+        self.optimizer_state.record_settings()
+        self.backend.reattach(self.weights)
+        for flat, average in self._ema.items():
+            average.copy_(flat.detach())
 
     def update(self, step: int, losses: Iterable[Loss], also: Sequence["Role"] = ()) -> dict[str, float]:
         """One optimizer step from --grad-accum micro-batches. All ranks skip it if anything is not finite.
@@ -137,11 +144,13 @@ class Role:
             )
         self._world.barrier(phase)  # ranks that picked different roles stop here, rather than mix their gradients
         buffers = self._training.copy_buffers()
-        with fork_global_rng(self._world.device) if modules else nullcontext():
+        with global_rng.fork(self._world.device) if modules else nullcontext():
             detached = self._backward(step, losses, phase)
         # The copy has arrived by the time that the norm is read, so it costs no second wait for the GPU.
         on_host = torch.stack([loss.value for loss in detached]).to("cpu", non_blocking=True)
         self._refuse_unused_gradients([role for role in modules if role not in roles], phase)
+        for role in modules:
+            role.backend.reattach(role.weights)
 
         lr = self.lr * self._cfg.lr_factor(step)
         norms = self._step(step, also)
@@ -169,6 +178,7 @@ class Role:
         """No gradients, and the EMA, if there is one, in place of the live weights. A plain module is in eval mode."""
         plain = isinstance(self.backend, ReplicatedModule)
         modes = {module: module.training for module in self.model.modules()} if plain else {}
+        self.backend.reattach(self.weights)
         with torch.no_grad():
             self._swap_ema()
             if plain:
@@ -186,6 +196,7 @@ class Role:
 
     def weights_and_ema(self) -> Iterator[tuple[str, ParameterShard, Tensor]]:
         """The part of `state` that exists from the start, as views that may be written to."""
+        self.backend.reattach(self.weights)
         for shard in self.weights.shards:
             yield "weight", shard, shard.within(shard.flat)
             if self._ema:
@@ -212,7 +223,7 @@ class Role:
         for index in range(self._cfg.grad_accum):
             if self._training.module_roles:
                 position = index * self._world.dp_size + self._world.dp_rank
-                seed_global_rng(self._world.device, self._cfg.seed, self.name, step, position)
+                global_rng.seed(self._world.device, self._cfg.seed, self.name, step, position)
             yield index
 
     def _step(self, step: int, also: Sequence["Role"]) -> dict["Role", float]:
@@ -233,10 +244,10 @@ class Role:
         if not self.probing:
             self.optimizer_state.release_reserved()
         device, may_draw = self._world.device, type(self.optimizer) not in ELEMENTWISE
-        own_rng = fork_global_rng(device) if may_draw else nullcontext()
+        own_rng = global_rng.fork(device) if may_draw else nullcontext()
         with scaled_rates(self.optimizer, self._cfg.lr_factor(step)), own_rng:
             if may_draw:
-                seed_global_rng(device, self._cfg.seed, self.name, step, "optimizer")
+                global_rng.seed(device, self._cfg.seed, self.name, step, "optimizer")
             yield
 
     def _refuse_unused_gradients(self, left_out: list["Role"], phase: str) -> None:
@@ -298,19 +309,6 @@ class Role:
 def state_kind(key: str) -> str:
     """The name under which an optimizer's elementwise state is stored beside `weight` and `ema`."""
     return f"optimizer.{key}" if key in ("weight", "ema") else key
-
-
-def fork_global_rng(device: torch.device) -> Any:
-    """A context that restores torch's global generators when it ends."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
-
-
-def seed_global_rng(device: torch.device, *key: int | str) -> None:
-    """Seed torch's global generators from `key`, for code that takes no generator, such as `nn.Dropout`."""
-    seed = zlib.crc32(repr(key).encode())
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
 
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:

@@ -21,22 +21,22 @@ from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.models import user_code
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import checkpoints, report, samples, trainable
+from reeltune.common.run import checkpoints, global_rng, report, samples, trainable
 from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.folder import RunFolder, run_identity
 from reeltune.common.run.lock import locked
 from reeltune.common.run.metrics import MetricsLogger, Tracker, peak_gib
 from reeltune.common.run.optimizers import OptimizerFactory, OptimizerPlan, plan_optimizer
 from reeltune.common.run.placement import Placement
-from reeltune.common.run.role import Export, Loss, Role, Stateful, TrainingState, fork_global_rng, seed_global_rng
+from reeltune.common.run.role import Export, Loss, Role, Stateful, TrainingState
 from reeltune.common.run.signals import Signals
 
 
 class Run:
     """One training run. Entering it connects the processes and locks --output, before any long work.
 
-    Every rank makes the same calls, in the same order. From entering until `steps`, torch's global generator is seeded
-    from --seed, so modules that are built there start alike in every run.
+    Every rank makes the same calls, in the same order. torch's global generator is seeded from --seed on entering,
+    after each `train` and at each step, so modules start alike in every run. A recipe's own `manual_seed` is respected.
     """
 
     def __init__(self, cfg: TrainConfig, spec: Spec, *, recipe: str, inputs: Mapping[str, str] | None = None) -> None:
@@ -46,8 +46,9 @@ class Run:
         """JSON values that every export carries."""
         self._inputs, self._training = dict(inputs or {}), TrainingState()
         self._role_names: set[str] = set()
+        self._transformers: dict[Transformer, str] = {}
+        self._module_weights: dict[nn.Parameter, str] = {}
         self._seeded_setup = ExitStack()
-        self._setup_seed: int | None = None
         self._tracker: Tracker | None = None
         self._metrics: MetricsLogger | None = None
 
@@ -99,7 +100,7 @@ class Run:
             plan = self._plan_module(name, model, optimizer, ema_decay > 0)
         self._role_names.add(name)
         if self.cfg.dry_run:
-            return Role.unloaded(name, model)
+            return Role.unloaded(name, model, plan, ema_decay)
 
         if isinstance(model, Transformer):
             backend = self._place(name, model, list(plan.shapes), plan.state_bytes)
@@ -109,16 +110,17 @@ class Run:
             backend, exported = self._replicate(model), Export()
         role = Role(name, backend, plan, self.cfg, self._training, ema_decay, exported if export else None)
         self._training.roles.append(role)
-        self._seed_setup("after", name)  # loading may have drawn numbers, differently on each backend
+        # Loading may have drawn numbers, differently on each backend.
+        global_rng.seed_default(self.world.device, self.cfg.seed, "after", name)
         return role
 
     def frozen(self, name: str, model: nn.Module, *, takes_turns: bool = False) -> Any:
         """Put a model that never trains, such as a teacher, on the device. Returns what to call in its place."""
         if isinstance(model, Transformer):
             trainable.check_transformer(name, self._placement.meta_model(model))
-            self._placement.announce(name, model, [], False, takes_turns)
+            self._placement.announce(name, model, [], ema=False, takes_turns=takes_turns, state_bytes=0)
             return model if self.cfg.dry_run else self._place(name, model, [], 0).model
-        trainable.check_module(name, model)
+        trainable.check_module(name, model, self._module_weights)
         self._placement.reserve(sum(x.nbytes for x in chain(model.parameters(), model.buffers())))
         return model if self.cfg.dry_run else self._replicate(model.requires_grad_(False).eval()).model
 
@@ -142,7 +144,9 @@ class Run:
         Nothing is applied, logged or saved, and modules' buffers and objects given to `keep` are put back afterwards.
         Any other state that the body changes stays changed: give it to `keep`, or test `run.probing`.
         """
-        if torch.initial_seed() == self._setup_seed:  # or all ranks would draw the same numbers in the loop
+        for model, name in self._transformers.items():  # a module may have been attached since `train`
+            trainable.check_transformer(name, model)
+        if not global_rng.seeded_by_recipe():  # it may have been before the run began
             self._seeded_setup.close()
         largest, sample = (None, None) if clips is None else (clips.largest_shape, clips.sample_shape)
         self._placement.plan_memory(largest, sample, cached_frames)
@@ -154,8 +158,9 @@ class Run:
             yield from self._probe_memory(clips, probe_steps)
         if self._files.resumed:  # after the probe, which then copies these objects while they are still small
             self._files.resumed.restore_kept(self._training, self.world)
-        with self._signals.deferred():
+        with self._signals.deferred(), global_rng.fork(self.world.device):
             for step in steps:
+                global_rng.seed_default(self.world.device, self.cfg.seed, "step", step, self.world.dp_rank)
                 self.world.heartbeat(f"step {step}")
                 self._started = time.perf_counter()
                 yield step
@@ -242,8 +247,8 @@ class Run:
 
             if cfg.wandb and not cfg.dry_run:
                 self._files.on_first_rank("connecting to Weights & Biases", connect_tracker)
-            stack.enter_context(self._seeded_setup).enter_context(fork_global_rng(self.world.device))
-            self._seed_setup()
+            stack.enter_context(self._seeded_setup).enter_context(global_rng.fork(self.world.device))
+            global_rng.seed_default(self.world.device, cfg.seed, force=True)
             try:
                 with startup.explaining_lost_contact(self.world):
                     yield
@@ -259,17 +264,12 @@ class Run:
         elif self._metrics:
             console.say(f"Done. Curves and samples: {self.folder / 'report.html'}")
 
-    def _seed_setup(self, *key: str) -> None:
-        """Seed the global generator for the modules that are built next, unless the recipe has seeded it itself."""
-        if self._setup_seed in (None, torch.initial_seed()):
-            seed_global_rng(self.world.device, self.cfg.seed, *key)
-            self._setup_seed = torch.initial_seed()
-
     def _plan_transformer(
         self, name: str, model: Transformer, factory: OptimizerFactory, adapter: str | None, ema: bool, turns: bool
     ) -> OptimizerPlan:
         meta_model, backend = self._placement.meta_model(model), self._placement.backend_class
         trainable.check_transformer(name, meta_model)
+        self._transformers[model] = name
         shapes = trainable.of_transformer(name, meta_model, adapter, first_role=meta_model is model)
         sharded_by = None if backend.keeps_whole(meta_model) else backend.describe(self._setup)
         plan = plan_optimizer(name, factory, shapes, self.world.device, sharded_by, backend.steps_in_parts)
@@ -279,12 +279,14 @@ class Run:
         return plan
 
     def _plan_module(self, name: str, module: nn.Module, factory: OptimizerFactory, ema: bool) -> OptimizerPlan:
-        trainable.check_module(name, module)
+        trainable.check_module(name, module, self._module_weights)
         shapes = trainable.of_module(name, module)
         plan = plan_optimizer(name, factory, shapes, self.world.device, sharded_by=None, steps_in_parts=False)
         if self._files.resumed:
             self._files.resumed.check_role(name, plan)
-        count = sum(p.numel() for p in module.parameters() if p.requires_grad)
+        trained = [p for p in module.parameters() if p.requires_grad]
+        self._module_weights |= dict.fromkeys(trained, name)
+        count = sum(p.numel() for p in trained)
         stored = sum(x.nbytes for x in chain(module.parameters(), module.buffers()))
         self._placement.reserve(stored + int(count * (4 + plan.state_bytes + 4 * ema)))  # gradient, state and EMA
         console.say(f"{name}: {count:,} parameters train with {plan.name}; every process holds all of them")
@@ -301,6 +303,8 @@ class Run:
         return backend
 
     def _begin(self) -> None:
+        for role in self._training.roles:
+            role.begin()
         code = user_code.record(self.spec, {role.name: role.model for role in self._training.module_roles})
         self._files.begin(self._training, {"recipe": self.recipe, "launch": self._placement.describe(), "code": code})
 
@@ -319,7 +323,7 @@ class Run:
         kept = {name: {k: v.clone() for k, v in stateful.state().items()} for name, stateful in training.kept.items()}
         training.probing = True
         try:
-            with clips.probe(), fork_global_rng(self.world.device):
+            with clips.probe(), global_rng.fork(self.world.device):
                 yield from steps
         finally:
             training.probing = False

@@ -1,7 +1,7 @@
 """Which of a model's parameters a role trains, and the checks of a model that `Run.train` makes first."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from torch import nn
@@ -49,14 +49,20 @@ def check_transformer(role: str, model: Transformer) -> None:
         )
 
 
-def check_module(role: str, module: nn.Module) -> None:
-    """Refuse a plain module that cannot be replicated as it is."""
+def check_module(role: str, module: nn.Module, trained_by: Mapping[nn.Parameter, str]) -> None:
+    """Refuse a plain module that cannot be replicated as it is, or that has weights which another role trains."""
     if not isinstance(module, nn.Module):
         raise UserError(f"{role} must be a torch.nn.Module, not a {type(module).__name__}.")
     if any(isinstance(child, Transformer) for child in module.modules()):
         raise UserError(f"{role} contains a transformer. Pass each to the run by itself, and call both in the loss.")
     if any(x.is_meta or nn.parameter.is_lazy(x) for x in chain(module.parameters(), module.buffers())):
         raise UserError(f"{role} has lazy or meta weights. Give them values first, such as by calling a lazy module.")
+    for name, parameter in module.named_parameters():
+        if other := trained_by.get(parameter):
+            raise UserError(
+                f"{role} shares {name} with {other}, which trains it. Put both in one module, such as an "
+                "nn.ModuleDict, or use a copy.deepcopy."
+            )
 
 
 def _trainable(model: nn.Module) -> Shapes:

@@ -83,6 +83,32 @@ class Counting(Lion):
         super().step()
 
 
+class Combined(torch.optim.Optimizer):
+    """Two optimizers as one, the usual way to give Muon only the matrices."""
+
+    def __init__(self, params, lr, share_state):
+        first, *rest = params
+        self.parts = [torch.optim.Muon([first], lr), torch.optim.AdamW(rest, lr)]
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+        for part in self.parts if share_state else ():
+            part.state = self.state
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+
+class WithHistory(Lion):
+    """Keeps a list as an attribute, where no checkpoint looks."""
+
+    def step(self):
+        self.history = [*getattr(self, "history", []), 1]
+        super().step()
+
+    def update(self, p, group):
+        p.sub_(p.grad, alpha=group["lr"] / len(self.history))
+
+
 def in_two_groups(kind, lr, **options):
     """LoRA+: a factory whose up-projections learn faster. Its third group is empty."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from reeltune.common import data, rng
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
-from reeltune.common.run import Loss, Run
+from reeltune.common.run import Loss, Run, TrainConfig, global_rng, launch
 from reeltune.common.run.finished import read_run
 from tests import tiny
 from tests.launch import compare
@@ -113,6 +114,45 @@ def test_a_recipes_own_seed_reaches_its_loop(start):
     assert not read_run(run.folder).has_weights and list(read_run(run.folder).extras) == ["head"]
 
 
+def test_a_module_built_before_the_run_and_noise_in_the_loop_follow_the_seed(flags, tmp_path, monkeypatch):
+    def main(cfg):
+        module = nn.Linear(2, 2)
+        drawn["weight"] = module.weight.clone()
+        with Run(cfg, wan.read_spec(cfg.model), recipe="test") as run:
+            run.train("head", module)
+            drawn.update({step: torch.rand(2) for step in run.steps()})
+
+    found, drawn = [], {}
+    for index, more in enumerate(["--steps 1", "", f"--output {tmp_path}/whole", f"--output {tmp_path}/1 --seed 1"]):
+        global_rng.seed_default(torch.device("cpu"), "a new process", index, force=True)
+        monkeypatch.setattr(sys, "argv", f"recipe.py {flags} {more}".split())
+        launch(main, TrainConfig)
+        found.append(dict(drawn))
+    _, resumed, whole, other = found
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    assert not torch.equal(whole[1], whole[2]) and not any(torch.equal(whole[key], other[key]) for key in whole)
+
+
+def test_a_weight_whose_data_is_assigned_goes_on_training(start):
+    run, _ = start("--steps 3 --max-grad-norm 0 --ema-decay 0.5")
+    with run:
+        module = nn.ParameterDict({"other": torch.ones(2), "scale": torch.tensor(9.0)})
+        head = run.train("head", module, optimizer=lambda named: torch.optim.SGD(named.values(), 1.0))
+        module.scale.data = torch.tensor(8.0)
+        for step in filter(None, run.steps()):
+            head.update(step, [Loss(module.scale * 1)])
+            module.scale.data = module.scale.data.clamp(max=5)  # as CLIP bounds its temperature
+    assert module.scale == 3
+    assert load_file(run.folder / "extras" / "head.safetensors")["scale"] == ((8 + 7) / 4 + 4 / 2 + 3) / 2
+
+
+def test_a_module_attached_after_loading_is_refused(start):
+    run, model = start()
+    with run, pytest.raises(UserError, match="projection was attached to transformer"):
+        run.train("transformer", model).model.projection = nn.Linear(4, 2)
+        next(run.steps())
+
+
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_non_finite_gradient_in_either_skips_both(start, culprit):
     run, model = start()
@@ -157,6 +197,7 @@ def test_mistakes_are_refused_in_a_dry_run_too(start, capsys):
         for name, module, options, message in [
             ("head", nn.Linear(4, 2), {}, "name head twice"),
             ("../head", nn.Linear(4, 2), {}, "only letters"),
+            ("other", nn.Sequential(module), {}, "shares 0.weight with head"),
             ("other", nn.ReLU(), {}, "run.frozen"),
             ("other", nn.LazyLinear(2), {}, "lazy or meta"),
             ("other", nn.Sequential(model), {}, "contains a transformer"),

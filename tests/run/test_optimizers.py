@@ -38,6 +38,7 @@ def train(flags, more, factory):
         pytest.param(in_two_groups(optim.SGD, 0.01, momentum=0.9), id="SGD"),
         pytest.param(in_two_groups(optimizers.Prodigy, 0.01), id="Prodigy"),
         pytest.param(in_two_groups(optimizers.Lion, 0.01), id="Lion"),
+        pytest.param(lambda named: optimizers.Combined(named.values(), 0.01, share_state=True), id="Combined"),
         *(pytest.param(in_two_groups(kind, 0.01), id=f"default-{kind.__name__}", marks=slow) for kind in ELEMENTWISE),
     ],
 )
@@ -79,6 +80,25 @@ def test_a_resume_takes_new_settings_but_refuses_another_optimizer(flags, tmp_pa
     ]:
         with pytest.raises(UserError, match=message):
             train(flags, "--steps 5", factory)
+
+
+def test_rates_that_a_recipe_sets_follow_a_new_lr_on_a_resume(flags):
+    def rates(more):
+        cfg, spec = setup(flags, more)
+        with Run(cfg, spec, recipe="test") as run:
+            role = run.train("transformer", wan.build(spec, cfg), optimizer=in_two_groups(optim.AdamW, 1.0))
+            role.lr = 0
+            role.lr = cfg.lr
+            role.optimizer.param_groups[0]["weight_decay"] = cfg.weight_decay
+            for step in filter(None, run.steps()):
+                role.lr /= 2
+                role.update(step, [Loss(loss_of(role.model, step))])
+        groups = role.optimizer.param_groups
+        return [group["lr"] for group in groups], groups[0]["weight_decay"]
+
+    assert rates("--lr 0.25 --dry-run") == ([0.25, 1], 0.01)
+    assert rates("--lr 0.25 --steps 1 --weight-decay 0.1") == ([1 / 8, 1 / 2], 0.1)
+    assert rates("--lr 0.5 --steps 2 --weight-decay 0.2") == ([1 / 8, 1 / 2], 0.2)
 
 
 def plan(factory, sharded_by=None, steps_in_parts=False):
@@ -125,6 +145,8 @@ class WithAnObject(optimizers.Lion):
         (lambda named: [optim.SGD(named.values())], "one torch.optim.Optimizer, not a list"),
         (lambda named: optim.LBFGS(named.values()), "failed in a trial .*closure"),
         (lambda named: WithAnObject(named.values(), 1), "may keep only tensors and plain values"),
+        (lambda named: optimizers.Combined(named.values(), 1, share_state=False), "Combined would not resume"),
+        (lambda named: optimizers.WithHistory(named.values(), 1), "WithHistory would not resume"),
     ],
 )
 def test_mistakes_are_named(factory, message):
