@@ -199,10 +199,10 @@ def parse_extra(assignments: Sequence[str], columns: Mapping[str, tuple[int, ...
 
 
 def parse_numbers(name: str, text: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """One --extra value as a tensor of this shape."""
+    """One --extra value as a tensor of this shape: fp32, like a column in training."""
     try:
-        value = torch.tensor(json.loads(text))
-    except (ValueError, TypeError, RuntimeError):
+        value = torch.tensor(json.loads(text), dtype=torch.float32)
+    except (ValueError, TypeError, OverflowError, RuntimeError):
         raise UserError(
             f"--extra {name}={text} is not a number or a list of numbers. Write {example_flag(name, shape)}."
         ) from None

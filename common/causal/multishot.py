@@ -257,14 +257,14 @@ def choose_prompts(
     if not given:
         return [_from_sample(sample, size, start_images) for sample in evenly_spaced(pool, prompts.DEFAULT_COUNT)]
     chosen = []
-    for prompt, donor in zip(given, itertools.cycle(pool), strict=False):
+    for prompt, sample in zip(given, itertools.cycle(pool), strict=False):
         start = prompt.start
         if start_images and start is None:
             if prompt.size[1:] != size[1:]:
                 raise UserError(f"The prompt {prompt.caption[:50]!r} has a size of its own. Give it an image too.")
-            start = donor
-            prompts.say_borrowed(prompt.caption, ["image"], donor)
-        extra = prompts.complete_extras(prompt.extra, donor, prompt.caption, prompt.origin)
+            start = sample
+            prompts.say_filled_in(prompt.caption, ["image"], sample)
+        extra = prompts.complete_extras(prompt.extra, sample, prompt.caption, prompt.origin)
         chosen.append(replace(prompt, start=start, extra=extra))
     return chosen
 

@@ -170,6 +170,6 @@ def block_captions(shots: Sequence[tuple[str, int]], blocks: int, prefix: str) -
 def halo_window(first: int, stop: int, halo: int, scale: int) -> range:
     """The video frames whose encoding ends with the whole clip's latent frames `first` to `stop`.
 
-    A causal VAE segments its first frame for a whole latent frame, so a window inside the clip starts one frame early.
+    A causal VAE encodes its first frame alone as a latent frame, so a window inside the clip starts one frame early.
     """
     return range(scale * max(0, first - halo - 1), scale * (stop - 1) + 1)

@@ -43,7 +43,7 @@ class Batch:
     first_slot: int
     """The position of the first sample in the step's global batch."""
     extra: Extras = field(default_factory=dict, kw_only=True)
-    """The dataset columns that the recipe asked for: a tensor [batch, ...], or for text a list of strings."""
+    """The dataset columns that the recipe asked for: an fp32 tensor [batch, ...], or for text a list of strings."""
 
     def uniform(self, name: str) -> Tensor:
         """Uniform numbers [batch], strictly between 0 and 1. The same name gives the same numbers."""

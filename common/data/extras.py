@@ -1,7 +1,7 @@
 """Extra dataset columns, such as a reward or an action vector: parsing their cells, checking them, and batching them.
 
-A column holds numbers, lists of numbers of one shape, or text. Numbers become int64 if every cell of the column is
-an integer, and float32 otherwise. True and false count as 1 and 0.
+A column holds numbers, lists of numbers of one shape, or text. Numbers are always float32, so that a recipe does not
+depend on whether its rewards happen to be whole. True and false count as 1 and 0.
 
 JSON, parquet and arrow cells have types of their own. A CSV cell has none, so it is a number if it is written as one
 (`3`, `-0.5`, `1e-3`, `true`, but not `007`), a list if it is a JSON list of numbers (`[1, 2]`), and otherwise text.
@@ -24,7 +24,7 @@ from reeltune.common.errors import UserError
 Value = np.ndarray | str
 """One checked cell."""
 Extras = dict[str, Tensor | list[str]]
-"""A batch's extra columns by name: a tensor [batch, ...], or a string for each sample."""
+"""A batch's extra columns by name: an fp32 tensor [batch, ...], or a string for each sample."""
 
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,99})")
 _DECIMAL = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
@@ -44,14 +44,14 @@ def read_columns(rows: Sequence[Row], columns: Sequence[str]) -> list[dict[str, 
         for (_, own), cell in zip(usable, cells, strict=True):
             own[column] = cell
         first = cells[0]
-        kind = "text" if isinstance(first, str) else f"{first.dtype} {list(first.shape)}".removesuffix(" []")
+        kind = "text" if isinstance(first, str) else f"shape {list(first.shape)}" if first.ndim else "numbers"
         descriptions.append(f"{column} ({kind})")
     console.say(f"Extra columns: {', '.join(descriptions)}")
     return values
 
 
 def _read_column(rows: Sequence[Row], column: str) -> list[Value]:
-    """One column's cells, all of one kind, shape and dtype."""
+    """One column's cells, all of one kind and shape."""
     cells: list[Value] = []
     for row in rows:
         if column not in row.extra:
@@ -67,8 +67,6 @@ def _read_column(rows: Sequence[Row], column: str) -> list[Value]:
                 "shape. If it is text that may look like a number, store it as strings in a .jsonl file."
             )
         cells.append(cell)
-    if any(isinstance(cell, np.ndarray) and cell.dtype == np.float32 for cell in cells):
-        return [np.asarray(cell, np.float32) for cell in cells]
     return cells
 
 
@@ -78,7 +76,7 @@ def is_empty(cell: Any) -> bool:
 
 
 def parse(cell: Any, where: str) -> Value:
-    """A raw cell as text or as an int64 or float32 array. `where` names the cell in messages."""
+    """A raw cell as text or as a float32 array. `where` names the cell in messages."""
     if is_empty(cell):
         raise UserError(f"{where} is empty. Give it a value.")
     if isinstance(cell, CsvCell):
@@ -89,10 +87,13 @@ def parse(cell: Any, where: str) -> Value:
         array = np.asarray(cell)
     except ValueError:
         raise UserError(f"{where} holds lists of different lengths. Pad them to one shape.") from None
-    if array.dtype.kind not in "biuf" or not array.size or (array.dtype.kind == "u" and array.max() >= 2**63):
+    if array.dtype.kind not in "biuf" or not array.size:
         raise UserError(f"{where} holds {str(cell)[:40]}. Write text, a 64-bit number, or a list of such numbers.")
-    if array.dtype.kind != "f":
-        return array.astype(np.int64)
+    if array.dtype.kind in "iu" and array.astype(np.float32).tolist() != array.tolist():
+        raise UserError(
+            f"{where} holds {str(cell)[:40]}, which float32 would round. Store an id as text, and a quantity as a "
+            "floating-point number."
+        )
     if not np.abs(array).max() <= np.finfo(np.float32).max:  # also false for NaN
         raise UserError(f"{where} holds NaN, infinity or a number too large for float32. Write a finite number.")
     return array.astype(np.float32)
@@ -115,20 +116,13 @@ def _parse_csv(text: str, where: str) -> Any:
 
 
 def parse_like(cell: Any, example: Value, where: str) -> Value:
-    """A sample prompt's cell, in the kind, shape and dtype of `example`, a value of the training data's column."""
+    """A sample prompt's cell, in the kind and shape of `example`, a value of the training data's column."""
     if isinstance(example, str) and isinstance(cell, CsvCell):
         cell = cell.strip()  # a plain str, which stays text
     value = parse(cell, where)
     if shape(value) != shape(example):
         raise UserError(f"{where} holds {_show(value)}, but the training data has {_show(example)}. Make them alike.")
-    if isinstance(value, str) or isinstance(example, str):
-        return value
-    if example.dtype == np.int64 and (value % 1).any():
-        raise UserError(
-            f"{where} holds {_show(value)}, but the training data has only integers there. "
-            "Write an integer, or make that column float by writing a cell of it with a decimal point."
-        )
-    return value.astype(example.dtype)
+    return value
 
 
 def collate(samples: Sequence[Mapping[str, Value]]) -> Extras:
@@ -144,7 +138,7 @@ def digest(values: Mapping[str, Value]) -> str:
     """A hash of one row's values, whatever file format they came from. Empty if there are none."""
     if not values:
         return ""
-    cells = {name: v if isinstance(v, str) else (v.dtype.name, v.shape, v.tobytes()) for name, v in values.items()}
+    cells = {name: v if isinstance(v, str) else (v.shape, v.tobytes()) for name, v in values.items()}
     return cache.key(sorted(cells.items()))
 
 

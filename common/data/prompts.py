@@ -14,7 +14,7 @@ from reeltune.common.data import extras, layouts
 from reeltune.common.data.batch import collate
 from reeltune.common.data.config import check_size
 from reeltune.common.data.media.probe import probe, probe_path
-from reeltune.common.data.rows import CsvCell, MediaInfo, Unusable, naming
+from reeltune.common.data.rows import MediaInfo, Unusable, naming
 from reeltune.common.data.samples import Sample, evenly_spaced
 from reeltune.common.data.store import EncodeJob, Size, Store, is_still, temporary_store, window_key
 from reeltune.common.errors import UserError
@@ -106,18 +106,9 @@ def encode_prompts(
     width: int,
     negative_prompt: str = "",
     media: Mapping[str, Path | str | None] | None = None,
-    extra: Mapping[str, Any] | None = None,
 ) -> list[Prompt[Tensors]]:
-    """Encode prompts outside a run. All of them get the same `media` and `extra`.
-
-    `media` has files by column: `image`, `control_video`, and so on. `extra` has the values of extra columns: numbers,
-    lists of numbers, or strings, which are parsed as CSV cells are, so that "[1, 0]" from a command line is a list.
-    """
+    """Encode prompts outside a run. All get the same `media`: files by column, such as `image` or `control_video`."""
     check_size(encoder.spec, frames, height, width)
-    values = {
-        column: extras.parse(CsvCell(value) if isinstance(value, str) else value, f"The extra column `{column}`")
-        for column, value in (extra or {}).items()
-    }
     paths = {column: str(path) for column, path in (media or {}).items() if path is not None}
     for column in [*paths, *_required_media(encoder)]:
         if column not in paths:
@@ -129,7 +120,7 @@ def encode_prompts(
         if not is_still(column) and (count := probed[column].info.frames_at(encoder.spec.fps)) < frames:
             console.warn(f"{path} has {count} of the {frames} frames; its last frame is held.")
 
-    requests = [ClipPrompt(" ".join(text.split()), (frames, height, width), probed, extra=values) for text in captions]
+    requests = [ClipPrompt(" ".join(text.split()), (frames, height, width), probed) for text in captions]
     texts = [*(request.caption for request in requests), negative_prompt]
     jobs = {key: request.job for request in requests if (key := request.cache_key(encoder))}
     with temporary_store(encoder, device, texts, jobs, " or ".join(paths.values())) as store:
@@ -199,8 +190,8 @@ def choose(given: list[ClipPrompt], samples: list[Sample], encoder: Encoder, siz
     """The given prompts, completed from the data; or else prompts made from clips, held-out ones if there are any."""
     pool = [sample for sample in samples if sample.held_out] or samples
     if given:
-        donors = evenly_spaced(pool, len(given))
-        return [_complete(request, donors[n % len(donors)], encoder) for n, request in enumerate(given)]
+        spaced = evenly_spaced(pool, len(given))
+        return [_complete(request, spaced[n % len(spaced)], encoder) for n, request in enumerate(given)]
     distinct = {(sample.row.captions[0], sample.extra_digest): sample for sample in reversed(pool)}
     chosen = evenly_spaced(list(distinct.values())[::-1], DEFAULT_COUNT)
     return [_from_sample(sample, encoder, size) for sample in chosen]
@@ -218,28 +209,28 @@ def _from_sample(sample: Sample, encoder: Encoder, size: Size) -> ClipPrompt:
     return ClipPrompt(caption, (frames, *sample.bucket.size[1:]), media, sample.start, extra=sample.extra)
 
 
-def _complete(request: ClipPrompt, donor: Sample, encoder: Encoder) -> ClipPrompt:
+def _complete(request: ClipPrompt, sample: Sample, encoder: Encoder) -> ClipPrompt:
     """Fill in from a clip the media and the extra columns that a prompt needs and lacks."""
-    request = replace(request, extra=complete_extras(request.extra, donor, request.caption, request.origin))
+    request = replace(request, extra=complete_extras(request.extra, sample, request.caption, request.origin))
     lacking = [column for column in _required_media(encoder) if column not in request.media]
     if not lacking:
         return request
-    source = _from_sample(donor, encoder, request.size)
-    say_borrowed(request.caption, lacking, donor)
+    source = _from_sample(sample, encoder, request.size)
+    say_filled_in(request.caption, lacking, sample)
     media = request.media | {column: source.media[column] for column in lacking}
     return replace(request, media=media, start=0 if request.media else source.start)
 
 
-def complete_extras(cells: Mapping[str, Any], donor: Sample, caption: str, origin: str) -> dict[str, extras.Value]:
-    """Check a prompt's raw cells against the data's columns, and take those that it lacks from `donor`."""
-    if lacking := [column for column in donor.extra if column not in cells]:
-        say_borrowed(caption, lacking, donor)
+def complete_extras(cells: Mapping[str, Any], sample: Sample, caption: str, origin: str) -> dict[str, extras.Value]:
+    """Check a prompt's raw cells against the data's columns, and take those that it lacks from `sample`."""
+    if lacking := [column for column in sample.extra if column not in cells]:
+        say_filled_in(caption, lacking, sample)
     return {
         column: extras.parse_like(cells[column], value, f"{origin}, column `{column}`") if column in cells else value
-        for column, value in donor.extra.items()
+        for column, value in sample.extra.items()
     }
 
 
-def say_borrowed(caption: str, columns: Sequence[str], donor: Sample) -> None:
+def say_filled_in(caption: str, columns: Sequence[str], sample: Sample) -> None:
     """Tell the user that a prompt takes some columns from a clip."""
-    console.say(f"The prompt {caption[:50]!r} takes its {' and '.join(columns)} from {donor.name}.")
+    console.say(f"The prompt {caption[:50]!r} takes its {' and '.join(columns)} from {sample.name}.")

@@ -34,7 +34,7 @@ class ActionEmbedding(Conditioner):
 
     def forward(self, conditioning: Tensors, extra: Mapping[str, Any]) -> Tensors:
         text = conditioning["text"]
-        token = self.output(F.silu(self.hidden(extra["action"].float())))[:, None].to(text.dtype)
+        token = self.output(F.silu(self.hidden(extra["action"])))[:, None].to(text.dtype)
         return conditioning | {"text": torch.cat([token, text], 1), "text_lengths": conditioning["text_lengths"] + 1}
 
 

@@ -13,15 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from reeltune.common import data
 from reeltune.common.data import extras
 from reeltune.common.data.rows import CsvCell
 from reeltune.common.errors import UserError
-from tests.data.helpers import CPU, Encoder, clip, embed, prepare
+from tests.data.helpers import Encoder, clip, embed, prepare
 
 COLUMNS = {
     "reward": [0.5, -1.0, 1e-3],
-    "label": [3, 0, 2**40],
+    "label": [3, 0, 2**24 - 1],
     "action": [[[1.0, 2.0]], [[3.0, 4.5]], [[5.0, 6.0]]],
     "style": ["007", "NA", "[slow] pan"],
 }
@@ -57,7 +56,7 @@ def assert_has_its_rows_values(batch):
     assert batch.extra.keys() == COLUMNS.keys()
     assert batch.extra["style"] == [COLUMNS["style"][row] for row in rows]
     for name in ("reward", "label", "action"):
-        torch.testing.assert_close(batch.extra[name], torch.tensor(COLUMNS[name])[rows], rtol=0, atol=0)
+        torch.testing.assert_close(batch.extra[name], torch.tensor(COLUMNS[name]).float()[rows], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", ["csv", "jsonl", "parquet", "sidecars"])
@@ -125,6 +124,8 @@ def test_copies_of_a_clip_that_differ_in_a_column_keep_their_order_in_a_reordere
         ("jsonl", [[1], [], [1]], r"holds \[\]"),
         ("jsonl", [1, {"a": 1}, 1], "holds {'a'"),
         ("csv", [1, 2**70, 1], "holds .* 64-bit"),
+        ("parquet", [1, 2**24 + 1, 1], "holds 16777217, which float32 would round"),
+        ("jsonl", [1, 2**63 - 1, 1], "holds .* which float32 would round"),
         ("csv", [1, "nan", 3], "holds NaN"),
         ("parquet", [[1.0], [float("inf")], [3.0]], "holds NaN, infinity"),
         ("jsonl", [1, 1e300, 3], "holds .* too large for float32"),
@@ -170,23 +171,13 @@ def test_sample_prompts_take_values_from_their_table_or_from_a_clip(tmp_path, fo
         ("clip 0", ["007"], [3]),
         ("clip 1", ["NA"], [0]),
     ]
-    own, borrowed = prompts('caption,reward,label,action,style\nown,2,1,"[[0, 1]]",42\nborrowed,,5,,\n')
+    own, borrowed = prompts('caption,reward,label,action,style\nown,2,0.5,"[[0, 1]]",42\nborrowed,,5,,\n')
     assert (own.extra.pop("style"), borrowed.extra.pop("style")) == (["42"], ["NA"])
-    for prompt, values in ((own, ([2.0], [1], [[[0.0, 1.0]]])), (borrowed, ([-1.0], [5], [[[3.0, 4.5]]]))):
+    for prompt, values in ((own, ([2.0], [0.5], [[[0.0, 1.0]]])), (borrowed, ([-1.0], [5.0], [[[3.0, 4.5]]]))):
         torch.testing.assert_close(list(prompt.extra.values()), list(map(torch.tensor, values)))
-    for column, cell, message in [("action", "[1]", r"shape \[1, 2\]"), ("label", "0.5", "only integers")]:
+    for column, cell, message in [("action", "[1]", r"shape \[1, 2\]"), ("label", "cat", "the text")]:
         with pytest.raises(UserError, match=rf"prompts\.csv, prompt 1, column `{column}` .*{message}"):
             prompts(f"caption,{column}\nwrong,{cell}\n")
-
-
-def test_prompts_outside_a_run_take_values_or_command_line_text():
-    size = {"frames": 5, "height": 32, "width": 32}
-    [prompt] = data.encode_prompts(Encoder(), CPU, ["a"], **size, extra={"a": "[1, 0.5]", "b": 2, "c": "slow"})
-    assert prompt.extra.pop("c") == ["slow"]
-    torch.testing.assert_close(prompt.extra, {"a": torch.tensor([[1, 0.5]]), "b": torch.tensor([2])})
-    with pytest.raises(UserError, match="`a` holds NaN"):
-        data.encode_prompts(encoder := Encoder(), CPU, ["a"], **size, extra={"a": "inf"})
-    assert encoder.loads == []
 
 
 def test_an_encoder_may_name_its_text_tensors_as_it_likes(tmp_path, folder):
