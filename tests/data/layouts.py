@@ -255,6 +255,8 @@ LAYOUTS = SCENES | {
     "no header": indexed("metadata.csv", CLEAN.split("\n", 1)[1]),
     "unquoted commas": indexed("metadata.csv", "video,caption\n" + "\n".join(map(",".join, CAPTIONS.items()))),
     "backslashes and case": indexed("metadata.csv", as_csv(records(prefix=".\\Clips\\")), "clips"),
+    "moved from Windows": indexed("metadata.csv", as_csv(records(prefix="C:\\Users\\me\\clips\\")), "clips"),
+    "moved with its folder": indexed("metadata.csv", as_csv(records(prefix="/home/someone/data/"))),
     "macOS accents": indexed("metadata.csv", CLEAN.replace("clip é", unicodedata.normalize("NFD", "clip é"))),
 }
 

@@ -1,6 +1,8 @@
 """Input through `datasets`: parquet files, and a recipe's own Dataset."""
 
+import json
 import sys
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -115,14 +117,27 @@ def test_filtering_a_dataset_on_disk_copies_no_clips(tmp_path, on_disk):
     assert not (tmp_path / "cache").exists()
 
 
-def test_a_recipes_videofolder_is_read_without_decoding(tmp_path, monkeypatch, capsys):
+def test_a_recipes_videofolder_keeps_its_captions_or_says_how_to(tmp_path, monkeypatch, capsys):
+    def load(builder, **options):
+        return datasets.load_dataset(builder, split="train", cache_dir=str(tmp_path / "theirs"), **options)
+
+    def rows_of(dataset):
+        found = layouts.read_dataset(dataset, layouts.ReadOptions(extra_columns=("reward",)), tmp_path / "cache")
+        return [(Path(row.name).name, *row.captions, row.extra["reward"]) for row in found]
+
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    rows = [{"file_name": name, "text": f"00{number}"} for number, name in enumerate(CAPTIONS)]
-    root = indexed("metadata.csv", as_csv(rows))(tmp_path / "data")
-    dataset = datasets.load_dataset("videofolder", data_dir=str(root), cache_dir=str(tmp_path / "theirs"))
-    found = layouts.read_dataset(dataset, layouts.ReadOptions(), tmp_path / "cache")
-    assert [row.name for row in found] == [str(root / name) for name in CAPTIONS]
-    assert "reads the caption 001 in a CSV as 1" in capsys.readouterr().err
+    expected = list(zip(CAPTIONS, ["001", "NA", "3"], [1, 2, 3], strict=True))
+    rows = [{"file_name": name, "text": text, "reward": reward} for name, text, reward in expected]
+    monkeypatch.chdir(indexed("metadata.csv", as_csv(rows))(tmp_path / "csv"))
+    with pytest.raises(UserError, match=r'reads the caption 001 in a CSV as 1.*converters={"text": str}'):
+        rows_of(load("videofolder", data_dir=str(tmp_path / "csv")))
+    assert rows_of(load("csv", data_files="metadata.csv", converters={"text": str}, keep_default_na=False)) == expected
+
+    root = indexed("metadata.jsonl", "\n".join(map(json.dumps, rows)))(tmp_path / "jsonl")
+    dataset = load("videofolder", data_dir=str(root)).cast_column("video", datasets.Video(decode=False))
+    assert rows_of(dataset.filter(lambda row: row["reward"] < 3)) == expected[:2]
+    rows_of(dataset.map(lambda row: {"text": None if row["text"] == "NA" else row["text"]}))
+    assert "reads NA and None in a CSV as missing" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

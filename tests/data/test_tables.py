@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltune.common.data.layouts import tables
+from reeltune.common.data.layouts import tables, text
 from reeltune.common.errors import UserError
 from tests.data.helpers import Encoder, prepare, report
 from tests.data.layouts import (
@@ -125,6 +125,27 @@ def test_a_missing_absolute_path_is_not_replaced_by_a_file_of_the_same_name(tmp_
     root = indexed("metadata.csv", as_csv(records(prefix=prefix)))(tmp_path / "data")
     with pytest.raises(UserError, match=r"a.mp4 does not exist on this machine.*write its paths relative to"):
         prepare(tmp_path, root)
+
+
+def test_moved_paths_all_lose_the_same_prefix(tmp_path):
+    rows = "video,caption\n/old/day/clips/a.mp4,day\n/old/night/clips/a.mp4,night\n"
+    root = indexed("metadata.csv", rows, "clips")(tmp_path / "data")
+    assert all("does not exist on this machine" in row.fault.reason for row in read(root / "metadata.csv", tmp_path))
+    shutil.copytree(root / "clips", root / "day/clips")
+    day, night = read(root / "metadata.csv", tmp_path)
+    assert day.name == str(root / "day/clips/a.mp4") and f"{root}/ replaces /old/" in day.notes[0]
+    assert "there is no night/clips/a.mp4" in night.fault.reason
+
+
+@pytest.mark.parametrize("caption", ["一只猫", "中 dog", "猫 sleeps", "SKS 一只猫"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_chinese_in_utf_16_is_read_right_or_refused(caption, encoding):
+    assert text.decode(f"\ufeff{caption}".encode(encoding)) == caption
+    if caption.startswith("SKS"):
+        assert text.decode(caption.encode(encoding)) == caption
+    else:
+        with pytest.raises(UserError, match="Save it as UTF-8"):
+            text.decode(caption.encode(encoding))
 
 
 @pytest.mark.parametrize("elsewhere", ["data", "working"])

@@ -80,10 +80,13 @@ def read_dataset(
     table = dataset_table(dataset, options, cache_folder)
     caption_column = options.find_caption_column(table.columns, source)
     if caption_column and any(isinstance(record.values[caption_column], int | float) for record in table.records):
-        console.warn(
+        raise UserError(
             f"The {caption_column} column of {source} holds numbers: `datasets` reads the caption 001 in a CSV as 1. "
-            'Load it with load_dataset("csv", ..., dtype=str, keep_default_na=False), or give it as --data.'
+            f'Use load_dataset("csv", ..., converters={{"{caption_column}": str}}, keep_default_na=False), or a '
+            "metadata.jsonl in place of the CSV."
         )
+    if caption_column and any(record.values[caption_column] is None for record in table.records):
+        console.warn(f"Some captions of {source} are missing. `datasets` reads NA and None in a CSV as missing.")
     return group_scenes(to_rows(table, source, ".", options))
 
 

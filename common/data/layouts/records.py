@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from reeltune.common.data.layouts.tables import Record, Table, column_name
@@ -24,6 +25,7 @@ CLIP_COLUMNS = (
 CAPTION_COLUMNS = (("caption", "captions", "cap", "prompt", "prompts"), ("text", "txt"), ("description",))
 MEDIA_ALIASES = {"control_video": ("control", "control_path"), "reference_image": ("reference", "ref_image")}
 
+_MOVED_PATHS_TRIED = 100
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+://")
 _ABSOLUTE_PATH = re.compile(r"/|~/|[A-Za-z]:/")
 
@@ -106,11 +108,18 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-class PathResolver:
-    """Resolves the paths in an index against base folders, in order. It accepts backslashes and any letter case."""
+def _clean_path(written: str) -> str:
+    return written.strip().strip("\"'").replace("\\", "/")
 
-    def __init__(self, *bases: str) -> None:
-        self.bases = [os.path.abspath(base) for base in bases]
+
+class PathResolver:
+    """Resolves the paths in an index against base folders, in order. It accepts backslashes and any letter case.
+
+    `moved_from` is the start of absolute paths from another machine, which the base folders replace.
+    """
+
+    def __init__(self, *bases: str, moved_from: str | None = None) -> None:
+        self.bases, self.moved_from = [os.path.abspath(base) for base in bases], moved_from
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     @classmethod
@@ -136,7 +145,9 @@ class PathResolver:
             if os.path.exists(path := os.path.join(base, written)):
                 return os.path.normpath(path)
 
-        cleaned = written.strip().strip("\"'").replace("\\", "/")
+        cleaned = _clean_path(written)
+        if self.moved_from:
+            cleaned = cleaned.removeprefix(self.moved_from)
         if _ABSOLUTE_PATH.match(cleaned):
             if os.path.exists(path := os.path.expanduser(cleaned)):
                 return os.path.abspath(path)
@@ -188,15 +199,30 @@ def _column_resolver(folder: str, values: Sequence[Any]) -> PathResolver:
     inside = PathResolver.beside(folder)
     if all(isinstance(value, Cell) for value in values):  # embedded media have no paths
         return inside
+    written = [value.get("path") if isinstance(value, dict) else value for value in values]
+    paths = [path for path in written if isinstance(path, str) and path.strip()]
     for resolver in (inside, PathResolver(os.path.dirname(folder)), PathResolver(".")):
-        if any(resolver.finds(value) for value in values if _is_relative_path(value)):
+        if any(resolver.finds(path) for path in paths if not path.startswith(("/", "~"))):
             return resolver
-    return inside
+    if any(map(inside.finds, paths)):
+        return inside
+    return _moved_resolver(folder, paths) or inside
 
 
-def _is_relative_path(value: Any) -> bool:
-    path = value.get("path") if isinstance(value, dict) else value
-    return isinstance(path, str) and bool(path.strip()) and not path.startswith(("/", "~"))
+def _moved_resolver(folder: str, paths: Sequence[str]) -> PathResolver | None:
+    """The resolver for absolute paths from another machine, if their folders are found at the index.
+
+    All paths lose the same prefix and keep a folder, so no two become one, and a file's name alone never matches.
+    """
+    absolute = [path for path in map(_clean_path, paths) if _ABSOLUTE_PATH.match(path)]
+    levels = zip(*{tuple(path.split("/")[:-2]) for path in absolute}, strict=False)
+    shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    for length in range(1, len(shared) + 1):
+        for base in (folder, os.path.join(folder, "videos"), os.path.dirname(folder)):
+            resolver = PathResolver(base, moved_from="/".join(shared[:length]) + "/")
+            if any(map(resolver.finds, absolute[:_MOVED_PATHS_TRIED])):
+                return resolver
+    return None
 
 
 def to_rows(table: Table, source: str, folder: str, options: ReadOptions) -> list[Row]:
@@ -268,13 +294,17 @@ class _RowBuilder:
 
         name, media = origin, {}
         captions: tuple[str, ...] = ()
+        notes: tuple[str, ...] = ()
         fault: Unusable | None = None
         try:
             if self.clip_columns:
                 column = record.first_filled(self.clip_columns)
                 if column is None:
                     raise Unusable(f"its {self.clip_columns[0]} is empty", "Name a clip, or remove the row.")
-                clip = self.resolvers[column].media(record.values[column])
+                resolver = self.resolvers[column]
+                clip = resolver.media(record.values[column])
+                if resolver.moved_from:
+                    notes = (f"its path is from another machine: {resolver.bases[0]}/ replaces {resolver.moved_from}",)
                 media[_media_key(clip, column)] = clip
                 if isinstance(clip, File):
                     name = clip.path
@@ -289,7 +319,7 @@ class _RowBuilder:
             fault = as_fault(error)
         extra = self.table.extra(record, self.options.extra_columns)
         origin = origin if self.options.extra_columns else ""  # only messages about them need it
-        return Row(name, captions=captions, media=media, fault=fault, scene=scene, extra=extra, origin=origin)
+        return Row(name, captions, media, notes, fault, scene, extra=extra, origin=origin)
 
     def _sidecar_caption(self, clip: Media, resolver: PathResolver) -> tuple[str, ...]:
         """The caption in the text file beside a clip, for an index without a caption column."""

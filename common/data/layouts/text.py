@@ -11,13 +11,15 @@ from reeltune.common.data.rows import MAX_CAPTION, File, Unusable, naming
 
 # Left by captioning scripts: terminal colours, control characters, and in JSON half of a surrogate pair.
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff]")
+_SPACED_BY_ZEROS = re.compile(r"\0[^\0]\0")
 _TOO_LONG = f"the caption is longer than {MAX_CAPTION:,} characters", "Shorten it; models read a few hundred words."
 
 
 def decode(raw: bytes) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with Unix newlines."""
+    encoding = json.detect_encoding(raw)
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise Unusable(
@@ -25,7 +27,10 @@ def decode(raw: bytes) -> str:
             "or GBK, or is a spreadsheet or a document",
             "Save it as UTF-8 text or CSV.",
         ) from None
-    # These two decode without an error, and would be trained on as captions.
+    # The following decode without an error, and would be trained on as captions.
+    guessed = encoding.endswith(("-le", "-be"))  # from the zero bytes of two Latin characters at the start
+    if _SPACED_BY_ZEROS.search(text) or (guessed and max(text[:2]) > "\xff"):
+        raise Unusable("it has zero bytes, like UTF-16 without a byte order mark", "Save it as UTF-8 text.")
     if text.startswith("{\\rtf"):
         raise Unusable("it is rich text", "Save it as plain text.")
     if text.startswith("version https://git-lfs"):
