@@ -22,7 +22,7 @@ _INHERITED_FLAGS = (
     *("window", "sink", "shot_sink", "base_precision"),
 )
 _DATA_FLAGS = (
-    *("data", "repeats", "split", "video_column", "caption_column", "trigger"),
+    *("data", "repeats", "split", "data_config", "data_files", "video_column", "caption_column", "trigger"),
     *("val_data", "val_split", "holdout"),
 )
 

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from recipes import causal_forcing, generate, wan_lora
+from reeltune.common.causal import stages
 from reeltune.common.causal.stream import CausalSampler
 from reeltune.common.data.media import writer
 from reeltune.common.errors import UserError
@@ -305,3 +306,10 @@ def test_the_shipped_configs_are_valid(path, wan_folders):
     cfg, spec = causal_forcing.resolve_config(cli.parse(causal_forcing.Config, words))
     streaming = causal_forcing.streaming_config(cfg, spec)
     assert (sum(cfg.sizes(spec)), streaming.blocks.frames) in ((96, 8), (384, 8), (21, 3)) and streaming.shift == 5
+
+
+def test_a_stage_inherits_every_flag_that_chooses_the_data(tmp_path):
+    chosen = {"data": ["me/clips"], "split": "small", "data_config": "cats", "data_files": ["a/*"], "holdout": 2}
+    settings = {"full": True, "model": "base", **chosen}
+    cfg = stages.init_from_run(causal_forcing.Config(), settings, tmp_path / "model")
+    assert json.loads(json.dumps({name: getattr(cfg, name) for name in chosen})) == chosen
