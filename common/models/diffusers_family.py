@@ -362,6 +362,8 @@ class _Sampler(BaseSampler):
     ) -> Tensor:
         scheduler = hub.load_scheduler(self.spec, shift=self.spec.shift)
         self._family.set_timesteps(scheduler, steps, noise.shape[1:])
+        if not scheduler.timesteps.isfinite().all():
+            raise UserError(f"{self.spec.family}'s scheduler gives NaN timesteps with steps={steps}. Take more steps.")
         scale = self.spec.guidance if guidance is None else guidance
         return schedulers.solver_loop(guided_velocity(self.dit, conditioning, negative, scale), noise, scheduler)
 

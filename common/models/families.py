@@ -10,7 +10,6 @@ from torch import nn
 from reeltune.common.errors import UserError
 from reeltune.common.models import hunyuan, spec, user_code, wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.models.diffusers_family import DiffusersFamily
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.weights import hub
 
@@ -22,7 +21,8 @@ class Family(Protocol[SpecT]):
     """All that recipes and generate.py need to know about one kind of model. A module or an object can implement it.
 
     The packages `wan` and `hunyuan` do. `DiffusersFamily` implements it around a stock diffusers transformer, and is
-    the short way to a new family. A family that is written from scratch sets `Spec.source`, so that its runs find it.
+    the short way to a new family. A family that is written from scratch sets `Spec.source`, so that its runs find it:
+    `Source.of_file(__file__)` for a module, or `Source.of_class(type(self))` for a class that takes no arguments.
     """
 
     def read_spec(self, model: str | None, base_model: str | None = None, start_image: bool = False) -> SpecT:
@@ -70,12 +70,12 @@ def from_source(source: user_code.Source, overrides: Sequence[Path] = ()) -> Fam
 
 
 def from_file(path: Path) -> Family[Any]:
-    """The family that a file defines: the file itself if it implements `Family`, or else its `DiffusersFamily`."""
+    """The family that a file defines: the file itself if it implements `Family`, or else its one class that does."""
     module: Any = user_code.import_file(path)
     if isinstance(module, Family):
         return module
-    classes = [value for value in vars(module).values() if inspect.isclass(value)]
-    found = [cls for cls in classes if issubclass(cls, DiffusersFamily) and cls.__module__ == module.__name__]
+    classes = [value for value in vars(module).values() if inspect.isclass(value) and not inspect.isabstract(value)]
+    found: list[Any] = [cls for cls in classes if cls.__module__ == module.__name__ and isinstance(cls, Family)]
     if len(found) != 1:
         names = ", ".join(cls.__name__ for cls in found) or "none"
         raise UserError(f"--code {path} must define one model family, and it defines {names}. See docs/editing.md.")

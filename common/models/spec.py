@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from reeltune.common.errors import UserError
 from reeltune.common.models.user_code import Source
 
 Tensors = dict[str, Tensor]
@@ -23,7 +24,10 @@ class Spec:
     source: Source | None = None
     """Where an outside family is defined. A run records it for generate.py."""
     folder: Path
-    """The local diffusers pipeline folder. A Hub model's weights may not be in it yet: see `hub.fetch`."""
+    """The local diffusers pipeline folder. A Hub model's weights may not be in it yet: see `hub.fetch`.
+
+    If it has no model_index.json, a --full run exports only `model/transformer/`, without the encoders.
+    """
     hub_id: str | None
     config: Mapping[str, Any]
     """The transformer's diffusers config."""
@@ -53,6 +57,13 @@ class Spec:
 
     stream_decoder_bytes: ClassVar[int] = 0
     """GPU memory that the streaming VAE decoder takes for each pixel of a frame."""
+
+    def __post_init__(self) -> None:
+        if self.source is None and self.family not in ("wan", "hunyuan"):
+            raise UserError(
+                f"The Spec of {self.family} has no `source`, so generate.py could not sample its runs. In `read_spec`, "
+                "pass source=Source.of_class(type(self)), or for a file of functions Source.of_file(__file__)."
+            )
 
     def is_on_hub(self, component: str) -> bool:
         """Whether opening that transformer's weights may start a download."""

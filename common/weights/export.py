@@ -115,8 +115,11 @@ def write_pipeline(
     weight: Callable[[str], Tensor],
     metadata: Mapping[str, Any],
 ) -> None:
-    """Write the pipeline of `spec` with one transformer replaced. In an existing pipeline, only that is written."""
-    if (folder / "model_index.json").is_file():
+    """Write the pipeline of `spec` with one transformer replaced.
+
+    Only the transformer is written into an existing pipeline, or for a model that is not a diffusers pipeline.
+    """
+    if _is_pipeline(folder) or not _is_pipeline(spec.folder):
         with files.atomic(folder / component) as draft:
             _write_transformer(draft, spec, shapes, weight, metadata)
         return
@@ -173,7 +176,8 @@ def _write_transformer(
     folder: Path, spec: Spec, shapes: Shapes, weight: Callable[[str], Tensor], metadata: Mapping[str, Any]
 ) -> None:
     folder.mkdir(parents=True)
-    _write_json(folder / "config.json", {"_class_name": _transformer_entry(spec)[1], **spec.config})
+    class_name = {"_class_name": _transformer_entry(spec)[1]} if _is_pipeline(spec.folder) else {}
+    _write_json(folder / "config.json", {**class_name, **spec.config})
     split = split_state_dict_into_shards_factory(
         dict(shapes),
         get_storage_size=math.prod,
@@ -201,6 +205,10 @@ def _write_encoders(folder: Path, spec: Spec) -> None:
     _write_json(folder / "model_index.json", index | spec.index_entries())
     if (spec.folder / hub.HINTS_FILE).is_file():
         shutil.copyfile(spec.folder / hub.HINTS_FILE, folder / hub.HINTS_FILE)
+
+
+def _is_pipeline(folder: Path) -> bool:
+    return (folder / "model_index.json").is_file()
 
 
 def _model_index(spec: Spec) -> dict[str, Any]:

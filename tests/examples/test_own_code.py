@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +21,12 @@ from reeltune.common.models import user_code, wan
 from reeltune.common.models.wan.encoder import Vae
 from reeltune.common.run import cli
 from tests import tiny
+from tests.examples import scratch_family
 from tests.launch import compare
 from tests.launch.matrix import LAYOUTS, Bench, Recipe
 
 EXAMPLES = Path(__file__).parents[2] / "recipes" / "examples"
 SMALL = "--height 32 --width 32 --frames 9 --rank 4 --batch-size 2"
-QUIET = "--sample-every 0 --eval-every 0"
 
 
 def train(script, flags):
@@ -52,10 +53,15 @@ def sample(tmp_path):
 
 
 def assert_resumes_exactly(script, flags, tmp_path):
+    """With samples on, which a resume's memory probe makes too."""
+    (prompts := tmp_path / "prompts.csv").write_text("caption,steps\na square,2\n")
+    flags += f" --prompts {prompts} --sample-every 3 --eval-every 0 --ema-decay 0.5"
     for name, stops in (("straight", [3]), ("resumed", [1, 3])):
         for steps in stops:
-            train(script, f"{flags} {QUIET} --ema-decay 0.5 --output {tmp_path / name} --steps {steps}")
+            train(script, f"{flags} --output {tmp_path / name} --steps {steps}")
     compare.assert_identical(tmp_path / "resumed", tmp_path / "straight")
+    resumed, straight = (frames_of(tmp_path / name / "samples/step-000003/00.mp4") for name in ("resumed", "straight"))
+    assert np.array_equal(resumed, straight)
 
 
 def redness(frames):
@@ -130,6 +136,11 @@ def test_a_text_column_stays_text():
     assert generate.parse_extra(["label=001=a"], {"label": None}) == {"label": ["001=a"]}
 
 
+def test_whole_numbers_have_the_dtype_that_they_had_in_training():
+    extra = generate.parse_extra(["action=[1, 0]", "on=true"], {"action": (2,), "on": ()})
+    torch.testing.assert_close(extra, {"action": torch.tensor([[1.0, 0.0]]), "on": torch.tensor([1.0])})
+
+
 def test_a_conditioner_refuses_arguments_that_cannot_be_recorded():
     class Scale(user_code.Conditioner):
         def __init__(self, start):
@@ -166,6 +177,11 @@ def test_ltx_learns(ltx, ltx_run, tmp_path):
 
 def test_ltx_resumes_exactly(ltx, tmp_path):
     assert_resumes_exactly(EXAMPLES / "ltx_video.py", f"--model {ltx[0]} --data {ltx[1]}", tmp_path)
+
+
+def test_a_step_count_that_the_scheduler_cannot_take_is_named(ltx_run, sample):
+    with pytest.raises(UserError, match="NaN timesteps with steps=1"):
+        sample(f"--run {ltx_run} --steps 1")
 
 
 def test_generate_samples_a_moved_run_as_stock_diffusers_does(ltx, ltx_run, sample, tmp_path, monkeypatch, capsys):
@@ -229,6 +245,24 @@ def test_a_file_of_functions_is_a_family_too(tiny_wan, sample, tmp_path):
     (tmp_path / "family.py").write_text("from reeltune.common.models.wan import Encoder, Sampler, build, read_spec\n")
     flags = f"--model {tiny_wan} --height 32 --width 32 --frames 5"
     assert np.array_equal(sample(f"{flags} --code {tmp_path}/family.py"), sample(flags))
+
+
+@pytest.mark.parametrize("mode", ["", "--full"])
+def test_a_family_from_scratch_trains_resumes_and_is_sampled(sample, tmp_path, mode):
+    script, model = scratch_family.__file__, tmp_path / "model"
+    scratch_family.save_model(model)
+    clips = tiny.clip_folder(tmp_path / "clips")
+    assert_resumes_exactly(script, f"--model {model} --data {clips} --lr 1e-2 {mode}", tmp_path)
+    run = (tmp_path / "resumed").rename(tmp_path / "moved")
+    trained = sample(f"--run {run} --steps 2")
+    assert np.array_equal(trained, frames_of(run / "samples/step-000003/00.mp4"))
+    assert not np.array_equal(trained, sample(f"--model {model} --code {script} --steps 2"))
+
+
+def test_an_outside_family_must_say_where_it_is_defined(tmp_path):
+    scratch_family.save_model(tmp_path)
+    with pytest.raises(UserError, match="Spec of Pixels has no `source`"):
+        replace(scratch_family.Pixels().read_spec(str(tmp_path)), source=None)
 
 
 LTX_CLIPS = partial(tiny.clip_folder, count=3, size=48, fps=25)
