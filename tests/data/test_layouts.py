@@ -143,9 +143,11 @@ def test_sidecars_count_beside_a_table_without_captions(tmp_path, expected, othe
 def test_an_index_under_any_name_is_never_passed_over_in_silence(tmp_path, expected, capsys):
     root = indexed("pets.csv", as_csv(records()))(tmp_path / "data")
     save(root / "validation.json", '{"data": [{"caption": "a dog", "video_path": null}]}')
+    save(root / "config.json", '{"epochs": 3, "description": "pets"}')
+    save(root / "scores.csv", "step,loss\n1,2\n")
     torch.testing.assert_close(everything(prepare(tmp_path, root, batch_size=2)), expected)
-    second = save(root / "more.json", '{"epochs": 3}')
-    with pytest.raises(UserError, match=r"could be its index: more.json and pets.csv. Give the index as --data"):
+    second = save(root / "more.json", json.dumps(records()))
+    with pytest.raises(UserError, match=r"more than one index: more.json and pets.csv. Give the one to use as --data"):
         prepare(tmp_path, root, trigger="SKS")
     second.unlink()
     save(root / "a.txt", "one sidecar")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reeltune.common import console
 from reeltune.common.data.layouts import folders, hf_datasets, hub, splits, tables
-from reeltune.common.data.layouts.records import ReadOptions, fold, group_scenes, to_rows
+from reeltune.common.data.layouts.records import CAPTION_COLUMNS, ReadOptions, fold, group_scenes, to_rows
 from reeltune.common.data.layouts.tables import Table
 from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Uncaptioned, Unusable, naming, suffix
 from reeltune.common.errors import UserError
@@ -176,28 +176,24 @@ def _read_indexed(indexes: list[str], files: list[str], options: ReadOptions, ca
 
 
 def _read_unindexed(files: list[str], root: str, options: ReadOptions, cache_folder: Path) -> list[Row]:
-    """Read a folder with no usual index: its sidecars, or else its parquet or arrow files, or else its only table."""
+    """Read a folder with no usual index: its sidecars, or else its parquet or arrow files, or else a table of clips."""
     rows = _read_sidecars(files, options)
     rows += [row for path in _with_suffix(files, {".tar"}) for row in folders.read_webdataset(path, options)]
     arrow_files = _with_suffix(files, {".parquet"}) or _with_suffix(files, {".arrow"})
     if any(row.captions for row in rows):
         if arrow_files:  # other trainers keep their caches beside the clips
             console.say(f"{root}: reading its captioned clips, not its tables, such as {arrow_files[0]}.")
-        if any(isinstance(row.fault, Uncaptioned) for row in rows) and (others := _top_level_tables(files, root)):
+        uncaptioned = any(isinstance(row.fault, Uncaptioned) for row in rows)
+        if uncaptioned and (others := _unusual_indexes(files, root, options)):
             console.warn(f"{root}: reading the captions beside its clips. To read {others[0]}, give it as --data.")
         return rows
     if arrow_files:
         return hf_datasets.read_files(arrow_files, root, options, cache_folder)
 
-    candidates = _top_level_tables(files, root)
-    if len(candidates) > 1:
-        raise UserError(
-            f"{root} has no caption files, and more than one table that could be its index: {_names(candidates)}. "
-            "Give the index as --data; if none is one, move them away."
-        )
-    if candidates and _is_index(candidates[0], options):
-        return _read_indexed(candidates, files, options, cache_folder)
-    return rows
+    indexes = _unusual_indexes(files, root, options)
+    if len(indexes) > 1:
+        raise UserError(f"{root} has more than one index: {_names(indexes)}. Give the one to use as --data.")
+    return _read_indexed(indexes, files, options, cache_folder) if indexes else rows
 
 
 def _without_sidecars(table_files: Iterable[str], files: list[str]) -> list[str]:
@@ -212,17 +208,19 @@ def _selected_indexes(selection: hub.Selection, files: list[str]) -> list[str]:
     return _without_sidecars(selected, files) if selected else []
 
 
-def _top_level_tables(files: list[str], root: str) -> list[str]:
-    """The CSV and JSON files in `root` itself that could be its index."""
+def _unusual_indexes(files: list[str], root: str, options: ReadOptions) -> list[str]:
+    """The CSV and JSON files in `root` itself that have a column of clips. An only one may have just captions."""
     in_root = [path for path in _with_suffix(files, tables.SUFFIXES) if os.path.dirname(path) == root]
-    found = _without_sidecars(in_root, files)
-    return [path for path in found if len(found) == 1 or os.path.basename(path) != _SAMPLE_PROMPTS]
+    found, columns = _without_sidecars(in_root, files), options.known_columns()
+    if len(found) > 1:
+        found = [path for path in found if os.path.basename(path) != _SAMPLE_PROMPTS]
+        columns = columns.difference(*CAPTION_COLUMNS)
+    return [path for path in found if _has_values(path, columns)]
 
 
-def _is_index(path: str, options: ReadOptions) -> bool:
-    """Whether a folder's only table has clips or captions, and is not, say, a file of settings."""
-    known = options.known_columns()
+def _has_values(path: str, columns: Collection[str]) -> bool:
+    """Whether a table has a value in one of these columns, and so is not, say, a file of settings."""
     try:
-        return any(record.first_filled(known) for record in tables.read(path, known).records)
+        return any(record.first_filled(columns) for record in tables.read(path, columns).records)
     except Unusable:  # a broken table is reported when it is read; a stray .json is not data
         return suffix(path) != ".json"
