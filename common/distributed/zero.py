@@ -92,15 +92,19 @@ class ZeRO(Backend):
         if self.stage == 3:
             # Fused code reads its sub-modules' weights without calling them, so they are fetched with their block.
             deepspeed.utils.set_z3_leaf_modules(self.raw, list({type(block) for block in self.raw.block_list()}))
-            for block in self.raw.block_list():
-                block.register_forward_pre_hook(_demand_input_gradient)
             for parameter in unsharded:
                 deepspeed.zero.register_external_parameter(self.raw, parameter)
-            if not any(p.requires_grad for p in self.parameters.values()):
+            if any(p.requires_grad for p in self.parameters.values()):
+                for block in self.raw.block_list():
+                    block.register_forward_pre_hook(_demand_input_gradient)
+            else:
+                # Its hooks gather the weights. A call through the engine would refuse another role's backward pass.
                 self._start_engine()
 
     def train(self, groups: list[list[str]], build: BuildOptimizer, whole: bool) -> TrainedWeights:
         self._start_engine(build([[self.parameters[name] for name in names] for names in groups]))
+        self.model = Wrapped(self.engine, self.raw)
+        self._any_trained = self.parameters[groups[0][0]]
         found = (self._shard(name, group) for group, names in enumerate(groups) for name in names)
         shards = [shard for shard in found if shard]
         for shard in shards:  # the engine made its fp32 masters from rounded weights
@@ -110,6 +114,8 @@ class ZeRO(Backend):
         return self._assign_owners(self.engine.optimizer.optimizer, groups, shards, whole=False)
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        if self.stage < 3:  # these fail on a loss that reaches none of their weights, such as one on a head alone
+            loss = loss + 0 * self._any_trained.flatten()[0]
         self.engine.backward(loss)
         if not last:
             self.engine.step()  # only counts the micro-batch
@@ -143,7 +149,6 @@ class ZeRO(Backend):
         import deepspeed
 
         self.engine = deepspeed.initialize(model=self.raw, optimizer=optimizer, config=self.config)[0]
-        self.model = Wrapped(self.engine, self.raw)
 
     def _shard(self, name: str, group: int) -> ParameterShard | None:
         """This rank's part of a parameter of the optimizer's group number `group`, if it has one."""

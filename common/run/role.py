@@ -139,8 +139,8 @@ class Role:
         roles, modules = [self, *also], self._training.module_roles
         if len(set(roles)) < len(roles) or not all(role in modules for role in also):
             raise UserError(
-                f"`also` takes the roles of other plain modules, each once, not {', '.join(r.name for r in also)}. "
-                "Call `update` on the transformer's role."
+                "`also` takes the roles of other plain modules, as run.train returns them, each once. With a "
+                "transformer, call `update` on its role."
             )
         self._world.barrier(phase)  # ranks that picked different roles stop here, rather than mix their gradients
         buffers = self._training.copy_buffers()

@@ -98,6 +98,8 @@ class Run:
             raise UserError(f"{name} is a plain module. `adapter` and `takes_turns` are for transformers only.")
         else:
             plan = self._plan_module(name, model, optimizer, ema_decay > 0)
+        if self._files.resumed:
+            self._files.resumed.check_role(name, plan)
         self._role_names.add(name)
         if self.cfg.dry_run:
             return Role.unloaded(name, model, plan, ema_decay)
@@ -146,8 +148,8 @@ class Run:
         """
         for model, name in self._transformers.items():  # a module may have been attached since `train`
             trainable.check_transformer(name, model)
-        if not global_rng.seeded_by_recipe():  # it may have been before the run began
-            self._seeded_setup.close()
+        if not global_rng.seeded_by_recipe():
+            self._seeded_setup.close()  # brings back any seed that the recipe set before the run
         largest, sample = (None, None) if clips is None else (clips.largest_shape, clips.sample_shape)
         self._placement.plan_memory(largest, sample, cached_frames)
         if self.cfg.dry_run:
@@ -273,8 +275,6 @@ class Run:
         shapes = trainable.of_transformer(name, meta_model, adapter, first_role=meta_model is model)
         sharded_by = None if backend.keeps_whole(meta_model) else backend.describe(self._setup)
         plan = plan_optimizer(name, factory, shapes, self.world.device, sharded_by, backend.steps_in_parts)
-        if self._files.resumed:
-            self._files.resumed.check_role(name, plan)
         self._placement.announce(name, model, list(shapes), ema, turns, state_bytes=plan.state_bytes)
         return plan
 
@@ -282,8 +282,6 @@ class Run:
         trainable.check_module(name, module, self._module_weights)
         shapes = trainable.of_module(name, module)
         plan = plan_optimizer(name, factory, shapes, self.world.device, sharded_by=None, steps_in_parts=False)
-        if self._files.resumed:
-            self._files.resumed.check_role(name, plan)
         trained = [p for p in module.parameters() if p.requires_grad]
         self._module_weights |= dict.fromkeys(trained, name)
         count = sum(p.numel() for p in trained)

@@ -25,6 +25,8 @@ def main(cfg):
         def loss(batch):
             sigma, noise = batch.uniform("sigma"), batch.normal("noise")
             noisy = stem.model(schedulers.add_noise(batch.latents, noise, sigma))
+            if step == 2:  # a loss that reaches neither the transformer nor the head
+                return Loss(noisy.square().mean(), batch.names)
             velocity, (features,) = role.model(noisy, sigma, batch.conditioning, features=(0,))
             return Loss(F.mse_loss(velocity, noise - batch.latents) + head.model(features).square().mean(), batch.names)
 

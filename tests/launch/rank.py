@@ -52,7 +52,7 @@ def record_what_is_held(path):
                 "moments": sum(first_moment(state).numel() for state in role.optimizer.state.values() if state)
                 / sum(torch.Size(shape).numel() for shape in role.plan.shapes.values()),
                 "processes": torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
-                "sequence": role.model.sequence.size,
+                "sequence": getattr(role.model, "sequence", role.backend.world.sequence).size,
                 "copy": id(role.backend.raw),
             }
             path.write_text(json.dumps(held))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.launch import compare
 from tests.launch.harness import CONFIGS, SINGLE
-from tests.launch.matrix import LAYOUTS, MUON_LAYOUTS, RECIPES, slow
+from tests.launch.matrix import HERE, LAYOUTS, MUON_LAYOUTS, RECIPES, WAN, Recipe, slow
 
 
 def cases():
@@ -26,6 +26,14 @@ def test_trains_the_same_model_as_one_process(bench, tmp_path, recipe, layout, s
     assert "Overriding" not in launch.output
     if recipe is RECIPES["dmd_lora"]:
         assert ("critic has its own copy" in launch.output) == (layout.wrapper == "DeepSpeedEngine")
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
+@pytest.mark.parametrize(("layout", "sp"), [("zero3", 1), slow("zero3_offload", 2), slow("fsdp2", 2), slow("fsdp1", 1)])
+def test_a_module_trains_through_a_frozen_transformer(bench, tmp_path, layout, sp):
+    recipe = Recipe(HERE / "frozen_base.py", WAN)
+    bench.launch(recipe, tmp_path, LAYOUTS[layout], sp).succeed()
+    compare.assert_same_training(tmp_path, bench.reference(recipe))
 
 
 SHARDING = [name for name, layout in LAYOUTS.items() if name not in MUON_LAYOUTS and layout is not SINGLE]

@@ -177,8 +177,9 @@ def test_gradients_that_no_optimizer_would_use_are_refused(start):
 
         with pytest.raises(UserError, match=r"call its update with also=\[head\]"):
             head.update(1, losses())
-        with pytest.raises(UserError, match="`also` takes the roles of other plain modules"):
-            head.update(1, losses(), also=[role])
+        for wrong in (role, head, head.model):
+            with pytest.raises(UserError, match="`also` takes the roles of other plain modules"):
+                head.update(1, losses(), also=[wrong])
 
         head.model.requires_grad_(False)  # a discriminator, while the generator trains
         role.update(1, losses())
@@ -192,12 +193,12 @@ def test_gradients_that_no_optimizer_would_use_are_refused(start):
 def test_mistakes_are_refused_in_a_dry_run_too(start, capsys):
     run, model = start("--dry-run")
     with run:
-        head = run.train("head", module := nn.Linear(4, 2))
-        assert head.model is module and "head: 10 parameters train with AdamW" in capsys.readouterr().out
+        head = run.train("head", layer := nn.Linear(4, 2))
+        assert head.model is layer and "head: 10 parameters train with AdamW" in capsys.readouterr().out
         for name, module, options, message in [
             ("head", nn.Linear(4, 2), {}, "name head twice"),
             ("../head", nn.Linear(4, 2), {}, "only letters"),
-            ("other", nn.Sequential(module), {}, "shares 0.weight with head"),
+            ("other", nn.Sequential(layer), {}, "shares 0.weight with head"),
             ("other", nn.ReLU(), {}, "run.frozen"),
             ("other", nn.LazyLinear(2), {}, "lazy or meta"),
             ("other", nn.Sequential(model), {}, "contains a transformer"),
