@@ -102,9 +102,9 @@ class SampleWriter:
 
 
 def probe_memory(sampler: Sampler, prompts: Sequence[data.Prompt], world: World) -> dict[str, float]:
-    """Run one solver step and the decoder on the largest prompt, to find out now whether samples fit in memory."""
+    """Run two solver steps and the decoder on the largest prompt, to find out now whether samples fit in memory."""
     for prompt in sorted(prompts, key=lambda prompt: math.prod(prompt.latent_shape))[-1:]:
-        latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(0), steps=1)
+        latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(0), steps=2)
         with world.no_timeout("probing a sample's memory"):
             sampler.decode(latents)
     return {}
