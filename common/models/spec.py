@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from reeltune.common.errors import UserError
 from reeltune.common.models.user_code import Source
+from reeltune.common.weights.component_files import SingleFile
 
 Tensors = dict[str, Tensor]
 
@@ -20,7 +21,7 @@ class Spec:
     """A model's files, latent geometry and sampling defaults, read from its configs without loading weights."""
 
     family: str
-    """`wan`, `hunyuan`, or the name of a family outside the package."""
+    """`wan`, `hunyuan`, `ltx2`, or the name of a family outside the package."""
     source: Source | None = None
     """Where an outside family is defined. A run records it for generate.py."""
     folder: Path
@@ -33,10 +34,14 @@ class Spec:
     """The transformer's diffusers config."""
     transformers: Mapping[str, Path]
     """Where each transformer's weights are (a folder or one file), by diffusers component name."""
+    single_files: Mapping[str, SingleFile] = field(default_factory=dict)
+    """The files of --text-encoder, --vae and --image-encoder, by the component whose weights they replace."""
     identity: str
     """Equal for the same model wherever it is stored. A run refuses to resume with another identity."""
     needs_image: bool
     """Whether a sample needs a start image."""
+    needs_last_image: bool = False
+    """Whether a sample needs its last frame too."""
     latent_channels: int
     spatial_scale: int
     """Pixels per latent, along height and width."""
@@ -45,6 +50,11 @@ class Spec:
     temporal_scale: int
     """A clip has `temporal_scale * n + 1` frames."""
     fps: int
+    audio_rate: int = 0
+    """Samples a second of the sound that the model trains on; 0 for a silent model.
+
+    With sound, `Encoder.video` also gets `audio`, fp32 [2, samples], and returns its latents under that name.
+    """
     height: int
     width: int
     frames: int
@@ -59,11 +69,19 @@ class Spec:
     """GPU memory that the streaming VAE decoder takes for each pixel of a frame."""
 
     def __post_init__(self) -> None:
-        if self.source is None and self.family not in ("wan", "hunyuan"):
+        if self.source is None and self.family not in ("wan", "hunyuan", "ltx2"):
             raise UserError(
                 f"The Spec of {self.family} has no `source`, so generate.py could not sample its runs. In `read_spec`, "
                 "pass source=Source.of_class(type(self)), or for a file of functions Source.of_file(__file__)."
             )
+
+    @property
+    def name(self) -> str:
+        """The model's Hub id, or the name of its folder or file. It shows no local path, so exports can carry it."""
+        component, path = next(iter(self.transformers.items()))
+        if path == self.folder / component:
+            return self.hub_id or self.folder.name
+        return path.parent.name if path.is_dir() and len(set(self.transformers.values())) > 1 else path.name
 
     def is_on_hub(self, component: str) -> bool:
         """Whether opening that transformer's weights may start a download."""
@@ -81,6 +99,10 @@ class Spec:
     def lora_subfolder(self, component: str) -> str:
         """The folder under `lora/` for a transformer's files. A model with one transformer needs none."""
         return component if len(self.transformers) > 1 else ""
+
+    def other_expert_named(self, component: str, *names: str) -> str | None:
+        """The transformer that these names of a LoRA say it was trained for, if that is not `component`."""
+        return None
 
     def index_entries(self) -> dict[str, Any]:
         """Entries to set in the model_index.json of an exported pipeline."""
@@ -111,8 +133,8 @@ class Encoder(Protocol):
         """Load the VAE, as a function from media by column, each uint8 [frames, height, width, 3], to tensors.
 
         With `video`, the result has `latents` (normalised fp32 [channels, frames, height, width]) and the model's
-        conditioning. For a sample, pass `image` (one frame) and `frames` (a scalar) instead of `video`, or
-        only `frames` beside other media: the result is the conditioning alone.
+        conditioning. For a sample, pass `image` (one frame, as is any `last_image`) and `frames` (a scalar) instead of
+        `video`, or only `frames` beside other media: the result is the conditioning alone.
         """
 
     def normalise(self, latents: Tensor) -> Tensor:

@@ -6,14 +6,19 @@ Of a Hub model, the configs are downloaded first, and each component's weights o
 import functools
 import hashlib
 import re
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import huggingface_hub
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 
+from reeltune.common import console
 from reeltune.common.errors import UserError
+from reeltune.common.weights.component_files import SingleFile
 from reeltune.common.weights.tensor_files import json_object
 
 TRANSFORMERS = ("transformer", "transformer_2")
@@ -31,6 +36,16 @@ class Located(Protocol):
     @property
     def hub_id(self) -> str | None: ...
 
+    @property
+    def single_files(self) -> Mapping[str, SingleFile]: ...
+
+
+class Model(Located, Protocol):
+    """A pipeline whose transformers may lie elsewhere."""
+
+    @property
+    def transformers(self) -> Mapping[str, Path]: ...
+
 
 class Pipeline(NamedTuple):
     """A diffusers pipeline's local folder, its Hub id if it has one, and its model_index.json."""
@@ -38,6 +53,11 @@ class Pipeline(NamedTuple):
     folder: Path
     hub_id: str | None
     model_index: dict[str, Any]
+
+    @property
+    def single_files(self) -> Mapping[str, SingleFile]:
+        """None of its components is replaced."""
+        return {}
 
     def transformers(self, class_name: str) -> dict[str, Path]:
         """The folders of its transformers of that class, by component."""
@@ -74,9 +94,12 @@ def from_hub(name: str, flag: str, kinds: str, **options: Any) -> Path:
     try:
         return Path(snapshot_download(match["id"], revision=match["revision"], **options))
     except Exception as error:  # its HTTP client, and so the errors, differ by version
+        _refuse_gated(match["id"], error)
+        chosen = {"--revision": match["revision"], "--repo-type": options.get("repo_type")}
+        arguments = " ".join([match["id"], *(f"{option} {value}" for option, value in chosen.items() if value)])
         raise UserError(
-            f"{missing}, and the Hub did not supply it ({_cause(error)}). "
-            "Check the spelling and the connection; for a private or gated one, run `hf auth login`."
+            f"{missing}, and the Hub did not supply it ({_cause(error)}). Check the spelling and the connection; for "
+            f"a private or gated one, run `hf auth login`. {_offline_advice(arguments)}"
         ) from None
 
 
@@ -95,10 +118,77 @@ def fetch(spec: Located, component: str) -> Path:
 
 @functools.cache  # the VAE is fetched for every sample, and each call draws progress bars
 def _download(hub_id: str, snapshot: Path, component: str) -> None:
+    wanted: dict[str, Any] = {"revision": snapshot.name, "allow_patterns": [f"{component}/*"]}
+    advice = _offline_advice(f'{hub_id} --revision {snapshot.name} --include "{component}/*"')
     try:
-        snapshot_download(hub_id, revision=snapshot.name, allow_patterns=[f"{component}/*"])
+        if _absent_bytes(hub_id, snapshot, component):  # but another commit may have brought the same files
+            files = snapshot_download(hub_id, dry_run=True, **wanted)
+            _check_disk(f"{component} of {hub_id}", sum(f.file_size for f in files if f.will_download), snapshot)
+        snapshot_download(hub_id, **wanted)
+    except UserError:
+        raise
     except Exception as error:
-        raise UserError(f"Downloading {component} of {hub_id} failed ({_cause(error)}). Run again to resume.") from None
+        _refuse_gated(hub_id, error)
+        raise UserError(
+            f"Downloading {component} of {hub_id} failed ({_cause(error)}). Run again to resume. {advice}"
+        ) from None
+    if [path.name for path in (snapshot / component).glob("*")] == ["config.json"]:
+        raise UserError(f"The Hub's cache has no weights for {component} of {hub_id}. {advice}")
+
+
+def _refuse_gated(hub_id: str, error: BaseException) -> None:
+    if any(isinstance(e, huggingface_hub.errors.GatedRepoError) for e in (error, error.__cause__)):
+        raise UserError(
+            f"{hub_id} is gated. Accept its licence on its Hub page, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+
+
+def _check_disk(what: str, needed: int, snapshot: Path) -> None:
+    free = shutil.disk_usage(snapshot).free
+    facts = f"Downloading {what} takes {_size(needed)}, and the disk of {snapshot.parents[2]} has {_size(free)} free."
+    if needed > free:
+        raise UserError(f"{facts} Free some space, or set HF_HOME to a folder on a larger disk.")
+    if needed:
+        console.say(facts)
+
+
+def download_summary(spec: Model) -> str | None:
+    """A line on what of the model is not downloaded yet, against the free disk. None if nothing is lacking."""
+    if not spec.hub_id:
+        return None
+    elsewhere = {name for name in TRANSFORMERS if spec.transformers.get(name) != spec.folder / name}
+    listed = {name for name, entry in read_json(spec.folder / "model_index.json").items() if isinstance(entry, list)}
+    needed = sorted(listed - elsewhere - spec.single_files.keys())
+    sizes = {name: size for name in needed if (size := _absent_bytes(spec.hub_id, spec.folder, name))}
+    if not sizes:
+        return None
+    total, free = sum(sizes.values()), shutil.disk_usage(spec.folder).free
+    way_out = " That may not fit: set HF_HOME to a folder on a larger disk." if total > free else ""
+    return (
+        f"Still to download from {spec.hub_id}: up to {_size(total)} ({', '.join(sizes)}). "
+        f"The disk of {spec.folder.parents[2]} has {_size(free)} free.{way_out}"
+    )
+
+
+def _listing(hub_id: str, snapshot: Path, component: str) -> list[Any]:
+    """The component's files at this commit, from the list that came with the first download. An old cache has none."""
+    try:
+        files = huggingface_hub.get_cached_repo_tree(hub_id, revision=snapshot.name)
+    except huggingface_hub.errors.CachedRepoTreeNotFoundError:
+        return []
+    return [file for file in files if file.path.startswith(f"{component}/")]
+
+
+def _absent_bytes(hub_id: str, snapshot: Path, component: str) -> int:
+    return sum(file.size for file in _listing(hub_id, snapshot, component) if not (snapshot / file.path).exists())
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _offline_advice(arguments: str) -> str:
+    return f"For a machine that is offline, first run `hf download {arguments}` on one that shares its HF_HOME."
 
 
 def _folder(spec: Located, component: str) -> Path:
@@ -112,6 +202,11 @@ def _folder(spec: Located, component: str) -> Path:
 
 def _cause(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
+
+
+def weights_path(spec: Located, component: str) -> Path:
+    """The file or folder that a component's weights come from, for messages."""
+    return spec.single_files[component].path if component in spec.single_files else spec.folder / component
 
 
 def read_config(spec: Located, component: str) -> dict[str, Any]:
@@ -156,10 +251,26 @@ def fingerprint(*paths: Path) -> str:
 
 def component_identity(spec: Located, *components: str) -> str:
     """A cache key that changes when these components do. It needs no download."""
+    if files := [spec.single_files[name] for name in components if name in spec.single_files]:
+        own = fingerprint(*(path for file in files for path in (file.path, file.config_file)))
+        others = [name for name in components if name not in spec.single_files]
+        return f"{own} {component_identity(spec, *others)}" if others else own
     if spec.hub_id:
         parts = "+".join(_folder(spec, component).name for component in components)  # each has a config by now
         return f"{spec.hub_id}@{spec.folder.name}/{parts}"
     return fingerprint(*(fetch(spec, component) for component in components))
+
+
+def content_identity(spec: Located, identity: str) -> str:
+    """`identity` with the files' hashes in place of the Hub commit, which also changes with the README."""
+
+    def hashes(match: re.Match[str]) -> str:
+        listings = [_listing(str(spec.hub_id), spec.folder, component) for component in match[1].split("+")]
+        return str(sorted((f.path, f.blob_id) for files in listings for f in files)) if all(listings) else match[0]
+
+    if not spec.hub_id:
+        return identity
+    return re.sub(re.escape(f"{spec.hub_id}@{spec.folder.name}/") + r"([\w+]+)", hashes, identity)
 
 
 def load_tokenizer(spec: Located, component: str = "tokenizer") -> Any:
@@ -187,6 +298,8 @@ def load_scheduler(spec: Located, shift: float | None = None) -> Any:
 
 def load_component(cls: Any, spec: Located, component: str, dtype: torch.dtype, may_lack: tuple[str, ...] = ()) -> Any:
     """Load a frozen diffusers or transformers model. A missing weight, of which they only warn, is an error."""
+    if component in spec.single_files:
+        return spec.single_files[component].load(dtype).eval().requires_grad_(False)
     folder = fetch(spec, component)
     try:
         model, report = cls.from_pretrained(folder, output_loading_info=True, dtype=dtype)

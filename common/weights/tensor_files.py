@@ -1,6 +1,7 @@
 """Reading safetensors files and torch pickles lazily, and writing safetensors with versioned metadata."""
 
 import json
+import math
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,9 @@ from reeltune.common.errors import UserError
 VERSION = 1
 _STAMP = "reeltune"
 _WRAPPERS = ("module", "state_dict", "generator_ema", "generator", "generator_lora", "model")  # by preference
+_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_SHOWN_AS = {"trigger": "modelspec.trigger_phrase", "base_model": "ss_sd_model_name", "step": "ss_steps"}
+"""Metadata that is repeated under the header keys that LoRA browsers show."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     if is_pickle(path):
         return _open_pickle(path), {}
     try:
-        file = safe_open(path, "pt")
+        file = safe_open(path, "pt", backend="pread")  # Linux refuses to map a file that is larger than its memory
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a readable safetensors file ({error}). {_advice(path)}") from None
     views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -76,16 +80,40 @@ def is_pickle(path: Path) -> bool:
 
 def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
     """Write a safetensors file, with `metadata` as JSON in its header."""
-    stamp = json.dumps({"version": VERSION, "metadata": dict(metadata)})
     addresses, separate = set(), {}
     for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
         address = tensor.untyped_storage().data_ptr()
         separate[name] = (tensor.clone() if address in addresses else tensor).detach().contiguous()
         addresses.add(address)
+    path.touch()
+    mode = path.stat().st_mode  # what the umask gives; safetensors' own files are for their owner alone
     try:
-        save_file(separate, path, {"format": "pt", _STAMP: stamp})
+        save_file(separate, path, _header(metadata))
     except SafetensorError as error:  # its name for a full disk, too
         raise OSError(str(error)) from error
+    path.chmod(mode)
+
+
+def stream(
+    path: Path,
+    shapes: Mapping[str, tuple[int, ...]],
+    read: Callable[[str], Tensor],
+    dtype: torch.dtype,
+    metadata: Mapping[str, Any],
+) -> None:
+    """`save` for a file that may be larger than memory: safetensors' own writer wants all tensors at once."""
+    header: dict[str, Any] = {"__metadata__": _header(metadata)}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _DTYPES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # aligns the tensors
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in shapes.items():
+            values = read(name).detach().to("cpu", dtype).reshape(math.prod(shape)).contiguous()
+            file.write(values.view(torch.uint8).numpy().data)
 
 
 def stamped_metadata(path: Path, header: Mapping[str, str]) -> dict[str, Any]:
@@ -109,9 +137,16 @@ def json_object(text: str | bytes, source: Path) -> dict[str, Any]:
     return value
 
 
+def _header(metadata: Mapping[str, Any]) -> dict[str, str]:
+    values = {key: metadata[name] for name, key in _SHOWN_AS.items() if metadata.get(name) not in (None, [])}
+    shown = {key: ", ".join(map(str, v)) if isinstance(v, list) else str(v) for key, v in values.items()}
+    return {"format": "pt", _STAMP: json.dumps({"version": VERSION, "metadata": dict(metadata)}), **shown}
+
+
 def _open_pickle(path: Path) -> dict[str, Stored]:
+    zipped = zipfile.is_zipfile(path)  # torch's older format has no offsets, and is read whole
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        state = torch.load(path, map_location="meta" if zipped else "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError, SafetensorError):
         raise UserError(
             f"{path} is damaged, or holds objects other than tensors, which could run code when loaded. "
@@ -121,11 +156,28 @@ def _open_pickle(path: Path) -> dict[str, Stored]:
         state = state[inner[0]]
     if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
         raise UserError(f"{path} is not a table of named tensors. Pass the model's or the LoRA's own weights file.")
-    return {name: Stored(tuple(t.shape), _dtype_name(t), t.detach) for name, t in state.items()}
+    return {
+        name: Stored(tuple(t.shape), _dtype_name(t), partial(_read_pickled, path, t) if zipped else t.detach)
+        for name, t in state.items()
+    }
+
+
+def _read_pickled(path: Path, meta: Tensor) -> Tensor:
+    """Read the values of a tensor that `torch.load` left on the meta device, where it notes their place in the file."""
+    if not meta.numel():
+        return torch.empty_like(meta, device="cpu")
+    span = 1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.stride(), strict=True))
+    values = torch.empty(span, dtype=meta.dtype)
+    storage: Any = meta.untyped_storage()
+    with path.open("rb") as file:
+        file.seek(storage._checkpoint_offset + meta.storage_offset() * meta.element_size())
+        if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+            raise UserError(f"{path} ends before its tensors do. {_advice(path)}")
+    return values.as_strided(meta.shape, meta.stride())
 
 
 def _dtype_name(tensor: Tensor) -> str:
-    return f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.element_size()}"
+    return _DTYPES.get(tensor.dtype) or f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.element_size()}"
 
 
 def _first_bytes(path: Path) -> bytes:

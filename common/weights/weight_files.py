@@ -55,8 +55,18 @@ class KeyMap:
     number. Layers that the table leaves out have the same name on both sides.
     """
 
-    def __init__(self, table: Mapping[str, str], *, swapped: Sequence[str] = (), unused: Sequence[str] = ()) -> None:
-        """`swapped` lists diffusers layers; `unused` ones are in released checkpoints but in no forward pass."""
+    def __init__(
+        self,
+        table: Mapping[str, str],
+        *,
+        swapped: Sequence[str] = (),
+        unused: Sequence[str] = (),
+        task_specific: Sequence[str] = (),
+    ) -> None:
+        """The lists are of diffusers layers. `unused` ones are in released checkpoints but in no forward pass.
+
+        `task_specific` ones are absent, or take other inputs, in the family's models for other tasks.
+        """
         entries = [
             KeyMapEntry(tuple(originals.split(" | ")), tuple(parts.split(" + ")), parts in swapped)
             for originals, parts in table.items()
@@ -64,6 +74,9 @@ class KeyMap:
         self._by_original = {name: entry for entry in entries for name in entry.spellings}
         self._by_diffusers = {name: entry for entry in entries for name in entry.parts}
         self._unused = set(unused)
+        self.task_specific = set(task_specific)
+        """Under all their spellings, with `#` for a block's number."""
+        self.task_specific |= {name for entry in entries if entry.parts[0] in task_specific for name in entry.spellings}
 
     def from_original(self, layer: str) -> KeyMapEntry:
         """Look up a layer by its original name."""
@@ -99,7 +112,7 @@ def _find(entries: Mapping[str, KeyMapEntry], layer: str) -> KeyMapEntry:
 
 
 class Weights(tensor_files.Lazy):
-    """A lazy state dict. A tensor may be a view of the memory-mapped file, so copy it before changing it."""
+    """A lazy state dict with its shapes. Tensors may share memory, so copy one before changing it."""
 
     def __init__(self, stored: Mapping[str, Stored], metadata: dict[str, Any]) -> None:
         super().__init__({name: tensor.load for name, tensor in stored.items()})
@@ -119,7 +132,7 @@ def open_weights(path: Path, key_map: KeyMap) -> Weights:
         if twice := stored.keys() & tensors.keys():
             raise UserError(f"{path} holds several copies of {min(twice)}. Pass the one file that you mean.")
         stored |= tensors
-    return Weights(_renamed(_dequantised(_unwrapped(stored), path), key_map, path), metadata)
+    return Weights(_renamed(dequantised(_unwrapped(stored), path), key_map, path), metadata)
 
 
 def _files(path: Path) -> list[Path]:
@@ -147,7 +160,7 @@ def _unwrapped(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     return {name.removeprefix(prefix): tensor for name, tensor in stored.items() if not name.startswith(others)}
 
 
-def _dequantised(stored: Mapping[str, Stored], path: Path) -> dict[str, Stored]:
+def dequantised(stored: Mapping[str, Stored], path: Path) -> dict[str, Stored]:
     """Fold the scales of ComfyUI's fp8 files into their weights, and refuse other quantised files."""
     stored = {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _FP8_NOTES}
     result = dict(stored)
