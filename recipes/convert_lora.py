@@ -1,10 +1,12 @@
-"""Convert a LoRA of diffusers, peft, ComfyUI, kohya or DiffSynth, or merge it into its model.
+"""Convert a LoRA of diffusers, peft, ComfyUI or one of the usual trainers, or merge it into its model.
 
 python recipes/convert_lora.py --model MODEL --lora kohya.safetensors --output new.safetensors --to diffusers
 python recipes/convert_lora.py --model MODEL --lora runs/style --output merged/ --to merged
+python recipes/convert_lora.py --model MODEL --lora runs/style --output merged.safetensors --to merged
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,24 +16,25 @@ from reeltune.common import console, files
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range, check_ranges
 from reeltune.common.models import families, lora, wan
-from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.config import ModelConfig, ModelFiles, read_spec
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import launch
 from reeltune.common.weights import export, lora_files
 from reeltune.common.weights.lora_files import Lora
+from reeltune.common.weights.tensor_files import Lazy
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(ModelFiles):
     """Convert a LoRA file to another format, or merge it into its model."""
 
     lora: Path
     """The LoRA: a file, or a run, checkpoint or peft folder."""
     output: Path
-    """A new .safetensors file or, with --to merged, a new folder."""
+    """A new .safetensors file. --to merged also takes a new folder."""
     to: Literal["diffusers", "comfyui", "merged"] = "diffusers"
-    """`merged` writes a diffusers pipeline with the LoRA added to its weights."""
+    """`merged` adds the LoRA to the weights: in a diffusers pipeline, or in one bf16 file for ComfyUI."""
     model: str | None = None
     """The model that the LoRA is for. Only a merge reads its weights. Default: the bundled Wan toy."""
     base_model: str | None = None
@@ -39,7 +42,7 @@ class Config:
     strength: Annotated[float, Range()] = 1.0
     """Multiplies the LoRA's effect."""
     expert: Literal["high", "low"] | None = None
-    """With Wan 2.2's two experts: the one that the LoRA is for."""
+    """With Wan 2.2's two experts: the one that the LoRA is for, if it does not say so itself."""
     code: Path | None = None
     """The Python file that defines the family of --model, if that is not Wan or HunyuanVideo."""
 
@@ -50,18 +53,23 @@ def choose_component(cfg: Config, spec: Spec) -> str:
         if cfg.expert:
             raise UserError("--expert needs a model with two experts, and this one has one transformer. Leave it out.")
         return next(iter(spec.transformers))
-    if cfg.to == "merged" and cfg.expert is None:
-        raise UserError("This model has two experts, and a LoRA's keys fit both. Pass --expert high or --expert low.")
+    if cfg.expert is None and (cfg.to == "merged" or wan.has_expert_loras(cfg.lora)):
+        raise UserError("This model has two experts, and the LoRA could be for either. Pass --expert high or low.")
     return wan.EXPERTS[cfg.expert or "high"].component
 
 
 def merge(model: Transformer, change: Lora, folder: Path) -> None:
-    """Write the pipeline with the LoRA added to its transformer's weights."""
+    """Write the pipeline with the LoRA added to its transformer's weights, or that transformer as a single file."""
 
     def weight(name: str) -> Tensor:
         return change.merged(name, model.initial_value(name)())
 
-    export.write_model(folder, model, weight, model.files().metadata | change.metadata)
+    metadata = model.files().metadata | change.metadata
+    if folder.suffix == ".safetensors":
+        weights = Lazy({name: partial(weight, name) for name in lora_files.shapes_of(model)})
+        export.write_single_file(folder, model, weights, metadata)
+    else:
+        export.write_model(folder, model, weight, metadata)
 
 
 def main(cfg: Config) -> None:
@@ -71,14 +79,21 @@ def main(cfg: Config) -> None:
         raise UserError(f"--output {cfg.output} must end in .safetensors, or --to must be merged.")
     check_ranges(cfg)
     family = families.from_file(cfg.code) if cfg.code else families.of(cfg.model, cfg.base_model)
-    spec = family.read_spec(cfg.model, cfg.base_model)
-    model = family.build(spec, ModelConfig(full=True), choose_component(cfg, spec))  # the architecture alone
+    spec = read_spec(family, cfg)
+    if len(spec.transformers) > 1 and cfg.expert is None:
+        cfg = replace(cfg, expert=wan.loras_expert(cfg.lora))
+    component = choose_component(cfg, spec)
+    if cfg.expert is None:  # a LoRA that is only rewritten is not used on either expert
+        spec = replace(spec, transformers={component: spec.transformers[component]})
+    model = family.build(spec, ModelConfig(full=True), component)  # the architecture alone
     if cfg.to == "merged":  # a Hub model's keys show only now
         model.add_optional_layers(model.files())
         model.check_files()
 
     source = (cfg.expert and wan.EXPERTS[cfg.expert].own_lora(cfg.lora)) or cfg.lora
     change = lora.read(model, source).scaled(cfg.strength)
+    if cfg.expert:  # the new keys fit either
+        change = replace(change, metadata=change.metadata | {"expert": wan.EXPERTS[cfg.expert].name})
     if cfg.to == "diffusers" and change.deltas:
         raise UserError(
             f"{source} also changes whole weights, such as {min(change.deltas)}, which diffusers' format cannot hold. "

@@ -26,20 +26,22 @@ def wan_transformer(variant="t2v", **config):
     from diffusers import WanTransformer3DModel
 
     config = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2, "ffn_dim": 48, **config}
-    if variant == "i2v":
+    if variant == "flf-i2v":
+        config["pos_embed_seq_len"] = 10
+    if variant in ("i2v", "flf-i2v"):
         width = config["num_attention_heads"] * config["attention_head_dim"]
         config |= {"image_dim": 8, "added_kv_proj_dim": width}
     inputs = 2 * CHANNELS + 4 if variant.endswith("i2v") and variant != "ti2v" else CHANNELS
     model = WanTransformer3DModel(in_channels=inputs, out_channels=CHANNELS, text_dim=TEXT_WIDTH, freq_dim=16, **config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name:  # ones and zeros would hide a norm whose weights are ignored
+            if "norm" in name or "pos_embed" in name:  # ones and zeros would hide weights that are ignored
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return model
 
 
 def wan_folder(path: Path, variant="t2v", seed=0, **config) -> Path:
-    """`variant` is t2v, i2v (2.1, with CLIP), ti2v (the 5B), moe or moe-i2v. `config` changes the transformer's."""
+    """`variant` is t2v, i2v (2.1), flf-i2v (FLF2V), ti2v (the 5B), moe or moe-i2v. `config` is the transformer's."""
     from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanImageToVideoPipeline, WanPipeline
     from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
@@ -74,7 +76,7 @@ def wan_folder(path: Path, variant="t2v", seed=0, **config) -> Path:
         if variant.startswith("moe"):
             parts["transformer_2"] = wan_transformer(variant, **config)
             parts["boundary_ratio"] = 0.875 if variant == "moe" else 0.9
-        if variant == "i2v":
+        if variant in ("i2v", "flf-i2v"):
             vision = CLIPVisionConfig(
                 hidden_size=8,
                 intermediate_size=8,
@@ -85,7 +87,7 @@ def wan_folder(path: Path, variant="t2v", seed=0, **config) -> Path:
             )
             parts["image_encoder"] = CLIPVisionModel(vision)
             parts["image_processor"] = CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
-    pipeline = WanImageToVideoPipeline if variant in ("i2v", "moe-i2v") else WanPipeline
+    pipeline = WanImageToVideoPipeline if variant in ("i2v", "flf-i2v", "moe-i2v") else WanPipeline
     pipeline(**parts).save_pretrained(path)
     return path
 

@@ -57,8 +57,13 @@ def apply(model: Model, path: Path, strength: float = 1.0, adapter: str = "loade
 
 def read(model: Transformer, path: Path) -> Lora:
     """Read a LoRA file for `model`, which gains any optional layers that the file adapts, such as sparse gates."""
-    model.add_optional_layers(tensor_files.open_file(lora_files.find(path))[0])
-    lora = lora_files.read(path, model, model.naming)
+    file, spec = lora_files.find(path), model.spec
+    model.add_optional_layers(tensor_files.open_file(file)[0])
+    lora = lora_files.read(file, model, model.naming, model.component if len(spec.transformers) > 1 else None)
+    if other := spec.other_expert_named(model.component, lora.metadata.get("expert", ""), file.name, file.parent.name):
+        console.warn(
+            f"{file} is for the {other} expert, and is used on the {spec.lora_subfolder(model.component)} one."
+        )
     if unknown := sorted(lora.tensors.keys() - lora_files.shapes_of(model).keys()):
         raise UserError(
             f"{path} holds the tensor {unknown[0]}, which this model has no layer for. Pass the --model that it was "

@@ -1,4 +1,4 @@
-"""Reading LoRA files of diffusers, peft, ComfyUI, kohya and DiffSynth into one form (Hu et al., "LoRA")."""
+"""Reading the LoRA files of diffusers, peft, ComfyUI and the usual trainers into one form (Hu et al., "LoRA")."""
 
 import math
 import re
@@ -21,12 +21,14 @@ COMFYUI_FILE = "comfyui.safetensors"
 # Stock diffusers insists on "lora" in every key, and passes over keys that do not start with "transformer.".
 FULL_TENSOR_PREFIX = "beside_lora."
 
-_PREFIX = re.compile(r"(base_model\.model\.|(model\.)?diffusion_model\.|transformer(_2)?\.|lora_unet_+|model\.)*")
+_PREFIX = re.compile(r"((base_model|diffusion_model|model|transformer|transformer_2)\.|lora_(unet|transformer)_+)*")
+_TEXT_ENCODERS = ("lora_te1_", "lora_te2_", "llama.", "clip_l.", "bundle_emb.")  # OneTrainer's
 _SUFFIXES = {
     "down": r"(lora_A(\.\w+)?|lora[._]down)\.weight",
     "up": r"(lora_B(\.\w+)?|lora[._]up)\.weight",
     "up_bias": r"lora_B(\.\w+)?\.bias",
-    "alpha": "alpha",
+    "alpha": "(lora_)?alpha",
+    "rank": "lora_rank",
     "diff": "diff",
     "diff_b": "diff_b",
 }
@@ -69,16 +71,26 @@ class Lora:
         return weight
 
 
-def read(path: Path, model: nn.Module | Shapes, key_map: KeyMap) -> Lora:
-    """Read a LoRA file, or the one in a folder, for this model. Every key must fit it."""
+def read(path: Path, model: nn.Module | Shapes, key_map: KeyMap, component: str | None = None) -> Lora:
+    """Read a LoRA file, or the one in a folder, for this model, which may be the expert `component` of two.
+
+    Every key must fit it, but for those of another task's layers or of a text encoder, which a warning names.
+    """
     path = find(path)
     shapes = shapes_of(model) if isinstance(model, nn.Module) else model
     stored, header = tensor_files.open_file(path)
     lora = Lora({}, metadata=tensor_files.stamped_metadata(path, header))
     entries = _entries_by_name(shapes, key_map)
+    task_specific = set(map(_kohya_name, key_map.task_specific))
+    if component and (named := components_in(path)):
+        if component not in named:
+            raise UserError(
+                f"Every key of {path} names transformer_2, which is the low-noise expert. Use it on that expert."
+            )
+        stored = {key: tensor for key, tensor in stored.items() if _component(key) == component}
 
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    unmatched = []
+    unmatched, unused = [], []
     for key, stored_tensor in stored.items():
         tensor = stored_tensor.load().to(torch.float32, copy=True)
         if not tensor.isfinite().all():
@@ -94,14 +106,25 @@ def read(path: Path, model: nn.Module | Shapes, key_map: KeyMap) -> Lora:
             if kind in groups[match["layer"]]:
                 raise UserError(f"{path} holds several adapters for {match['layer']}. Save each in its own file.")
             groups[match["layer"]][kind] = tensor
+        elif match and _any_block(match["layer"]) in task_specific:
+            unused.append(match["layer"])
+        elif key.startswith(_TEXT_ENCODERS):
+            unused.append(next(filter(key.startswith, _TEXT_ENCODERS)) + "*")
         else:
             unmatched.append(key)
-    if unmatched or not stored:
-        raise UserError(_mismatch(path, unmatched, len(stored)))
+    if unmatched or len(unused) == len(stored):
+        raise UserError(_mismatch(path, unmatched or list(stored), len(stored)))
 
-    config = _peft_config(path, header)
+    config = _peft_config(path, header, component)
     for layer, group in groups.items():
-        _add_layer(lora, path, layer, group, entries[_kohya_name(layer)], shapes, config)
+        entry = entries[_kohya_name(layer)]
+        if _any_block(layer) in task_specific and _takes_other_inputs(group, entry, shapes):
+            unused.append(layer)
+        else:
+            _add_layer(lora, path, layer, group, entry, shapes, config)
+    if unused:
+        kinds = sorted({re.sub(r"(?<=blocks[._])\d+", "N", layer) for layer in unused})
+        console.warn(f"{path}: these do not fit this transformer and are left out: {', '.join(kinds)}.")
     if left_out := lora.metadata.get("left_out"):
         console.warn(f"{path} lacks {left_out} tensors that were trained with it. {DIFFUSERS_FILE} has them.")
     return lora
@@ -111,6 +134,12 @@ def read_metadata(path: Path) -> dict[str, Any]:
     """The training settings in the header of a LoRA that reeltune wrote, such as a student's timesteps."""
     path = find(path)
     return tensor_files.stamped_metadata(path, tensor_files.open_file(path)[1])
+
+
+def components_in(path: Path) -> set[str]:
+    """The transformers that a file's keys are for, if any key names `transformer_2`. Other keys fit either."""
+    named = set(map(_component, tensor_files.open_file(path)[0]))
+    return named if "transformer_2" in named else set()
 
 
 def find(path: Path) -> Path:
@@ -142,13 +171,33 @@ def _kohya_name(layer: str) -> str:
     return layer.replace(".", "_")  # kohya's spelling, which cannot be turned back
 
 
+def _any_block(layer: str) -> str:
+    return re.sub(r"(?<=blocks_)\d+", "#", _kohya_name(layer))
+
+
+def _component(key: str) -> str:
+    return "transformer_2" if re.match(r"([\w.]*\.)?transformer_2\.", key) else "transformer"
+
+
+def _takes_other_inputs(group: Mapping[str, Tensor], entry: KeyMapEntry, shapes: Shapes) -> bool:
+    """Whether a file's layer has the model's outputs but another number of inputs, as for another task."""
+    down, up = (group.get(kind, group.get("diff")) for kind in ("down", "up"))
+    shape = shapes.get(f"{entry.parts[0]}.weight", ())
+    if down is None or up is None or min(down.ndim, up.ndim, len(shape)) < 2:
+        return False
+    return len(up) == shape[0] and down[0].numel() != math.prod(shape[1:])
+
+
 def _entries_by_name(shapes: Shapes, key_map: KeyMap) -> dict[str, KeyMapEntry]:
     """Every name under which a file may address one of this model's layers."""
     entries: dict[str, KeyMapEntry] = {}
     for layer in {split_name(name)[0] for name in shapes}:
         entry = key_map.from_diffusers(layer)
         entries |= {_kohya_name(spelling): entry for spelling in entry.spellings}
-        entries[_kohya_name(layer)] = KeyMapEntry((layer,), (layer,), swapped=False)
+        own_names = [layer]
+        if len(entry.parts) > 1:  # OneTrainer numbers the parts of a fused layer
+            own_names += [f"{spelling}.{entry.parts.index(layer)}" for spelling in entry.spellings]
+        entries |= dict.fromkeys(map(_kohya_name, own_names), KeyMapEntry((layer,), (layer,), swapped=False))
     return entries
 
 
@@ -187,6 +236,8 @@ def _add_layer(
     _check_shape(path, f"the up matrix of {layer}", up.shape, (shape[0], len(down)))
     if "alpha" in group:
         _check_shape(path, f"{layer}.alpha", (group["alpha"].numel(),), (1,))
+        if "rank" in group and group["rank"].flatten().tolist() != [len(down)]:
+            raise UserError(f"{path} gives {layer} a lora_rank that its matrices do not have. Export it again.")
         scale = group["alpha"].item() / len(down)
     else:
         scale = _peft_scale(path, config, layer, len(down))
@@ -204,11 +255,12 @@ def _add_layer(
             lora.layers[part] = Factors(down[used], rows[:, used])
 
 
-def _peft_config(path: Path, header: Mapping[str, str]) -> dict[str, Any]:
+def _peft_config(path: Path, header: Mapping[str, str], component: str | None) -> dict[str, Any]:
     """peft's settings, which diffusers keeps in the header and peft itself beside the file."""
     if "lora_adapter_metadata" in header:
         config = tensor_files.json_object(header["lora_adapter_metadata"], path)
-        return {re.sub(r"^transformer(_2)?\.", "", key): value for key, value in config.items()}
+        own_last = sorted(config, key=lambda key: _component(key) == component)
+        return {re.sub(r"^transformer(_2)?\.", "", key): config[key] for key in own_last}
     beside = path.with_name("adapter_config.json")
     if path.stem == "adapter_model":
         if beside.is_file():

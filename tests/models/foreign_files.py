@@ -1,8 +1,13 @@
 """Files as other programs write them, built from names spelled out here rather than from our tables."""
 
+import importlib
 import json
 import re
+import sys
+from importlib.util import find_spec
+from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -83,6 +88,22 @@ def as_comfyui_holds_hunyuan(name):
     return f"model.model.{name}"
 
 
+def diffsynth_module(name):
+    """One of DiffSynth-Studio's models, without the packages that it imports for downloads and video files."""
+    if not find_spec("diffsynth"):
+        pytest.skip("needs `pip install --no-deps diffsynth`")
+    from transformers import Wav2Vec2Processor  # noqa: F401  (first, so that transformers sees what is really there)
+
+    absent = [package for package in ("modelscope", "torchvision", "imageio") if not find_spec(package)]
+    mocked = [package + part for package in absent for part in ("", ".transforms", ".v3")]
+    sys.modules.update(dict.fromkeys(mocked, mock.MagicMock()))
+    try:
+        return importlib.import_module(f"diffsynth.models.{name}")
+    finally:
+        for package in mocked:
+            del sys.modules[package]
+
+
 def stamp(version):
     return {"reeltune": json.dumps({"version": version, "metadata": {}})}
 
@@ -91,3 +112,41 @@ def assert_changes(lora, changes):
     assert lora.layers.keys() == changes.keys()
     for layer, (down, up) in lora.layers.items():
         torch.testing.assert_close(up @ down, changes[layer], atol=1e-5, rtol=1e-5)
+
+
+def as_scaled_fp8(state, scale_key="scale_weight"):
+    """A text encoder as ComfyUI's `fp8_e4m3fn_scaled` files hold it, with the tokenizer that they carry."""
+    result = {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn), "spiece_model": torch.ones(9, dtype=torch.uint8)}
+    for name, tensor in state.items():
+        if tensor.ndim == 2 and not re.search("shared|embed|relative", name):
+            scale = tensor.abs().max() / 448
+            result |= {name: (tensor / scale).to(torch.float8_e4m3fn), name.removesuffix("weight") + scale_key: scale}
+        else:
+            result[name] = tensor.half()
+    return result
+
+
+def as_comfyui_holds_hunyuans_vae(state, stages=4):
+    """In the names of latent diffusion's autoencoder, whose attention is made of convolutions."""
+    result = {}
+    for name, tensor in state.items():
+        if ".attentions.0.to_" in name and tensor.ndim == 2:
+            tensor = tensor[:, :, None, None, None]
+        for stage in range(stages):
+            name = name.replace(f"down_blocks.{stage}.", f"down.{stage}.")
+            name = name.replace(f"up_blocks.{stage}.", f"up.{stages - 1 - stage}.")
+        for old, new in [
+            ("mid_block.resnets.0", "mid.block_1"),
+            ("mid_block.resnets.1", "mid.block_2"),
+            ("mid_block.attentions.0", "mid.attn_1"),
+            ("to_out.0", "proj_out"),
+            (".to_", "."),
+            ("group_norm", "norm"),
+            ("resnets", "block"),
+            ("samplers.0", "sample"),
+            ("conv_shortcut", "nin_shortcut"),
+            ("conv_norm_out", "norm_out"),
+        ]:
+            name = name.replace(old, new)
+        result[name] = tensor
+    return result

@@ -61,7 +61,7 @@ class Encoder:
         llama = hub.load_component(LlamaModel, self.spec, "text_encoder", encoder_dtype(device))
         clip = hub.load_component(CLIPTextModel, self.spec, "text_encoder_2", encoder_dtype(device)).to(device)
         for name, model in (("text_encoder", llama), ("text_encoder_2", clip)):
-            check_embeddings(model.get_input_embeddings().weight, self.spec.folder / name)
+            check_embeddings(model.get_input_embeddings().weight, hub.weights_path(self.spec, name))
         devices.place_encoder(llama, device)
 
         @torch.no_grad()

@@ -7,7 +7,7 @@ from reeltune.common.errors import UserError
 from reeltune.common.weights.weight_files import KeyMap, Shapes
 
 # Where ComfyUI renames a layer inside its model, both spellings are listed. The first is one that its LoRA
-# loader matches: Tencent's for the blocks, its own for the embedders.
+# loader matches: Tencent's for the blocks, its own for the embedders. `fc0` is OneTrainer's.
 
 
 def _stream(name: str, norm: str, ff: str, qkv: str, out: str, qk_norm: str) -> dict[str, str]:
@@ -18,7 +18,7 @@ def _stream(name: str, norm: str, ff: str, qkv: str, out: str, qk_norm: str) -> 
         f"{name}_attn_q_norm | {name}_attn.norm.query_norm": f"attn.{qk_norm}_q",
         f"{name}_attn_k_norm | {name}_attn.norm.key_norm": f"attn.{qk_norm}_k",
         f"{name}_attn_proj | {name}_attn.proj": f"attn.{out}",
-        f"{name}_mlp.fc1 | {name}_mlp.0": f"{ff}.net.0.proj",
+        f"{name}_mlp.fc1 | {name}_mlp.0 | {name}_mlp.fc0": f"{ff}.net.0.proj",
         f"{name}_mlp.fc2 | {name}_mlp.2": f"{ff}.net.2",
     }
 
@@ -48,7 +48,7 @@ _REFINER = {
     "self_attn_qkv | self_attn.qkv": "attn.to_q + attn.to_k + attn.to_v",
     "self_attn_proj | self_attn.proj": "attn.to_out.0",
     "norm2": "norm2",
-    "mlp.fc1 | mlp.0": "ff.net.0.proj",
+    "mlp.fc1 | mlp.0 | mlp.fc0": "ff.net.0.proj",
     "mlp.fc2 | mlp.2": "ff.net.2",
 }
 _EMBEDDER = {"in_layer | mlp.0 | linear_1": "linear_1", "out_layer | mlp.2 | linear_2": "linear_2"}

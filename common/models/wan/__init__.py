@@ -11,6 +11,7 @@ from reeltune.common.models.wan.spec import (
     WanSpec,
     has_expert_loras,
     is_original_layout,
+    loras_expert,
     read_spec,
     with_experts,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "build",
     "has_expert_loras",
     "is_original_layout",
+    "loras_expert",
     "read_spec",
     "with_experts",
 ]

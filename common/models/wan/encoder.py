@@ -12,8 +12,9 @@ from torch import Tensor
 
 from reeltune.common import console
 from reeltune.common.memory import devices
-from reeltune.common.models.pipeline import BaseVae, check_embeddings
+from reeltune.common.models.pipeline import BaseVae, check_embeddings, to_pixels
 from reeltune.common.models.spec import Spec, Tensors
+from reeltune.common.models.wan.encoder_key_map import UMT5
 from reeltune.common.models.wan.spec import WanSpec
 from reeltune.common.models.wan.transformer import TEXT_TOKENS
 from reeltune.common.weights import hub
@@ -31,6 +32,13 @@ class Vae(BaseVae):
 
     def decode_latents(self, latents: Tensor) -> Tensor:
         return self._run("decode", latents * self.std + self.mean).sample
+
+    @torch.no_grad()
+    def encode_ends(self, first: Tensor, last: Tensor, frames: int) -> Tensor:
+        """`encode` for a clip that is mid-grey between two frames, each uint8 [1, height, width, 3]."""
+        pixels = torch.zeros(3, frames, *first.shape[1:3], device=self.device)
+        pixels[:, -1:], pixels[:, :1] = to_pixels(last, self.device), to_pixels(first, self.device)
+        return self.encode_pixels(pixels[None].to(self.dtype))[0].float()
 
     def _run(self, task: Literal["encode", "decode"], clip: Tensor) -> Any:
         """The VAE's memory grows with a frame's area, not with the clip's length, so spatial tiles bound it."""
@@ -60,6 +68,8 @@ class Encoder:
         task = "i2v" if spec.image_channels else "first-frame" if spec.needs_image else "t2v"
         if spec.control:
             task = "control+image" if spec.needs_image else "control"
+        if spec.needs_last_image:
+            task += "+last"
         self.text_identity = f"wan-1 {hub.component_identity(spec, 'text_encoder', 'tokenizer')}"
         self.video_identity = f"wan-1 {task} {hub.component_identity(spec, 'vae', *clip)}"
 
@@ -72,10 +82,9 @@ class Encoder:
         tokenizer = hub.load_tokenizer(self.spec)
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         # Files store the embedding table once. Some versions of transformers leave its second name unfilled.
-        tied = ("encoder.embed_tokens.weight",)
-        model = hub.load_component(UMT5EncoderModel, self.spec, "text_encoder", dtype, may_lack=tied)
+        model = hub.load_component(UMT5EncoderModel, self.spec, "text_encoder", dtype, may_lack=UMT5.tied)
         model.encoder.embed_tokens = model.shared
-        check_embeddings(model.shared.weight, self.spec.folder / "text_encoder")
+        check_embeddings(model.shared.weight, hub.weights_path(self.spec, "text_encoder"))
         devices.place_encoder(model, device)
 
         @torch.no_grad()
@@ -104,12 +113,14 @@ class Encoder:
                 return encoded
             image = media["video" if "video" in media else "image"][:1]
             frames = len(media["video"]) if "video" in media else int(media["frames"])
+            last = self._last_image(media)
             if self.spec.image_channels:
-                encoded["condition"] = self._image_channels(vae, image, frames)
+                encoded["condition"] = self._image_channels(vae, image, last, frames)
             elif frames > 1:  # a still that is its own first frame would leave nothing to learn
                 encoded["first_frame"] = vae.encode(image)
             if embed_image is not None:
-                encoded["image_embeds"] = embed_image(image[0])
+                both = last is not None and self.spec.config.get("pos_embed_seq_len")  # only FLF2V tells them apart
+                encoded["image_embeds"] = torch.cat([embed_image(x[0]) for x in ((image, last) if both else (image,))])
             return encoded
 
         with devices.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as embed_image:
@@ -124,11 +135,18 @@ class Encoder:
     def _statistics(self) -> tuple[Tensor, Tensor]:
         return statistics(self.spec)
 
-    def _image_channels(self, vae: Vae, image: Tensor, frames: int) -> Tensor:
-        """The extra input channels for a start image: a mask that marks frame 0, and the padded image's latents."""
-        latents = vae.encode(image, pad_to=frames)
+    def _last_image(self, media: Tensors) -> Tensor | None:
+        if not self.spec.needs_last_image:
+            return None
+        return media["video" if "video" in media else "last_image"][-1:]
+
+    def _image_channels(self, vae: Vae, image: Tensor, last: Tensor | None, frames: int) -> Tensor:
+        """The extra input channels: a mask of the given frames, and the latents of a clip that is grey elsewhere."""
+        latents = vae.encode(image, pad_to=frames) if last is None else vae.encode_ends(image, last, frames)
         mask = latents.new_zeros(self.spec.temporal_scale, *latents.shape[1:])
         mask[:, 0] = 1
+        if last is not None:
+            mask[-1, -1] = 1  # a latent frame has a channel for each of the frames that it covers
         return torch.cat([mask, latents])
 
     def _control(self, vae: Vae, media: Tensors) -> Tensors:
@@ -138,7 +156,7 @@ class Encoder:
         if image is None:
             start = control.new_zeros(self.spec.temporal_scale + len(control), *control.shape[1:])
         else:
-            start = self._image_channels(vae, image[:1], len(media["control_video"]))
+            start = self._image_channels(vae, image[:1], self._last_image(media), len(media["control_video"]))
         encoded = {"condition": torch.cat([control, start])}
         if "reference_image" in media:
             encoded["reference"] = vae.encode(media["reference_image"])

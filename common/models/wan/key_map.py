@@ -5,34 +5,44 @@ from typing import Any
 from reeltune.common.errors import UserError
 from reeltune.common.weights.weight_files import KeyMap, Shapes
 
-_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
+_IMAGE = {
+    "blocks.#.cross_attn.k_img": "blocks.#.attn2.add_k_proj",
+    "blocks.#.cross_attn.v_img": "blocks.#.attn2.add_v_proj",
+    "blocks.#.cross_attn.norm_k_img": "blocks.#.attn2.norm_added_k",
+    "img_emb.proj.0": "condition_embedder.image_embedder.norm1",
+    "img_emb.proj.1 | condition_embedder.image_embedder.ff.fc_in": "condition_embedder.image_embedder.ff.net.0.proj",
+    "img_emb.proj.3 | condition_embedder.image_embedder.ff.fc_out": "condition_embedder.image_embedder.ff.net.2",
+    "img_emb.proj.4": "condition_embedder.image_embedder.norm2",
+    "img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed",
+}
+"""The layers for CLIP's tokens, which only Wan 2.1's image-to-video models have."""
+_TEXT, _TIME = "condition_embedder.text_embedder", "condition_embedder.time_embedder"
 
-# patch_embedding, Fun-Control's ref_conv and FastWan's blocks.#.to_gate_compress are named alike on both sides.
+# Second spellings are FastVideo's. patch_embedding, Fun-Control's ref_conv and FastWan's blocks.#.to_gate_compress are
+# named alike everywhere.
 KEY_MAP = KeyMap(
     {
-        **{f"blocks.#.self_attn.{old}": f"blocks.#.attn1.{new}" for old, new in _ATTENTION.items()},
-        **{f"blocks.#.cross_attn.{old}": f"blocks.#.attn2.{new}" for old, new in _ATTENTION.items()},
-        "blocks.#.cross_attn.k_img": "blocks.#.attn2.add_k_proj",
-        "blocks.#.cross_attn.v_img": "blocks.#.attn2.add_v_proj",
-        "blocks.#.cross_attn.norm_k_img": "blocks.#.attn2.norm_added_k",
-        "blocks.#.ffn.0": "blocks.#.ffn.net.0.proj",
-        "blocks.#.ffn.2": "blocks.#.ffn.net.2",
+        **{f"blocks.#.self_attn.{x} | blocks.#.to_{x}": f"blocks.#.attn1.to_{x}" for x in "qkv"},
+        **{f"blocks.#.self_attn.norm_{x} | blocks.#.norm_{x}": f"blocks.#.attn1.norm_{x}" for x in "qk"},
+        "blocks.#.self_attn.o | blocks.#.to_out": "blocks.#.attn1.to_out.0",
+        **{f"blocks.#.cross_attn.{x}": f"blocks.#.attn2.to_{x}" for x in "qkv"},
+        **{f"blocks.#.cross_attn.norm_{x}": f"blocks.#.attn2.norm_{x}" for x in "qk"},
+        "blocks.#.cross_attn.o | blocks.#.attn2.to_out": "blocks.#.attn2.to_out.0",
+        "blocks.#.ffn.0 | blocks.#.ffn.fc_in": "blocks.#.ffn.net.0.proj",
+        "blocks.#.ffn.2 | blocks.#.ffn.fc_out": "blocks.#.ffn.net.2",
         "blocks.#.norm3": "blocks.#.norm2",
         "blocks.#.modulation": "blocks.#.scale_shift_table",
-        "text_embedding.0": "condition_embedder.text_embedder.linear_1",
-        "text_embedding.2": "condition_embedder.text_embedder.linear_2",
-        "time_embedding.0": "condition_embedder.time_embedder.linear_1",
-        "time_embedding.2": "condition_embedder.time_embedder.linear_2",
-        "time_projection.1": "condition_embedder.time_proj",
-        "img_emb.proj.0": "condition_embedder.image_embedder.norm1",
-        "img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
-        "img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
-        "img_emb.proj.4": "condition_embedder.image_embedder.norm2",
-        "img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed",
+        f"text_embedding.0 | {_TEXT}.fc_in": f"{_TEXT}.linear_1",
+        f"text_embedding.2 | {_TEXT}.fc_out": f"{_TEXT}.linear_2",
+        f"time_embedding.0 | {_TIME}.mlp.fc_in": f"{_TIME}.linear_1",
+        f"time_embedding.2 | {_TIME}.mlp.fc_out": f"{_TIME}.linear_2",
+        "time_projection.1 | condition_embedder.time_modulation.linear": "condition_embedder.time_proj",
         "head.head": "proj_out",
         "head.modulation": "scale_shift_table",
+        **_IMAGE,
     },
     unused=["blocks.#.attn2.norm_added_q"],
+    task_specific=["patch_embedding", *_IMAGE.values()],
 )
 
 

@@ -1,16 +1,18 @@
 """Wan's `Spec`: which model and task a folder holds, read from its configs, and Wan 2.2's two experts."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from reeltune import ASSETS
 from reeltune.common import console
 from reeltune.common.errors import UserError
+from reeltune.common.models.config import ModelFiles
 from reeltune.common.models.spec import Spec
-from reeltune.common.models.wan import key_map
-from reeltune.common.weights import hub, weight_files
+from reeltune.common.models.wan import encoder_key_map, key_map
+from reeltune.common.weights import component_files, hub, lora_files, weight_files
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,9 @@ class Expert:
     """Its name in the diffusers pipeline."""
 
     def own_lora(self, path: Path) -> Path | None:
-        """This expert's LoRA folder in a run, checkpoint or `lora` folder, if it has one."""
+        """This expert's LoRA folder in a run, checkpoint or `lora` folder; or a file whose keys name this expert."""
+        if path.is_file():
+            return path if self.component in lora_files.components_in(path) else None
         return next((own for own in (path / "lora" / self.name, path / self.name) if own.is_dir()), None)
 
 
@@ -31,8 +35,20 @@ EXPERTS = {"high": Expert("high_noise", "transformer"), "low": Expert("low_noise
 
 
 def has_expert_loras(path: Path) -> bool:
-    """Whether a run, checkpoint or `lora` folder keeps its LoRAs by expert."""
+    """Whether a run, checkpoint, `lora` folder or file keeps its LoRAs by expert."""
     return any(expert.own_lora(path) for expert in EXPERTS.values())
+
+
+def loras_expert(path: Path) -> Literal["high", "low"] | None:
+    """`high` or `low`, if `path` has a LoRA for that expert alone."""
+    high, low = (expert.own_lora(path) for expert in EXPERTS.values())
+    return None if bool(high) == bool(low) else "high" if high else "low"
+
+
+def expert_named_in(text: str) -> Expert | None:
+    """The expert that a name such as `wan2.2_t2v_low_noise_14B` speaks of, if it is just one."""
+    found = [e for which, e in EXPERTS.items() if re.search(rf"(?<![a-z]){which}[ _-]?noise", text.lower())]
+    return found[0] if len(found) == 1 else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +78,11 @@ class WanSpec(Spec):
         if len(self.transformers) == 1:
             return ""
         return next(expert.name for expert in EXPERTS.values() if expert.component == component)
+
+    def other_expert_named(self, component: str, *names: str) -> str | None:
+        """The other expert's name, if the first of `names` that speaks of an expert speaks of that one."""
+        expert = next(filter(None, map(expert_named_in, names)), None)
+        return expert.name if expert and len(self.transformers) > 1 and expert.component != component else None
 
     def index_entries(self) -> dict[str, Any]:
         """The experts' boundary, which the pipeline that supplied the encoders may lack."""
@@ -98,17 +119,23 @@ class WanSpec(Spec):
 
 
 def read_spec(
-    model: str | None, base_model: str | None = None, start_image: bool = False, *, flag: str = "--model"
+    model: str | None,
+    base_model: str | None = None,
+    start_image: bool = False,
+    *,
+    files: ModelFiles | None = None,
+    last_image: bool = False,
+    flag: str = "--model",
 ) -> WanSpec:
-    """Describe the Wan model that --model and --base-model name, or the bundled toy.
+    """Describe the Wan model that --model, --base-model and `files` name, or the bundled toy.
 
-    `start_image` makes TI2V-5B or Fun-Control, which can do without one, an image-to-video model. Error messages
-    call the model `flag`.
+    `start_image` makes TI2V-5B or Fun-Control, which can do without one, an image-to-video model. With `last_image`
+    a model is given the last frame as well as the first. Error messages call the model `flag`.
     """
-    model = model or str(ASSETS / "toy-wan")
+    model, files = model or str(ASSETS / "toy-wan"), files or ModelFiles()
     local = _local_transformers(model, flag)
-    if len(local) == 2 and base_model is None:
-        base_model = _released_base(model, local["transformer"], flag)
+    if base_model is None and (len(local) == 2 or Path(model).expanduser().is_file()):
+        base_model = _released_base(model, local["transformer"], flag, len(local) == 2 or bool(files.low_noise_model))
     folder, hub_id, index = pipeline = hub.locate(model, base_model, flag)
     if not (transformers := pipeline.transformers("WanTransformer3DModel")):
         raise UserError(
@@ -119,19 +146,25 @@ def read_spec(
     if base_model:
         if not local:
             raise UserError(f"{flag} {model}: no such file. With --base-model, it names a local transformer.")
-        transformers, shapes = local, weight_files.open_weights(local["transformer"], key_map.KEY_MAP).shapes
-        config = key_map.infer_config(shapes, config["attention_head_dim"], flag)
+        if len(transformers) == 2 and len(local) == 1 and not files.low_noise_model:
+            _check_one_for_both(model, base_model, flag)
+        transformers, config = local, _infer_config(local["transformer"], config["attention_head_dim"], flag)
+    if files.low_noise_model:
+        transformers = _with_low_noise_model(transformers, config, files.low_noise_model)
 
     vae = hub.read_json(folder / "vae" / "config.json")
     channels, scale = vae.get("z_dim", 16), vae.get("scale_factor_spatial", 8)
     temporal_scale = vae.get("scale_factor_temporal", 4)
     control = config["in_channels"] == 3 * channels + temporal_scale
     image_channels = control or config["in_channels"] == 2 * channels + temporal_scale
-    if not (image_channels or config["in_channels"] == channels) or config.get("pos_embed_seq_len"):
+    if not (image_channels or config["in_channels"] == channels):
         raise UserError(
-            f"{model} takes {config['in_channels']} input channels beside a VAE of {channels}, or a last frame, so it "
-            f"is no T2V, I2V or Wan 2.2 Fun-Control model for that VAE. Check {flag} and --base-model."
+            f"{model} takes {config['in_channels']} input channels beside a VAE of {channels}, so it is no T2V, I2V "
+            f"or Wan 2.2 Fun-Control model for that VAE. Check {flag} and --base-model."
         )
+    last_image = last_image or bool(config.get("pos_embed_seq_len"))  # the FLF2V checkpoint has no other task
+    if last_image and not image_channels:
+        raise UserError(f"{model} takes no last frame. Use one of the 14B image-to-video models.")
     both_tasks = bool(index.get("expand_timesteps"))
     if start_image and not (image_channels or both_tasks):
         raise UserError(f"{model} is a text-to-video model and takes no start image. Use an I2V model or TI2V-5B.")
@@ -148,14 +181,21 @@ def read_spec(
     settings = {"large_shift": settings["shift"], "low_noise_guidance": settings["guidance"], **settings, **hints}
     settings["large_shift"] = hints.get("shift", settings["large_shift"])
     settings["low_noise_guidance"] = hints.get("guidance", settings["low_noise_guidance"])
+    identity = hub_id if hub_id and not base_model else hub.fingerprint(*transformers.values())
+    if identity == hub_id and files.low_noise_model:
+        identity += f"+{hub.fingerprint(transformers['transformer_2'])}"
+    encoders = [(encoder_key_map.VAE, files.vae), (encoder_key_map.CLIP, files.image_encoder)]
+    encoders += [(encoder_key_map.UMT5, file) for file in files.text_encoder]
     return WanSpec(
         family="wan",
         folder=folder,
         hub_id=hub_id,
         config=config,
         transformers=transformers,
-        identity=hub_id if hub_id and not base_model else hub.fingerprint(*transformers.values()),
-        needs_image=start_image or (image_channels and not control),
+        single_files=component_files.single_files(folder, encoders),
+        identity=identity,
+        needs_image=start_image or last_image or (image_channels and not control),
+        needs_last_image=last_image,
         image_channels=image_channels,
         control=control,
         boundary=boundary,
@@ -198,14 +238,65 @@ def _local_transformers(model: str, flag: str) -> dict[str, Path]:
     return experts if not missing else {"transformer": path} if path.exists() else {}
 
 
-def _released_base(model: str, expert: Path, flag: str) -> str:
-    """The Hub pipeline with the VAE and text encoder of an original-layout model, whose own are in another format."""
-    config = key_map.infer_config(weight_files.open_weights(expert, key_map.KEY_MAP).shapes, head_dim=1, flag=flag)
-    if (config["out_channels"], config["text_dim"]) != (16, 4096):
-        raise UserError(f"{flag} {model} has no released model's sizes. Name its VAE's pipeline as --base-model.")
-    base = f"Wan-AI/Wan2.2-{'T2V' if config['in_channels'] == 16 else 'I2V'}-A14B-Diffusers"
-    console.say(f"The VAE and text encoder come from {base}; --base-model names another pipeline.")
-    return base
+def _infer_config(path: Path, head_dim: int, flag: str) -> dict[str, Any]:
+    return key_map.infer_config(weight_files.open_weights(path, key_map.KEY_MAP).shapes, head_dim, flag)
+
+
+def _check_one_for_both(model: str, base_model: str, flag: str) -> None:
+    """One transformer beside a pipeline with two experts is nearly always half of the model."""
+    facts = f"{flag} {model} is one transformer, and {base_model} has two experts."
+    if flag != "--model":
+        return console.warn(f"{facts} It serves all noise levels, which is wrong for one of Wan 2.2's experts.")
+    raise UserError(
+        f"{facts} Pass the high-noise file as --model and the low-noise one as --low-noise-model. For a model that "
+        "has no experts, name a pipeline with one transformer as --base-model."
+    )
+
+
+def _with_low_noise_model(transformers: dict[str, Path], config: dict[str, Any], file: Path) -> dict[str, Path]:
+    """The two experts, when --low-noise-model is the second."""
+    high, low = next(iter(transformers.values())), file.expanduser().resolve()
+    if not low.exists():
+        raise UserError(f"--low-noise-model {file}: no such file. Give the low-noise expert's file or folder.")
+    theirs = _infer_config(low, config["attention_head_dim"], "--low-noise-model")
+    for name in ("in_channels", "num_attention_heads", "num_layers", "ffn_dim"):
+        if theirs[name] != config[name]:
+            raise UserError(
+                f"--low-noise-model {file} has {name} {theirs[name]}, and --model has {config[name]}. "
+                "Pass both experts of one model and task."
+            )
+    if hub.fingerprint(high) == hub.fingerprint(low):
+        raise UserError(f"--low-noise-model {file} has the same weights as --model. Pass each expert's own file.")
+    if expert_named_in(high.name) == EXPERTS["low"] or expert_named_in(file.name) == EXPERTS["high"]:
+        console.warn(f"--model is {high.name} and --low-noise-model is {file.name}. By their names, they are swapped.")
+    return {"transformer": high, "transformer_2": low}
+
+
+def _released_base(model: str, path: Path, flag: str, experts: bool) -> str:
+    """The Hub pipeline with the configs, tokenizer and encoders of a transformer that has a released model's sizes."""
+    config = _infer_config(path, 1, flag)  # with heads of 1, their number is the width
+    channels, width = config["in_channels"], config["num_attention_heads"]
+    if config["text_dim"] != 4096 or config["out_channels"] not in ((16,) if experts else (16, 48)):
+        raise UserError(
+            f"{flag} {model} is only a transformer, and has no released model's sizes. "
+            "Name the pipeline with its encoders as --base-model."
+        )
+    if experts:
+        name = f"Wan2.2-{'T2V' if channels == 16 else 'I2V'}-A14B-Diffusers"
+    elif config["out_channels"] == 48:
+        name = "Wan2.2-TI2V-5B-Diffusers"
+    elif config["image_dim"]:
+        name = "Wan2.1-FLF2V-14B-720P-diffusers" if config["pos_embed_seq_len"] else "Wan2.1-I2V-14B-480P-Diffusers"
+    elif (channels, width) == (16, 1536):
+        name = "Wan2.1-T2V-1.3B-Diffusers"
+    else:
+        other = " If it is Wan 2.1, pass --base-model Wan-AI/Wan2.1-T2V-14B-Diffusers." if channels == 16 else ""
+        raise UserError(
+            f"{flag} {model} has the sizes of one of Wan 2.2's two experts. Pass the high-noise file as --model and "
+            f"the low-noise one as --low-noise-model.{other}"
+        )
+    console.say(f"The rest of the pipeline comes from Wan-AI/{name}; --base-model names another.")
+    return f"Wan-AI/{name}"
 
 
 def _released_settings(both_tasks: bool, image: bool, experts: bool) -> dict[str, Any]:
