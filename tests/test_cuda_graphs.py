@@ -5,10 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from reeltune.common.memory import cuda_graphs, devices
-from reeltune.common.models import lora, wan
+from reeltune.common.memory import cuda_graphs
+from reeltune.common.memory.devices import GIB
+from reeltune.common.models import hunyuan, lora, wan
 from reeltune.common.models.config import ModelConfig
-from tests import tiny
+from tests import tiny, tiny_hunyuan
 from tests.oracles import error, stir
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -35,21 +36,24 @@ def folder(tmp_path_factory):
 def pair(folder, monkeypatch):
     """Makes two equal models, of which the first uses graphs."""
 
-    def make(device, adapters=("default",), sparsity=None, **flags):
+    def make(device, adapters=("default",), sparsity=None, precision="bf16", room=GIB, family=None, **flags):
         models = []
         for _ in range(2):
-            model = wan.WanTransformer.meta_model(wan.read_spec(str(folder)))
+            model = family() if family else wan.WanTransformer.meta_model(wan.read_spec(str(folder)))
             model.use_sparsity(sparsity)
             for adapter in adapters:
                 lora.make_trainable(model, ModelConfig(rank=8, **flags), adapter)
-            model.configure(torch.device(device), torch.bfloat16 if device == "cuda" else torch.float32)
-            model.set_activation_budget(8 * devices.GIB)
+            dtype = torch.bfloat16 if device == "cuda" else torch.float32
+            model.configure(torch.device(device), dtype, base_precision=precision)
+            model.set_activation_budget(8 * GIB)
             models.append(stir(model.load_weights(device)))
         if device == "cpu":
             monkeypatch.setattr(cuda_graphs, "GraphPool", RerunPool)
-            models[0].cuda_graphs = cuda_graphs.CudaGraphs(models[0].block_list(), 1000)
+            memory = cuda_graphs.GraphMemory(8 * GIB)
+            models[0].cuda_graphs = cuda_graphs.CudaGraphs(models[0].block_list(), 1000, memory, room)
         else:
-            assert models[0].use_cuda_graphs((2, tiny.CHANNELS, 5, 20, 20), 8 * devices.GIB)
+            assert models[0].use_cuda_graphs((2, tiny.CHANNELS, 5, 20, 20), 8 * GIB)
+            models[0].cuda_graphs.max_tokens, models[0].cuda_graphs.pass_budget = 1000, room
         return models
 
     return make
@@ -62,10 +66,10 @@ def call(model, seed, shape=(5, 8, 12), **options):
     return model(latents.to(device), sigma.to(device), {"text": text.to(device)}, **options)
 
 
-def assert_alike(models, work):
+def assert_alike(models, work, bf16_tolerance=1e-2):
     """The same result, and the same gradients on the same weights."""
     found, expected = (work(model) for model in models)
-    tolerance = 1e-2 if found.is_cuda else 1e-6  # cuDNN sums a gradient in no fixed order
+    tolerance = bf16_tolerance if found.is_cuda else 1e-6  # cuDNN sums a gradient in no fixed order
     assert error(found, expected) < tolerance
     ours, theirs = ({n: p.grad for n, p in m.named_parameters() if p.grad is not None} for m in models)
     assert ours.keys() == theirs.keys()
@@ -85,7 +89,18 @@ def backward(loss, **options):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "flags", [{}, {"full": True}, pytest.param({"sparsity": 0.5}, marks=pytest.mark.exhaustive)], ids=str
+    "flags",
+    [{}, {"full": True}, {"room": 0}]
+    + [
+        pytest.param(flags, marks=pytest.mark.exhaustive)
+        for flags in (
+            {"sparsity": 0.5},
+            {"precision": "fp8"},
+            {"precision": "fp8", "room": 0},
+            {"full": True, "room": 0},
+        )
+    ],
+    ids=str,
 )
 def test_training_on_two_buckets_with_accumulation(pair, device, flags):
     models = pair(device, **flags)
@@ -167,8 +182,54 @@ def test_a_ramp_is_captured_only_at_its_end(pair):
     assert len(model.cuda_graphs.graphs) == 1
 
 
-def test_only_small_batches_with_room_to_spare_are_captured():
-    still, clip, block = 1560, 32760, 46_000_000
-    assert cuda_graphs.worthwhile(still, block, 4 * devices.GIB, 0, 16 * devices.GIB)
-    assert not cuda_graphs.worthwhile(still, block, 4 * devices.GIB, 0, 8 * devices.GIB)
-    assert not cuda_graphs.worthwhile(clip, block, 4 * devices.GIB, 0, 16 * devices.GIB)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "flags",
+    [{"room": 0}, *(pytest.param(f, marks=pytest.mark.exhaustive) for f in ({}, {"precision": "fp8"}))],
+    ids=str,
+)
+def test_one_hunyuan_graph_serves_captions_of_many_lengths(pair, tmp_path, device, flags):
+    sizes = {"attention_head_dim": 64, "rope_axes_dim": (16, 24, 24)}
+    spec = hunyuan.read_spec(str(tiny_hunyuan.hunyuan_folder(tmp_path, **sizes)))
+    models = pair(device, family=partial(hunyuan.HunyuanTransformer.meta_model, spec), **flags)
+
+    def step(model, lengths):
+        normal = partial(torch.randn, generator=torch.Generator().manual_seed(sum(lengths)), device="cpu")
+        latents, sigma = normal(len(lengths), tiny.CHANNELS, 1, 8, 12), normal(len(lengths)).sigmoid()
+        text, pooled = normal(len(lengths), 70, tiny.TEXT_WIDTH), normal(len(lengths), tiny_hunyuan.POOLED_WIDTH)
+        given = {"text": text.to(device), "pooled": pooled.to(device), "text_lengths": torch.tensor(lengths)}
+        velocity, (hidden,) = model(latents.to(device), sigma.to(device), given, features=(0,))
+        return backward(velocity.square().mean() + hidden.sin().mean())
+
+    for lengths in ([5], [64], [1], [33], [70, 3], [9, 65], [66, 66]):
+        assert_alike(models, partial(step, lengths=lengths), bf16_tolerance=0.1 if "precision" in flags else 0.02)
+    assert len(models[0].cuda_graphs.graphs) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_stills_are_captured_beside_clips_which_give_up_that_memory(pair, device):
+    models = pair(device, room=0)
+    model, graphs = models[0], models[0].cuda_graphs
+    for shape in [(1, 8, 12), (6, 20, 20)] * 3:
+        assert_alike(models, lambda model, shape=shape: backward(call(model, 0, shape).square().mean()))
+    assert len(graphs.graphs) == 1
+    assert (graphs.memory.held > 0) == (device == "cuda")
+    assert all(policy.saved is None for policy in model.checkpoint_policies(1200))
+
+    graphs.memory.held = 8 * GIB + 1
+    assert all(policy.saved for policy in model.checkpoint_policies(1200))
+    for _ in range(3):
+        call(model, 0, (1, 8, 8))
+    assert len(graphs.graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("gib", "captured"),
+    [(0.3, []), (2, ["still"]), (8, ["still"]), (25, ["still", "short"]), (999, ["still", "short"])],
+)
+def test_only_small_batches_with_room_to_spare_are_captured(gib, captured):
+    """With the sizes of Wan 1.3B."""
+    limit = cuda_graphs.max_tokens(46_000_000, 293_000, 2_570_000, int(gib * GIB))
+    assert [
+        name for name, tokens in {"still": 1560, "short": 7800, "clip": 32760}.items() if tokens <= limit
+    ] == captured

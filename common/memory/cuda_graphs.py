@@ -4,8 +4,9 @@
 for any number of input shapes in any order, which `torch.cuda.make_graphed_callables` cannot do.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ Every tensor that differs between passes must be an argument, and it must never 
 
 MAX_WORK = 10**12
 """Tokens times one block's weights, above which an H100 is slower than its host: 21,000 tokens of Wan 1.3B."""
+MAX_RECOMPUTING_WORK = MAX_WORK // 4
+"""The same for a graph that has to recompute activations, which adds up to a third to its work."""
 MAX_GRAPHS = 32
 
 
@@ -83,39 +86,75 @@ class GraphPool:
         return capture(work, self._handle, self._stream)
 
 
+class GraphMemory:
+    """The device memory that the graphs of a run's models share. They never free it, so eager passes do without it."""
+
+    def __init__(self, allowance: int) -> None:
+        self.allowance, self.held = allowance, 0
+        self.pool = cache(lambda grad_mode: GraphPool())
+        """By grad mode: passes without gradients may come between another's forward and backward."""
+
+    def pass_budget(self, gradients: int) -> int:
+        """The bytes of activations for one graph. There is room beside it for a warm-up, and for static tensors."""
+        return max(0, int((self.allowance - 3 * gradients) / 2.25))
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Add to `held` what the `with` block leaves reserved."""
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        yield
+        torch.cuda.empty_cache()
+        self.held += max(0, torch.cuda.memory_reserved() - before)
+
+
 class CudaGraphs:
     """The graphs of one model's blocks, whose weights must stay where they are and change only in place.
 
-    Each kind of pass runs eagerly the first time, and is captured the second. The graphs share their memory, so many
-    buckets take little more than the largest.
+    A pass of up to `max_tokens` runs eagerly the first time, and is captured the second, with `pass_budget` bytes of
+    activations. The graphs share their pools, so many buckets take little more than the largest.
     """
 
-    def __init__(self, blocks: Sequence[nn.Module], max_tokens: int) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], max_tokens: int, memory: GraphMemory, pass_budget: int) -> None:
         self.blocks, self.max_tokens = nn.ModuleList(blocks), max_tokens
+        self.memory, self.pass_budget = memory, pass_budget
         self.graphs: dict[Hashable, _CapturedPass] = {}
+        self.capturing = False
         self._hooks = HookFinder(self.blocks.named_children())
         self._ran_eagerly: set[Hashable] = set()
-        # By grad mode: passes without gradients may come between another's forward and backward.
-        self._pools = {True: GraphPool(), False: GraphPool()}
         self._gradients: dict[tuple[int, ...], Tensor] = {}
 
     @cached_property
     def weights(self) -> dict[str, nn.Parameter]:
         return dict(self.blocks.named_parameters())
 
+    def takes(self, hidden: Tensor) -> bool:
+        """Whether a pass over these hidden states may be captured. A graph would skip the hooks on its blocks."""
+        return hidden.shape[:2].numel() <= self.max_tokens and not self._hooks.any_hook()
+
+    def activation_budget(self, budget: int) -> int:
+        """The part of the model's `budget` for the pass that is running."""
+        return self.pass_budget if self.capturing else max(0, budget - self.memory.held)
+
     def __call__(self, run: RunBlocks, key: Hashable, *inputs: Tensor | None, outputs: int = 1) -> tuple[Tensor, ...]:
         """`run(*inputs)`, the first input being [batch, tokens, width]. `key` stands for all else that it reads."""
         assert inputs[0] is not None
-        if inputs[0].shape[:2].numel() > self.max_tokens or self._hooks.any_hook():  # a graph would skip hooks
+        if not self.takes(inputs[0]):
             return run(*inputs)
         layouts = tuple(x if x is None else (x.shape, x.dtype, x.requires_grad) for x in inputs)
         trained = tuple(weight.requires_grad for weight in self.weights.values())
         key = key, layouts, trained, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         if key not in self.graphs:
-            if key not in self._ran_eagerly or len(self.graphs) >= MAX_GRAPHS:
+            full = len(self.graphs) >= MAX_GRAPHS or self.memory.held + self.pass_budget > self.memory.allowance
+            if key not in self._ran_eagerly or full:
                 self._ran_eagerly.add(key)
                 return run(*inputs)
-            self.graphs[key] = _CapturedPass(self, self._pools[torch.is_grad_enabled()], run, inputs, outputs)
+            if not self.memory.held:
+                console.say(
+                    f"Batches of up to {self.max_tokens:,} tokens run as CUDA graphs; --memory-plan keep stops that."
+                )
+            with self.memory.measuring():
+                self.graphs[key] = _CapturedPass(self, self.memory.pool(torch.is_grad_enabled()), run, inputs, outputs)
         graph = self.graphs[key]
         return _LaunchGraphs.apply(graph, *(x for x in inputs if x is not None), *graph.weights)
 
@@ -127,12 +166,13 @@ class CudaGraphs:
         return self._gradients[key]
 
 
-def worthwhile(tokens: int, block_weights: int, activations: int, gradients: int, budget: int) -> bool:
-    """Whether graphs pay for batches of `tokens`, and fit. The last three are in bytes, with nothing recomputed.
+def max_tokens(block_weights: int, least: int, whole: int, budget: int) -> int:
+    """The largest batch for which a graph pays, and whose activations fit in `budget` bytes.
 
-    Graphs never free their memory, so there must be room for an eager pass beside them.
+    One token's activations take `least` bytes with all recomputation, and `whole` bytes with none.
     """
-    return tokens * block_weights <= MAX_WORK and 2.25 * activations + 3 * gradients <= budget
+    saving = min(MAX_WORK // block_weights, budget // whole)
+    return max(saving, min(MAX_RECOMPUTING_WORK // block_weights, budget // least))
 
 
 class _CapturedPass(nn.Module):
@@ -142,7 +182,7 @@ class _CapturedPass(nn.Module):
         self, model: CudaGraphs, pool: GraphPool, run: RunBlocks, inputs: Sequence[Tensor | None], outputs: int
     ) -> None:
         super().__init__()
-        self.blocks, self.pool, self.run = model.blocks, pool, run
+        self.model, self.blocks, self.pool, self.run = model, model.blocks, pool, run
         self.arguments = [x if x is None else x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
         self.inputs = [x for x in self.arguments if x is not None]
         self.outputs = [torch.empty_like(self.inputs[0]) for _ in range(outputs)]
@@ -165,7 +205,11 @@ class _CapturedPass(nn.Module):
         self.launch_backward = pool.capture(self._backward) if self.leaves else lambda: None
 
     def forward(self) -> tuple[Tensor, ...]:
-        return self.run(*self.arguments)
+        self.model.capturing = True
+        try:
+            return self.run(*self.arguments)
+        finally:
+            self.model.capturing = False
 
     def launch(self, inputs: Sequence[Tensor], owner: object) -> None:
         """Run the forward graph on these inputs, and mark the pool's activations as `owner`'s."""

@@ -68,6 +68,8 @@ class Plan:
     device_bytes: int
     host_bytes: int
     summary: str
+    least_activations: int = 0
+    """The bytes of `budget` that a step needs even if it recomputes all that it can."""
 
     @property
     def all_resident(self) -> bool:
@@ -154,6 +156,7 @@ def _plan(estimates: Sequence[Estimate], mode: MemoryMode, fraction: float, room
         device_bytes=weights + largest.device,
         host_bytes=on_host + max(usage.host for usage in usages),
         summary=summary,
+        least_activations=max(_usage(replace(e, gradients=0), 0, mode).device for e in estimates),
     )
 
 

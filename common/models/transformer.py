@@ -24,7 +24,7 @@ from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.errors import UserError
 from reeltune.common.memory import checkpointing, hooks, planner
 from reeltune.common.memory.checkpointing import ActivationSizes, CheckpointPolicy, MemoryMode
-from reeltune.common.memory.cuda_graphs import CudaGraphs, worthwhile
+from reeltune.common.memory.cuda_graphs import CudaGraphs, GraphMemory, max_tokens
 from reeltune.common.models.layers import Adapters
 from reeltune.common.models.spec import Spec, Tensors
 from reeltune.common.weights import hub, weight_files
@@ -223,12 +223,12 @@ class Transformer(_Module):
         exact = parameter.requires_grad or not set(name.split(".")).isdisjoint(self.fp32_weights)
         return torch.promote_types(self.compute_dtype, torch.float32) if exact else self.compute_dtype
 
-    def load_weights(self, device: torch.device | str, part: nn.Module | None = None) -> Self:
-        """Fill the parameters of `part`, or of the whole model, that are still on the meta device."""
+    def load_weights(self, device: torch.device | str, part: nn.Module | None = None, blocks: bool = True) -> Self:
+        """Fill the meta parameters of `part`, or of the whole model, or without `blocks` of the rest of it."""
         self.check_files()
         part = self if part is None else part
         prefix = next(name for name, module in self.named_modules() if module is part)
-        for owner, module in part.named_modules(prefix=prefix):
+        for owner, module in part.named_modules(set() if blocks else set(self.block_list()), prefix):
             if isinstance(module, quant.Linear) and module.stored and module.weight.is_meta:
                 module.load(self.initial_value(f"{owner}.weight")(), self.compute_dtype, device)
             for leaf, parameter in list(module.named_parameters(recurse=False)):
@@ -307,15 +307,18 @@ class Transformer(_Module):
     def checkpoint_policies(self, tokens: int, features: Sequence[int] = ()) -> list[CheckpointPolicy]:
         """Each block's policy for a pass with `tokens` on this rank. Outputs that a caller can see stay readable."""
         sizes, token_bytes = self._block_activations(), tokens * self.compute_dtype.itemsize
-        policies = checkpointing.choose_policies(sizes, token_bytes, self.activation_budget, self.memory_mode)
+        budget = self.activation_budget
+        if self.cuda_graphs and budget is not None:
+            budget = self.cuda_graphs.activation_budget(budget)
+        policies = checkpointing.choose_policies(sizes, token_bytes, budget, self.memory_mode)
         if not any(policy.offloaded for policy in policies):
             return policies
         hooked = [index for index, block in enumerate(self.block_list()) if hooks.has_user_hook(block)]
         visible = {*hooked, *(index + 1 for index in (*hooked, *features))}  # an output is the next block's input
         return [policy._replace(keep_input=index in visible) for index, policy in enumerate(policies)]
 
-    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int) -> bool:
-        """Run the blocks as CUDA graphs if the model can, batches up to this shape gain, and `budget` bytes suffice."""
+    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int | GraphMemory) -> bool:
+        """Run small batches as CUDA graphs, within `budget` bytes. Returns whether a batch of this shape is one."""
         return False
 
     def _block_activations(self) -> list[ActivationSizes]:
@@ -350,17 +353,18 @@ class FusedTransformer(Transformer):
     def activation_sizes(self, block: Any) -> ActivationSizes:
         return block.activation_sizes
 
-    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int) -> bool:
-        weights = list(self.block_list()[0].parameters())
-        whole_on_one_gpu = weights[0].is_cuda and self.sequence.size == 1
-        if not (self.supports_cuda_graphs and whole_on_one_gpu and self.base_precision == "bf16"):
-            return False
-        tokens = self.count_tokens(latent_shape)
-        activations = tokens * self.compute_dtype.itemsize * sum(size.whole for size in self._block_activations())
-        gradients = sum(p.nbytes for p in self.parameters() if p.requires_grad)
-        if worthwhile(tokens, sum(p.numel() for p in weights), activations, gradients, budget):
-            self.cuda_graphs = CudaGraphs(self.block_list(), tokens)
-        return self.cuda_graphs is not None
+    def use_cuda_graphs(self, latent_shape: tuple[int, ...], budget: int | GraphMemory) -> bool:
+        blocks, sizes, itemsize = self.block_list(), self._block_activations(), self.compute_dtype.itemsize
+        whole_on_one_gpu = next(blocks[0].parameters()).is_cuda and self.sequence.size == 1
+        if not (self.supports_cuda_graphs and whole_on_one_gpu) or self.base_precision == "nvfp4":
+            return False  # a graph would repeat NVFP4's rounding seeds, which come from the host
+        memory = GraphMemory(budget) if isinstance(budget, int) else budget
+        room = memory.pass_budget(sum(p.nbytes for p in self.parameters() if p.requires_grad))
+        least, whole = (checkpointing.peak(sizes, checkpointing.choose_policies(sizes, 1, b)).device for b in (0, None))
+        weights = min(sum(p.numel() for p in block.parameters()) for block in blocks)
+        tokens = max_tokens(weights, itemsize * least, itemsize * whole, room)
+        self.cuda_graphs = CudaGraphs(blocks, tokens, memory, room)
+        return self.count_tokens(latent_shape) <= tokens
 
     def check_hooks(self) -> None:
         """Refuse a hook on a layer that the forward pass never calls, where it would silently do nothing."""

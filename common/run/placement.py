@@ -11,6 +11,7 @@ from reeltune.common.distributed.backend import Backend
 from reeltune.common.distributed.startup import Setup
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices, offload, planner
+from reeltune.common.memory.cuda_graphs import GraphMemory
 from reeltune.common.memory.devices import GIB
 from reeltune.common.models import inference
 from reeltune.common.models.transformer import Transformer
@@ -254,9 +255,9 @@ class Placement:
         for model in self._loaded:
             model.set_activation_budget(allowed, plan.mode if plan else "keep")
         if latent_shape and plan and plan.all_resident and cfg.memory_plan == "auto" and replicated:
-            share = (budget - spare) // len(self._loaded)  # graphs hold their memory while samples are made
-            if sum(model.use_cuda_graphs(latent_shape, share) for model in self._loaded):
-                console.say("The blocks run as CUDA graphs; --memory-plan keep turns that off.")
+            memory = GraphMemory(budget - max(spare, plan.least_activations))  # what no step and no sample needs
+            for model in self._loaded:
+                model.use_cuda_graphs(latent_shape, memory)
 
     def _activation_budget(self, plan: planner.Plan | None) -> int:
         """The bytes that are left for activations now that the models are loaded, on the rank that has the fewest."""

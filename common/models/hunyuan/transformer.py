@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +12,7 @@ from diffusers import HunyuanVideoTransformer3DModel
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from reeltune.common.attention import Dense
 from reeltune.common.models.hunyuan.block import EPS, BlockContext, DualBlock, SingleBlock
 from reeltune.common.models.hunyuan.key_map import KEY_MAP
 from reeltune.common.models.layers import Adapters, linear, linears, rope_table
@@ -19,12 +21,16 @@ from reeltune.common.models.transformer import FusedTransformer, WithFeatures
 from reeltune.kernels.gate_residual import gate_residual
 from reeltune.kernels.norm_modulate import norm_modulate
 
+_GRAPH_TEXT_TOKENS = 64
+"""Under CUDA graphs the text is padded to a multiple of this, so that a few graphs serve captions of every length."""
+
 
 class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
     """HunyuanVideo's transformer, with a fused and sequence-parallel forward pass."""
 
     naming = KEY_MAP
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
+    supports_cuda_graphs = True
 
     x_embedder: Any
     context_embedder: Any
@@ -88,11 +94,33 @@ class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
         time = self._embed(self.time_text_embed, sigma, pooled, guidance, adapters)
 
         angles = rope_table(grid, tuple(self.config.rope_axes_dim), self.config.rope_theta, video.device)
+        angles, tokens = self.sequence.split(angles, 0), math.prod(grid)
+        if self.cuda_graphs and self.cuda_graphs.takes(video):
+            text, bias = _padded_text(text, lengths, tokens)
+            run_blocks = partial(self._run_blocks, tokens, [(len(text), text.shape[1])], adapters, features)
+            key, count = (tuple(adapters), features), 1 + len(features)
+            video, *outputs = self.cuda_graphs(run_blocks, key, video, text, time, angles, bias, outputs=count)
+        else:
+            captions = [(len(list(run)), length) for length, run in groupby(lengths)]
+            video, *outputs = self._run_blocks(tokens, captions, adapters, features, video, text, time, angles, None)
+
+        scale, shift = linear(time, self.norm_out.linear, adapters).float().chunk(2, -1)
+        video = linear(norm_modulate(video, 1 + scale, shift, EPS), self.proj_out, adapters)
+        velocity = self._unpatchify(self.sequence.gather(video, 1, tokens).unflatten(1, grid))
+        velocity = velocity.to(torch.float32, copy=True)  # FSDP's hook on the result must not sit on a view
+        return velocity, self.gather_features(outputs, tokens)
+
+    def _run_blocks(
+        self, tokens: int, captions: list[tuple[int, int]], adapters: Adapters, features: tuple[int, ...],
+        video: Tensor, text: Tensor, time: Tensor, angles: Tensor, bias: Tensor | None,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        """The video's tokens after the last block, and then after the blocks `features`."""
+        dense = self.dense(video.device)
         context = BlockContext(
-            video_tokens=math.prod(grid),
-            rope=self.sequence.split(angles, 0),
-            captions=[(len(list(run)), length) for length, run in groupby(lengths)],
-            dense=self.dense(video.device),
+            video_tokens=tokens,
+            rope=angles,
+            captions=captions,
+            dense=dense if bias is None else partial(_masked_attention, dense, bias),
             sequence=self.sequence,
             adapters=adapters,
         )
@@ -102,12 +130,7 @@ class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
             video, text = block(video, text, time, context, policy)
             if index in features:
                 outputs[index] = video
-
-        scale, shift = linear(time, self.norm_out.linear, adapters).float().chunk(2, -1)
-        video = linear(norm_modulate(video, 1 + scale, shift, EPS), self.proj_out, adapters)
-        velocity = self._unpatchify(self.sequence.gather(video, 1, math.prod(grid)).unflatten(1, grid))
-        velocity = velocity.to(torch.float32, copy=True)  # FSDP's hook on the result must not sit on a view
-        return velocity, self.gather_features((outputs[index] for index in features), math.prod(grid))
+        return video, *(outputs[index] for index in features)
 
     def _embed(
         self, embedder: Any, sigma: Tensor, pooled: Tensor, guidance: Tensor | None, adapters: Adapters
@@ -155,3 +178,18 @@ class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
         pt, p = self.config.patch_size_t, self.config.patch_size
         cells = x.unflatten(4, (-1, pt, p, p)).permute(0, 4, 1, 5, 2, 6, 3, 7)
         return cells.flatten(6, 7).flatten(4, 5).flatten(2, 3)
+
+
+def _padded_text(text: Tensor, lengths: list[int], video_tokens: int) -> tuple[Tensor, Tensor]:
+    """The text with padding, and a bias [batch, keys] for the attention logits that masks each sample's padding."""
+    text = F.pad(text, (0, 0, 0, -text.shape[1] % _GRAPH_TEXT_TOKENS))
+    padding = torch.arange(-video_tokens, text.shape[1]) >= torch.tensor(lengths)[:, None]
+    return text, torch.where(padding, -math.inf, 0.0).to(text.device, text.dtype, non_blocking=True)
+
+
+def _masked_attention(dense: Dense, bias: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if len(bias) == 1:
+        return dense(q, k, v, bias=bias[0])
+    return torch.cat(
+        [dense(*qkv, bias=own) for own, *qkv in zip(bias, q.split(1), k.split(1), v.split(1), strict=True)]
+    )
