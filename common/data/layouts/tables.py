@@ -4,8 +4,6 @@ It accepts what spreadsheets and captioning scripts write: other separators, tit
 case. No type is inferred from a CSV, so captions such as `001` and `NA` stay text.
 """
 
-import csv
-import io
 import json
 import re
 from collections.abc import Collection, Iterable
@@ -13,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from reeltune.common.data.layouts import csv_cells
 from reeltune.common.data.layouts.text import clean_captions, is_filled, read_lines, read_text
 from reeltune.common.data.rows import MEDIA_SUFFIXES, CsvCell, Unusable, as_fault, naming, suffix
 
@@ -21,7 +20,6 @@ SUFFIXES = {".csv", ".tsv", ".json", *_JSON_LINES_SUFFIXES}
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 30
 _WRITE_OBJECTS = "Write a list of objects, one a clip."
-_JSON_DECODER = json.JSONDecoder(strict=False)  # allows line breaks and tabs within strings
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -40,6 +38,8 @@ class Record:
     """Why its line could not be parsed."""
     surplus: str = ""
     """The rest of a CSV line that has more cells than the header, from the delimiter after its last column."""
+    split_after: frozenset[str] = frozenset()
+    """The columns of a CSV line whose text may go on in the next cell, cut off by a delimiter outside quotes."""
 
     def first_filled(self, columns: Iterable[str]) -> str | None:
         """The first of these columns that has a value."""
@@ -50,6 +50,9 @@ class Record:
 
     def captions(self, column: str | None) -> tuple[str, ...]:
         """The captions in a column. Surplus cells are accepted only as the rest of an unquoted caption."""
+        if column in self.split_after:
+            reason = f"its caption, {self.values[column][:40]!r}, seems to go on in the next column"
+            raise Unusable(reason, "Put the whole caption in double quotes.")
         if not self.surplus:
             return clean_captions(self.values.get(column)) if column else ()
         *_, last_column = self.values
@@ -123,6 +126,19 @@ def _not_an_object(entry: Any) -> Unusable:
     return Unusable(f"the entry {str(entry)[:40]} is not an object", _WRITE_OBJECTS)
 
 
+def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object, in which a second value under a key must not replace the first."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if values[key] != value:
+                raise Unusable(f"the key {key[:60]!r} has two values in one JSON object", "Keep one, or make a list.")
+    return values
+
+
+_JSON_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_distinct_keys)  # strings may have line breaks
+
+
 def _parse_json(text: str, first_line: int = 1) -> list[Any]:
     """All the JSON documents in the text: scripts write one or many, whatever the file's extension."""
     documents, position = [], 0
@@ -172,9 +188,8 @@ def _unwrap(documents: list[Any]) -> list[Any]:
 
 
 def _csv_table(text: str, known_columns: Collection[str]) -> Table:
-    csv.field_size_limit(2**31 - 1)  # an overlong caption rejects its own row, not the file
     delimiter, header_line = _find_header(text[:65536], set(known_columns))
-    lines = _parse_csv(text, delimiter)
+    lines = csv_cells.parse(text, delimiter)
     if not lines:
         return Table([], [])
     header, body = [column_name(cell) for cell in lines[header_line]], lines[header_line + 1 :]
@@ -188,24 +203,20 @@ def _csv_table(text: str, known_columns: Collection[str]) -> Table:
     # An unclosed quote swallows the following lines, which shows as a line with a clip's name inside a cell.
     extensions = "|".join(map(re.escape, MEDIA_SUFFIXES))
     swallowed_line = re.compile(rf'\n[^\n]*(?:{extensions})"?{re.escape(delimiter)}', re.IGNORECASE)
+    find_splits = csv_cells.SplitFinder(lines[header_line], body, len(header))
     records = []
     for cells in body:
-        if any("\n" in cell and swallowed_line.search(cell) for cell in cells):
+        if any(isinstance(c, csv_cells.Unclosed) or ("\n" in c and swallowed_line.search(c)) for c in cells):
             raise Unusable(f"a quote in the row of {cells[0][:60]} is never closed", 'Close it, or write it as "".')
         while len(cells) > len(header) and not cells[-1].strip():
             cells.pop()
         if column_name(cells[0]) == header[0] and [column_name(cell) for cell in cells] == header:
             continue  # files joined end to end repeat the header
-        values = dict.fromkeys(header) | dict(zip(header, cells, strict=False))
-        surplus = "".join(f"{delimiter} {cell}" for cell in cells[len(header) :]) if len(cells) > len(header) else ""
-        records.append(Record(values, surplus=surplus))
+        values = dict.fromkeys(header) | {name: cell.lstrip(" ") for name, cell in zip(header, cells, strict=False)}
+        surplus = "".join(delimiter + cell for cell in cells[len(header) :])
+        split_after = frozenset(header[index] for index in find_splits(cells))
+        records.append(Record(values, surplus=surplus, split_after=split_after))
     return Table(list(dict.fromkeys(header)), records, is_csv=True)
-
-
-def _parse_csv(text: str, delimiter: str) -> list[list[str]]:
-    """The cells of each line that is not blank."""
-    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    return [cells for cells in lines if any(cell.strip() for cell in cells)]
 
 
 def _find_header(text: str, known_columns: set[str]) -> tuple[str, int]:
@@ -213,7 +224,7 @@ def _find_header(text: str, known_columns: set[str]) -> tuple[str, int]:
 
     If no line has one, the header is the first line, and the delimiter is the one that splits every line.
     """
-    starts = {delimiter: _parse_csv(text, delimiter)[:_HEADER_SEARCH_LINES] for delimiter in _DELIMITERS}
+    starts = {delimiter: csv_cells.parse(text, delimiter)[:_HEADER_SEARCH_LINES] for delimiter in _DELIMITERS}
     best, most_known = None, 0
     for index in range(_HEADER_SEARCH_LINES):
         for delimiter, lines in starts.items():
