@@ -1,12 +1,13 @@
 """The data flags, and their checks."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from reeltune import ASSETS
 from reeltune.common.data.rows import MAX_PIXELS
+from reeltune.common.data.source import MAX_REPEATS, Source
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range, check_ranges
 from reeltune.common.models.spec import Spec
@@ -17,7 +18,8 @@ class DataConfig:
     """The flags that say what to train on, at what size, and in what batches."""
 
     data: tuple[str, ...] = ()
-    """Folders, index files or Hub dataset ids; the layout is recognised. Default: the bundled demo clips."""
+    """Folders, index files, dataset.toml files or Hub dataset ids; the layout is recognised. One may have settings of
+    its own: '{path: stills, frames: 1, repeats: 4}'. Default: the bundled demo clips."""
     repeats: tuple[int, ...] = ()
     """How often each --data source is seen in an epoch, one number a source. Default: once."""
     split: str | None = None
@@ -31,7 +33,7 @@ class DataConfig:
     caption_column: str | None = None
     """The column that holds the captions. Default: the one with a usual name."""
     trigger: str | None = None
-    """A word put before every caption that lacks it. It is also the caption of clips that have none."""
+    """A word that replaces [trigger] in a caption, or is put before one that lacks it. A clip with none gets it."""
     val_data: str | None = None
     """Clips that are never trained on, for the held-out loss; any layout that --data takes."""
     val_split: str | None = None
@@ -67,13 +69,55 @@ class DataConfig:
     sample_every: Annotated[int, Range(at_least=0)] = 250
     """Steps between sample videos; 0 makes none."""
 
+    # These are flags only in recipes whose loss uses them: see `LossConfig`.
+    masks = False
+    preserve = 0.0
+    class_word = ""
+
     def sources(self) -> list[tuple[str, int]]:
-        """Each source with its repeat count."""
+        """Each source's path with its repeat count."""
+        return [(source.path, source.repeats) for source in self.source_list()]
+
+    def source_list(self) -> list[Source]:
+        """The entries of --data, with --repeats applied."""
         given = [self.data] if isinstance(self.data, str | Path) else self.data
-        names = [str(name) for name in given or [ASSETS / "demo"]]
-        if self.repeats and (len(self.repeats) != len(names) or not all(1 <= n <= 10_000 for n in self.repeats)):
-            raise UserError(f"--repeats needs one number from 1 to 10000 for each of the {len(names)} --data sources.")
-        return list(zip(names, self.repeats or [1] * len(names), strict=True))
+        sources = [Source.parse(entry) for entry in given or [ASSETS / "demo"]]
+        if not self.repeats:
+            return sources
+        if len(self.repeats) != len(sources) or not all(1 <= n <= MAX_REPEATS for n in self.repeats):
+            raise UserError(
+                f"--repeats needs one number from 1 to {MAX_REPEATS} for each of the {len(sources)} --data sources."
+            )
+        return [replace(source, repeats=n) for source, n in zip(sources, self.repeats, strict=True)]
+
+    def resolve(self, source: Source, spec: Spec) -> Source:
+        """The source with the flags' values in place of the settings that it does not have."""
+        frames, height, width = self.clip_size(spec)
+        buckets = self.buckets if source.buckets is None else source.buckets
+        return replace(
+            source,
+            frames=source.frames or frames,
+            height=source.height or height,
+            width=source.width or width,
+            buckets=buckets,
+            windows=buckets if source.windows is None else source.windows,
+            trigger=self._trigger(source),
+            class_word=" ".join((self.class_word if source.class_word is None else source.class_word).split()),
+        )
+
+    def triggers(self) -> list[str]:
+        """The trigger words of all sources."""
+        return list(dict.fromkeys(filter(None, map(self._trigger, self.source_list()))))
+
+    def data_settings(self) -> list[str | dict[str, Any]]:
+        """--data as config.yaml holds it: absolute paths, and a mapping for a source with settings of its own."""
+        given = [self.data] if isinstance(self.data, str | Path) else self.data
+        entries = [Source.parse(entry).absolute().changed() for entry in given]
+        return [entry if len(entry) > 1 else entry["path"] for entry in entries]
+
+    def _trigger(self, source: Source) -> str:
+        word = self.trigger if source.trigger is None else source.trigger
+        return "" if source.regularisation else " ".join((word or "").split())
 
     def clip_size(self, spec: Spec) -> tuple[int, int, int]:
         """The training size as (frames, height, width), with the model's defaults filled in."""
@@ -92,8 +136,12 @@ class DataConfig:
         """Check the flags without opening the data. It covers the `Range` of every field, a subclass's too."""
         check_ranges(self)
         check_size(spec, *self.clip_size(spec))
-        for source in [*(name for name, _ in self.sources()), self.val_data]:
-            if source and os.path.realpath(os.path.expanduser(str(source))) == os.path.realpath(self.output):
+        sources = self.source_list()
+        if all(source.regularisation for source in sources):
+            raise UserError("Every source of --data is for regularisation. Add the clips to learn from.")
+        for source in [*sources, *([Source.parse(self.val_data)] if self.val_data else [])]:
+            check_size(spec, *self.resolve(source, spec).size, prefix=f"{source.path}: its ")
+            if source.path and os.path.realpath(os.path.expanduser(source.path)) == os.path.realpath(self.output):
                 raise UserError(
                     f"--output {self.output} is a data folder: its samples would become data. Pick another."
                 )
@@ -105,6 +153,33 @@ class DataConfig:
             raise UserError("--val-split chooses a split of --val-data. Give --val-data too; it may equal --data.")
         if self.prompts is not None and not Path(self.prompts).is_file():
             raise UserError(f"--prompts {self.prompts} is not a file. Give a text file with one prompt a line.")
+
+
+@dataclass(frozen=True)
+class LossConfig(DataConfig):
+    """The flags of a recipe whose loss uses `batch.loss_mask` and `batch.class_conditioning`."""
+
+    masks: bool = True
+    """Weigh the loss by each clip's mask, where it has one, such as a.mask.png for a.mp4. White is full weight."""
+    preserve: Annotated[float, Range(at_least=0)] = 0.0
+    """The weight of a second loss, which holds the prediction for a caption without its trigger word to the base
+    model's. 1 is usual. A step then takes over twice as long."""
+    class_word: str = ""
+    """What takes the trigger word's place for --preserve, such as "woman" or "dog". Default: nothing."""
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        if self.preserve and getattr(self, "full", False):
+            raise UserError(
+                "--preserve turns the LoRA off to ask the base model, and --full has no LoRA. "
+                "Use a regularisation source instead: see docs/data.md."
+            )
+        for source in self.source_list() if self.preserve else ():
+            if not source.regularisation and not self._trigger(source):
+                raise UserError(
+                    f"--preserve would hold back what {source.path} teaches, since its captions have no trigger word "
+                    "to take out. Give --trigger, and --class-word for what the word stands for."
+                )
 
 
 def check_size(spec: Spec, frames: int, height: int, width: int, prefix: str = "--") -> None:

@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from reeltune.common import console
+from reeltune.common.data import captions as trigger_words
 from reeltune.common.data import extras, layouts
 from reeltune.common.data.batch import collate
 from reeltune.common.data.config import check_size
@@ -27,8 +28,8 @@ DEFAULT_COUNT = 2
 """How many sample videos are made without --prompts."""
 
 _CAPTION_COLUMNS = sum(layouts.CAPTION_COLUMNS, ())
-_SIZE_COLUMNS = (("num_frames", "frames"), ("height",), ("width",))
-_STEPS_COLUMNS = ("num_inference_steps", "steps")
+_SIZE_COLUMNS = (("num_frames", "frames", "frame_count"), ("height",), ("width",))
+_STEPS_COLUMNS = ("num_inference_steps", "steps", "sample_steps")
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,12 @@ def accepted_media(encoder: Encoder) -> list[str]:
 
 
 def read_file(
-    path: Path, store: Store, size: Size, media_columns: Sequence[str], extra_columns: Sequence[str] = ()
+    path: Path,
+    store: Store,
+    size: Size,
+    media_columns: Sequence[str],
+    extra_columns: Sequence[str] = (),
+    triggers: Sequence[str] = (),
 ) -> list[ClipPrompt]:
     """Read a --prompts file, with a line or a table row for each video. `size` is for prompts without their own."""
     spec, aliases = store.encoder.spec, layouts.column_aliases
@@ -146,7 +152,7 @@ def read_file(
         media_aliases["image"] = (*aliases("image"), *aliases("video"))
     known = {*_CAPTION_COLUMNS, *sum(_SIZE_COLUMNS, ()), *_STEPS_COLUMNS}
     known |= {alias for column in ("image", "video", *media_columns) for alias in aliases(column)}
-    table = layouts.read_table(os.path.abspath(path), known, store.cache.folder, extra_columns)
+    table = layouts.read_prompt_file(os.path.abspath(path), known, store.cache.folder, extra_columns)
     caption_column = next((column for column in _CAPTION_COLUMNS if column in table.columns), None)
     if caption_column is None:
         raise UserError(f"--prompts {path} has no prompts. Write one a line, or a table with a `caption` column.")
@@ -172,8 +178,9 @@ def read_file(
             steps = _positive_integer(record, _STEPS_COLUMNS)
         check_size(spec, frames, height, width, prefix=f"{origin}: ")
         extra = {name: cell for name, cell in table.extra(record, extra_columns).items() if not extras.is_empty(cell)}
-        requests.append(ClipPrompt(captions[0], (frames, height, width), media, 0, steps, extra, origin))
-    return requests
+        requests += [ClipPrompt(text, (frames, height, width), media, 0, steps, extra, origin) for text in captions]
+    texts = trigger_words.for_sampling([request.caption for request in requests], triggers)
+    return [replace(request, caption=text) for request, text in zip(requests, texts, strict=True)]
 
 
 def _positive_integer(record: layouts.Record, names: Sequence[str]) -> int | None:
@@ -202,7 +209,7 @@ def _from_sample(sample: Sample, encoder: Encoder, size: Size) -> ClipPrompt:
     caption = sample.row.captions[0]
     if "video" not in sample.media:
         return ClipPrompt(caption, size, extra=sample.extra)
-    media = {column: file for column, file in sample.media.items() if column != "video"}
+    media = {column: file for column, file in sample.media.items() if column not in ("video", "audio")}
     frames = size[0] if all(map(is_still, media)) else sample.bucket.frames
     if encoder.spec.needs_image:
         media["image"] = sample.media["video"]

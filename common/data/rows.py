@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,10 @@ VIDEO_SUFFIXES = {
 PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic"}
 LATENT_SUFFIXES = {".safetensors", ".npy", ".pt"}
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | PICTURE_SUFFIXES | LATENT_SUFFIXES
+AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".opus", ".aiff"}
+
+MASK = "loss_mask"
+"""The key of `Row.media` for the picture or video that weighs the loss."""
 
 
 def suffix(name: str) -> str:
@@ -79,7 +84,12 @@ def file_stamp(path: str) -> str:
 def frame_files(folder: str) -> list[str]:
     """The pictures of a folder of frames, with 2.png before 10.png."""
     names = [name for name in os.listdir(folder) if suffix(name) in PICTURE_SUFFIXES and not name.startswith(".")]
-    return [os.path.join(folder, name) for name in sorted(names, key=lambda name: (len(name), name))]
+    return [os.path.join(folder, name) for name in sorted(names, key=_natural_order)]
+
+
+def _natural_order(name: str) -> tuple[list[int | str], str]:
+    parts = re.split(r"(\d+)", os.path.splitext(name)[0].casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,7 +187,7 @@ class Row:
     captions: tuple[str, ...] = ()
     """Alternatives: each visit draws one."""
     media: dict[str, Media] = field(default_factory=dict)
-    """By column: `video`, `latents` or `raw_latents`, and the model's other media. Empty for a prompt alone."""
+    """By column: `video`, `latents` or `raw_latents`, the model's other media, and `MASK`. Empty for a prompt."""
     notes: tuple[str, ...] = ()
     """How training will see something other than the file as it is."""
     fault: Unusable | None = None

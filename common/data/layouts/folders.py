@@ -10,18 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from reeltune.common.data.layouts import tables, text
-from reeltune.common.data.layouts.records import (
-    MEDIA_ALIASES,
-    PathResolver,
-    ReadOptions,
-    caption_endings,
-    fold,
-    to_rows,
-)
+from reeltune.common.data.layouts.names import Sidecars, clip_stem, fold, is_hidden
+from reeltune.common.data.layouts.records import PathResolver, ReadOptions, to_rows
 from reeltune.common.data.layouts.tables import Record, Table, column_name
 from reeltune.common.data.rows import (
     LATENT_SUFFIXES,
     MEDIA_SUFFIXES,
+    PICTURE_SUFFIXES,
     File,
     Media,
     Row,
@@ -39,64 +34,70 @@ _CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
 _LONGLIVE_SHOT = re.compile(r"(?P<kind>video|caption)/(?P<scene>[^/]+)/(?P<number>\d+)\.\w+")
 
 
-def is_hidden(name: str) -> bool:
-    """Whether a file or folder is hidden, or was left by an archiver, an office program or a NAS."""
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
-
-
 def read_sidecars(files: Mapping[str, File], options: ReadOptions) -> list[Row]:
-    """Read clips with sidecar files: `a.mp4` with `a.txt` or `a.json`, and perhaps `a.control_video.mp4`."""
-    sidecars: dict[str, File] = {}  # by folded name; media without their suffix
-    clips, unknown = [], []
-    media_columns = {f".{column}" for column in (*options.media_columns, *MEDIA_ALIASES)}
-    for name, file in files.items():
-        ending = suffix(name)
-        stem = name[: -len(ending)]
-        if ending in (".txt", ".caption", ".json"):
-            sidecars[fold(name)] = file
-        elif ending in MEDIA_SUFFIXES and suffix(stem) in media_columns:
-            sidecars[fold(stem)] = file
-        elif ending in MEDIA_SUFFIXES:
-            clips.append((name, fold(stem), ending))
-        elif ending and ending not in CONTAINER_SUFFIXES:
-            unknown.append((name, fold(stem)))
-
+    """Read clips with sidecar files: `a.mp4`, or a folder of frames `a/`, with `a.txt` or `a.json`."""
+    sidecars = Sidecars(files)
+    clips = {name: file for name, file in files.items() if suffix(name) in MEDIA_SUFFIXES}
+    stems_with_pixels = {fold(clip_stem(name)) for name in clips if suffix(name) not in LATENT_SUFFIXES}
     rows = []
-    stems_with_pixels = {stem for _, stem, ending in clips if ending not in LATENT_SUFFIXES}
-    for name, stem, ending in clips:
-        if ending in LATENT_SUFFIXES and stem in stems_with_pixels:  # another trainer's cache, perhaps not normalised
+    for name, clip in clips.items():
+        if suffix(name) in LATENT_SUFFIXES and fold(clip_stem(name)) in stems_with_pixels:
+            # It is another trainer's cache, and perhaps not normalised.
             fault = Unusable("the clip of the same name is used instead", "To train on it, move that clip away.")
-            rows.append(Row(name, media={"latents": files[name]}, fault=fault))
+            rows.append(Row(name, media={"latents": clip}, fault=fault))
         else:
-            rows.append(_sidecar_row(name, files[name], stem, ending, sidecars, options))
+            rows.append(_sidecar_row(name, clip, files, sidecars, options))
 
-    stems = {stem for _, stem, _ in clips}
+    for folder in _folders_of_frames(rows):
+        if fold(folder) not in stems_with_pixels and sidecars.find(folder, options.caption_endings(folder)):
+            row = _sidecar_row(folder, File(folder), files, sidecars, options)
+            note = "the folder has a caption and its pictures have none, so they are the frames of one clip"
+            rows.append(replace(row, notes=(note,)))
+    folders = {row.name for row in rows if row.name not in clips}
+    rows = [row for row in rows if os.path.dirname(row.name) not in folders] if folders else rows
+
     fault = Unusable("it has a caption, but is no kind of clip that can be read", "Convert it to mp4, JPEG or PNG.")
-    return rows + [Row(name, fault=fault) for name, stem in unknown if f"{stem}.txt" in sidecars and stem not in stems]
+    known = {"", ".caption", suffix(f"a{options.source.caption_extension}"), *MEDIA_SUFFIXES, *CONTAINER_SUFFIXES}
+    for name in files:
+        if suffix(name) not in known:
+            stem = os.path.splitext(name)[0]
+            if sidecars.find(stem, [".txt"]) and not sidecars.has_clip(stem) and stem not in folders:
+                rows.append(Row(name, fault=fault))
+    return rows
 
 
-def _sidecar_row(
-    name: str, clip: File, stem: str, ending: str, sidecars: Mapping[str, File], options: ReadOptions
-) -> Row:
-    media: dict[str, Media] = {"latents" if ending in LATENT_SUFFIXES else "video": clip}
-    for column in options.media_columns:
-        if file := sidecars.get(f"{stem}.{column}"):
-            media[column] = file
-    caption_file = next((sidecars[stem + end] for end in caption_endings(ending) if stem + end in sidecars), None)
-    json_file = sidecars.get(f"{stem}.json")
+def _folders_of_frames(rows: Sequence[Row]) -> list[str]:
+    """The folders on disk that hold several pictures without captions, and no other clip."""
+    by_folder = defaultdict(list)
+    for row in rows:
+        by_folder[row.name.rpartition(os.sep)[0]].append(row)
+    return [
+        folder
+        for folder, own in by_folder.items()
+        if len(own) > 1
+        and all(isinstance(row.fault, Uncaptioned) and suffix(row.name) in PICTURE_SUFFIXES for row in own)
+        and os.path.isdir(folder)
+    ]
+
+
+def _sidecar_row(name: str, clip: File, files: Mapping[str, File], sidecars: Sidecars, options: ReadOptions) -> Row:
+    media: dict[str, Media] = {"latents" if suffix(name) in LATENT_SUFFIXES else "video": clip}
+    caption_file = files.get(sidecars.find(name, options.caption_endings(name)) or "")
+    needs_json = options.extra_columns or not caption_file
+    json_file = files.get(sidecars.find(name, [".json"]) or "") if needs_json else None
 
     extra, origin = {}, ""
     try:
-        fields = _read_fields(json_file) if json_file and (options.extra_columns or not caption_file) else None
+        fields = _read_fields(json_file) if json_file else None
         if options.extra_columns:
-            origin = f"{os.path.splitext(name)[0]}.json"
+            origin = f"{clip_stem(name)}.json"
             extra = _extra_fields(fields, origin, options)
         if caption_file:
             captions = options.caption_reader.read(caption_file)
         else:
             captions = () if fields is None else _caption_field(fields, name, options)
         if not captions:
-            caption_name = f"{os.path.splitext(os.path.basename(name))[0]}.txt"
+            caption_name = os.path.basename(clip_stem(name)) + (options.source.caption_extension or ".txt")
             if "latents" in media:  # not Uncaptioned: --trigger must not adopt another trainer's cache
                 raise Unusable("it has no caption", f"If it holds latents, write one in {caption_name}.")
             reason = "its caption file is empty" if caption_file else "it has no caption"

@@ -21,7 +21,7 @@ import xxhash
 
 from reeltune.common import console, files
 from reeltune.common.data import cache
-from reeltune.common.data.layouts import splits
+from reeltune.common.data.layouts import companions, splits
 from reeltune.common.data.layouts.records import CAPTION_COLUMNS, ReadOptions, group_scenes, to_rows
 from reeltune.common.data.layouts.tables import Record, Table, column_name
 from reeltune.common.data.rows import Cell, Column, Row, Unusable, as_fault, file_stamp, map_table, naming, suffix
@@ -87,7 +87,7 @@ def read_dataset(
         )
     if caption_column and any(record.values[caption_column] is None for record in table.records):
         console.warn(f"Some captions of {source} are missing. `datasets` reads NA and None in a CSV as missing.")
-    return group_scenes(to_rows(table, source, ".", options))
+    return group_scenes(companions.pair(to_rows(table, source, ".", options), options))
 
 
 def read_saved(folder: str, options: ReadOptions, cache_folder: Path) -> list[Row]:

@@ -2,15 +2,27 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from reeltune.common.data.layouts.names import Sidecars, fold, listing
 from reeltune.common.data.layouts.tables import Record, Table, column_name
 from reeltune.common.data.layouts.text import CaptionReader, is_filled
-from reeltune.common.data.rows import LATENT_SUFFIXES, Cell, File, Media, Row, Uncaptioned, Unusable, as_fault, suffix
+from reeltune.common.data.rows import (
+    LATENT_SUFFIXES,
+    MASK,
+    Cell,
+    File,
+    Media,
+    Row,
+    Uncaptioned,
+    Unusable,
+    as_fault,
+    suffix,
+)
+from reeltune.common.data.source import Source
 from reeltune.common.errors import UserError
 
 # The usual column names, in groups by preference. A table with two names of its best group is ambiguous.
@@ -23,7 +35,8 @@ CLIP_COLUMNS = (
     ("video_file_names", "file_names"),
 )
 CAPTION_COLUMNS = (("caption", "captions", "cap", "prompt", "prompts"), ("text", "txt"), ("description",))
-MEDIA_ALIASES = {"control_video": ("control", "control_path"), "reference_image": ("reference", "ref_image")}
+MEDIA_ALIASES = {"control_video": ("control",), "reference_image": ("reference", "ref_image"), MASK: ("mask",)}
+_PATH_ENDINGS = ("", "_path", "_file_name", "_file_path", "_file")
 
 _MOVED_PATHS_TRIED = 100
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+://")
@@ -32,12 +45,7 @@ _ABSOLUTE_PATH = re.compile(r"/|~/|[A-Za-z]:/")
 
 def column_aliases(column: str) -> tuple[str, ...]:
     """The names that a media column such as `control_video` may have in a table."""
-    return column, f"{column}_path", f"{column}_file_name", *MEDIA_ALIASES.get(column, ())
-
-
-def caption_endings(clip_suffix: str) -> tuple[str, ...]:
-    """What may follow a clip's stem in the name of its caption file, by preference."""
-    return f"{clip_suffix}.txt", ".txt", ".txt.txt", ".caption", ".caption.txt", ".prompt.txt"
+    return tuple(name + ending for name in (column, *MEDIA_ALIASES.get(column, ())) for ending in _PATH_ENDINGS)
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class ReadOptions:
     video_column: str | None = None
     caption_column: str | None = None
     media_columns: tuple[str, ...] = ()
-    """The model's other media, such as `control_video`."""
+    """The model's other media, such as `control_video`, and `MASK` if the loss uses masks."""
     extra_columns: tuple[str, ...] = ()
     """The recipe's own columns, whose cells go into `Row.extra`."""
     config: str | None = None
@@ -58,6 +66,8 @@ class ReadOptions:
     data_files: tuple[str, ...] = ()
     """Glob patterns of the files to read."""
     caption_reader: CaptionReader = field(default_factory=CaptionReader)
+    source: Source = field(default_factory=lambda: Source(""))
+    """The source's own settings, such as its folder of masks."""
 
     @property
     def flag(self) -> str:
@@ -69,9 +79,20 @@ class ReadOptions:
         chosen = [column_name(name) for name in (self.video_column, self.caption_column) if name]
         return {name for group in (*CLIP_COLUMNS, *CAPTION_COLUMNS, chosen) for name in group}
 
+    def aliases(self, column: str) -> list[str]:
+        """The names that a media column may have. `mask` is not the loss's if the model or the recipe asks for it."""
+        taken = {*map(column_name, self.extra_columns), *self.media_columns} if column == MASK else set()
+        return [alias for alias in column_aliases(column) if alias == column or alias not in taken]
+
     def media_aliases(self) -> list[str]:
         """Every name that a column of the model's other media may have."""
-        return [alias for column in self.media_columns for alias in column_aliases(column)]
+        return [alias for column in self.media_columns for alias in self.aliases(column)]
+
+    def caption_endings(self, clip: str) -> tuple[str, ...]:
+        """What may follow a clip's stem in the name of its caption file, by preference."""
+        if self.source.caption_extension:
+            return (self.source.caption_extension,)
+        return f"{suffix(clip)}.txt", ".txt", ".txt.txt", ".caption", ".caption.txt", ".prompt.txt"
 
     def find_clip_columns(self, columns: Collection[str], source: str) -> list[str]:
         """A table's clip columns. Each row uses the first that it fills: a mix of clips and stills has two."""
@@ -101,11 +122,6 @@ def _find_columns(
 
 def _listed(columns: Iterable[str]) -> str:
     return ", ".join([name[:40] for name in columns][:30]) or "none"
-
-
-def fold(name: str) -> str:
-    """A file name with case and Unicode accents normalised, as Windows and macOS compare them."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _clean_path(written: str) -> str:
@@ -192,7 +208,8 @@ class PathResolver:
 
 
 def _column_resolver(folder: str, values: Sequence[Any]) -> PathResolver:
-    """The resolver for one column's paths. They start from `folder` or its `videos/`, else its parent, else here.
+    """The resolver for one column's paths. They start from `folder` or its `videos/`; else its `train/`, as in
+    DiffSynth-Studio's older datasets; else its parent; else here.
 
     The choice holds for the whole column, so that one missing clip is not replaced by a like-named file elsewhere.
     """
@@ -201,7 +218,7 @@ def _column_resolver(folder: str, values: Sequence[Any]) -> PathResolver:
         return inside
     written = [value.get("path") if isinstance(value, dict) else value for value in values]
     paths = [path for path in written if isinstance(path, str) and path.strip()]
-    for resolver in (inside, PathResolver(os.path.dirname(folder)), PathResolver(".")):
+    for resolver in (inside, *map(PathResolver, (os.path.join(folder, "train"), os.path.dirname(folder), "."))):
         if any(resolver.finds(path) for path in paths if not path.startswith(("/", "~"))):
             return resolver
     if any(map(inside.finds, paths)):
@@ -253,6 +270,10 @@ class _RowBuilder:
             f"{source} has no caption column under a usual name; it has: {columns}",
             "Name it with --caption-column, or give every clip one caption with --trigger.",
         )
+        self.media_aliases = {
+            key: [alias for alias in options.aliases(key) if alias in table.columns] for key in options.media_columns
+        }
+        self.sidecars: dict[str, Sidecars] = {}  # by folder
         self.shots = list(self._split_into_shots())
         self.resolvers = {
             column: _column_resolver(folder, [record.values.get(column) for _, _, record in self.shots])
@@ -308,12 +329,10 @@ class _RowBuilder:
                 media[_media_key(clip, column)] = clip
                 if isinstance(clip, File):
                     name = clip.path
-            for key in self.options.media_columns:
-                if alias := record.first_filled(column_aliases(key)):
-                    media[key] = self.resolvers[alias].media(record.values[alias])
+                media |= self._other_media(record)
             captions = record.captions(self.caption_column)
             if self.caption_column is None:
-                captions = self._sidecar_caption(clip, self.resolvers[self.clip_columns[0]])
+                captions = self._sidecar_caption(clip)
                 fault = None if captions else self.no_caption_column
         except (Unusable, OSError) as error:
             fault = as_fault(error)
@@ -321,15 +340,25 @@ class _RowBuilder:
         origin = origin if self.options.extra_columns else ""  # only messages about them need it
         return Row(name, captions, media, notes, fault, scene, extra=extra, origin=origin)
 
-    def _sidecar_caption(self, clip: Media, resolver: PathResolver) -> tuple[str, ...]:
+    def _other_media(self, record: Record) -> dict[str, Media]:
+        media = {}
+        for key, aliases in self.media_aliases.items():
+            if alias := record.first_filled(aliases):
+                try:
+                    media[key] = self.resolvers[alias].media(record.values[alias])
+                except Unusable as error:
+                    fix = "Name a picture or a video there, or pass --no-masks." if key == MASK else error.fix
+                    raise Unusable(f"its {alias}: {error.reason}", fix) from None
+        return media
+
+    def _sidecar_caption(self, clip: Media) -> tuple[str, ...]:
         """The caption in the text file beside a clip, for an index without a caption column."""
-        if isinstance(clip, File):
-            folder, name = os.path.split(clip.path)
-            stem, clip_suffix = os.path.splitext(name)
-            for ending in caption_endings(clip_suffix):
-                if path := resolver.find_in_any_case(folder, [stem + ending]):
-                    return self.options.caption_reader.read(File(path))
-        return ()
+        if not isinstance(clip, File):
+            return ()
+        if (folder := os.path.dirname(clip.path)) not in self.sidecars:
+            self.sidecars[folder] = Sidecars(listing(folder))
+        path = self.sidecars[folder].find(clip.path, self.options.caption_endings(clip.path))
+        return self.options.caption_reader.read(File(path)) if path else ()
 
 
 def _media_key(clip: Media, column: str) -> str:

@@ -7,10 +7,22 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from reeltune.common import console
-from reeltune.common.data.layouts import folders, hf_datasets, hub, splits, tables
-from reeltune.common.data.layouts.records import CAPTION_COLUMNS, ReadOptions, fold, group_scenes, to_rows
+from reeltune.common.data.layouts import companions, folders, hf_datasets, hub, splits, tables
+from reeltune.common.data.layouts.names import fold, is_hidden
+from reeltune.common.data.layouts.records import CAPTION_COLUMNS, ReadOptions, group_scenes, to_rows
 from reeltune.common.data.layouts.tables import Table
-from reeltune.common.data.rows import MEDIA_SUFFIXES, File, Row, Uncaptioned, Unusable, naming, suffix
+from reeltune.common.data.rows import (
+    LATENT_SUFFIXES,
+    MEDIA_SUFFIXES,
+    PICTURE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    File,
+    Row,
+    Uncaptioned,
+    Unusable,
+    naming,
+    suffix,
+)
 from reeltune.common.errors import UserError
 
 _INDEX_NAME = re.compile(r"(metadata|captions|videos2caption)\.(csv|tsv|json|jsonl|parquet)")
@@ -34,6 +46,12 @@ def read_source(source: str, options: ReadOptions, cache_folder: Path) -> list[R
             rows = _read_folder(loaded, options, cache_folder) if isinstance(loaded, hub.Selection) else loaded
     except OSError as error:
         raise UserError(f"{source} cannot be read ({error}). Check the path and its permissions.") from None
+    rows = companions.pair(rows, options)
+    if options.source.only:
+        other = PICTURE_SUFFIXES if options.source.only == "videos" else VIDEO_SUFFIXES
+        rows = [row for row in rows if suffix(row.name) not in other]
+    if len(rows) > 1 and os.path.isfile(f"{path}.txt") and all(isinstance(row.fault, Uncaptioned) for row in rows):
+        console.warn(f"{path}.txt is not read. If it is the caption of these frames, give the folder above as --data.")
     return group_scenes(rows)
 
 
@@ -78,7 +96,9 @@ def _read_folder(selection: hub.Selection, options: ReadOptions, cache_folder: P
     if selection.files is None and ("dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names):
         return hf_datasets.read_saved(root, options, cache_folder)
 
-    all_files = _walk(root)
+    all_files = _walk(root, options.source.subfolders)
+    if options.source.only:  # musubi-tuner keeps its cache beside the clips
+        all_files = [path for path in all_files if suffix(path) not in LATENT_SUFFIXES]
     if selection.files is None:
         left_out = splits.files_outside_split(all_files, root, options)
     else:
@@ -96,7 +116,7 @@ def _read_folder(selection: hub.Selection, options: ReadOptions, cache_folder: P
     return [row for row in rows if row.name not in left_out]  # one index may name the clips of all splits
 
 
-def _walk(root: str) -> list[str]:
+def _walk(root: str, recursive: bool) -> list[str]:
     """Every file below `root`, except hidden ones and those in run folders and caches."""
 
     def warn(error: OSError) -> None:
@@ -110,8 +130,8 @@ def _walk(root: str) -> list[str]:
             subfolders.clear()
             continue
         visited.add(real_path)
-        subfolders[:] = sorted(name for name in subfolders if not folders.is_hidden(name))
-        files += [os.path.join(folder, name) for name in sorted(names) if not folders.is_hidden(name)]
+        subfolders[:] = sorted(name for name in subfolders if recursive and not is_hidden(name))
+        files += [os.path.join(folder, name) for name in sorted(names) if not is_hidden(name)]
     return files
 
 

@@ -1,0 +1,74 @@
+"""Matching file names that differ in case or accents, without giving one clip's sidecar to another."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+
+from reeltune.common.data.rows import MEDIA_SUFFIXES, suffix
+
+
+def fold(name: str) -> str:
+    """A file name with case and Unicode accents normalised, as Windows and macOS compare them."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def clip_stem(name: str) -> str:
+    """A clip's name without its extension. A folder of frames has none."""
+    ending = suffix(name)
+    return name[: -len(ending)] if ending in MEDIA_SUFFIXES else name
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an archiver, an office program or a NAS."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
+
+
+def listing(folder: str) -> list[str]:
+    """The paths in a folder, but for hidden ones. Empty if there is no such folder, or it cannot be listed."""
+    try:
+        return [f"{folder}{os.sep}{name}" for name in os.listdir(folder) if not is_hidden(name)]
+    except OSError:
+        return []
+
+
+def by_folded(names: Iterable[str]) -> dict[str, list[str]]:
+    """The distinct names, grouped by their folded form."""
+    groups = defaultdict(list)
+    for name in dict.fromkeys(names):
+        groups[fold(name)].append(name)
+    return dict(groups)
+
+
+def meant(name: str, groups: dict[str, list[str]]) -> str | None:
+    """The name in `groups` that is spelt as `name` is, or else the only one that differs in case or accents."""
+    alike = groups.get(fold(name), [])
+    return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+class Sidecars:
+    """Finds the caption files of clips among `names`, which are files and clips alike."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        names = list(names)
+        self._files = by_folded(name for name in names if suffix(name) not in MEDIA_SUFFIXES)
+        self._stems = by_folded(clip_stem(name) for name in names if suffix(name) in MEDIA_SUFFIXES)
+
+    def has_clip(self, stem: str) -> bool:
+        """Whether a clip has this stem, in any spelling."""
+        return fold(stem) in self._stems
+
+    def find(self, clip: str, endings: Iterable[str]) -> str | None:
+        """The file that is named as the clip is, with the first of `endings` that there is one for."""
+        stem = clip_stem(clip)
+        key = fold(stem)
+        for ending in endings:
+            for name in sorted(self._files.get(key + ending.lower(), ()), key=lambda name: name != stem + ending):
+                # Another spelling counts only if no other clip could be meant, as A.mp4 could beside a.mp4.
+                if not name.startswith(stem) and self._stems.get(key, [stem]) != [stem]:
+                    continue
+                # a.prompt.txt is not for a.mp4 if there is an a.prompt.mp4.
+                own = fold(os.path.splitext(name)[0])
+                if own == key or own == fold(clip) or own not in self._stems:
+                    return name
+        return None
