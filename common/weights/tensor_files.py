@@ -54,12 +54,15 @@ class Lazy(Mapping[str, Tensor]):
         return len(self._readers)
 
 
-def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
-    """Open a file without reading its tensors. Returns them by name, and the safetensors header."""
+def open_file(path: Path, entry: str | None = None) -> tuple[dict[str, Stored], dict[str, str]]:
+    """Open a file without reading its tensors. Returns them by name, and the safetensors header.
+
+    Of a pickle that holds several models, `entry` names the one to prefer.
+    """
     if not path.is_file():
         raise UserError(f"{path} does not exist. Check the path, or download the file again.")
     if is_pickle(path):
-        return _open_pickle(path), {}
+        return _open_pickle(path, (entry, *_WRAPPERS) if entry else _WRAPPERS), {}
     try:
         file = safe_open(path, "pt", backend="pread")  # Linux refuses to map a file that is larger than its memory
     except (SafetensorError, OSError) as error:
@@ -143,7 +146,7 @@ def _header(metadata: Mapping[str, Any]) -> dict[str, str]:
     return {"format": "pt", _STAMP: json.dumps({"version": VERSION, "metadata": dict(metadata)}), **shown}
 
 
-def _open_pickle(path: Path) -> dict[str, Stored]:
+def _open_pickle(path: Path, wrappers: tuple[str, ...]) -> dict[str, Stored]:
     zipped = zipfile.is_zipfile(path)  # torch's older format has no offsets, and is read whole
     try:
         state = torch.load(path, map_location="meta" if zipped else "cpu", weights_only=True)
@@ -152,7 +155,7 @@ def _open_pickle(path: Path) -> dict[str, Stored]:
             f"{path} is damaged, or holds objects other than tensors, which could run code when loaded. "
             f"Use a safetensors copy of it. {_advice(path)}"
         ) from None
-    while isinstance(state, dict) and (inner := [key for key in _WRAPPERS if isinstance(state.get(key), dict)]):
+    while isinstance(state, dict) and (inner := [key for key in wrappers if isinstance(state.get(key), dict)]):
         state = state[inner[0]]
     if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
         raise UserError(f"{path} is not a table of named tensors. Pass the model's or the LoRA's own weights file.")

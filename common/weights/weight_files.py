@@ -120,12 +120,12 @@ class Weights(tensor_files.Lazy):
         self.metadata = metadata
 
 
-def open_weights(path: Path, key_map: KeyMap) -> Weights:
+def open_weights(path: Path, key_map: KeyMap, entry: str | None = None) -> Weights:
     """Open a folder, sharded or not, or a single file, reading only headers. Unknown keys keep their names."""
     stored: dict[str, Stored] = {}
     metadata: dict[str, Any] = {}
     for file in _files(path):
-        tensors, header = tensor_files.open_file(file)
+        tensors, header = tensor_files.open_file(file, entry)
         metadata |= tensor_files.stamped_metadata(file, header)
         if tensor_files.is_pickle(file) and any(t.dtype.startswith("F8") for t in tensors.values()):
             raise UserError(f"{file} holds fp8 weights whose scales are kept elsewhere. {_UNQUANTISED}")

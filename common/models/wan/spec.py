@@ -64,6 +64,8 @@ class WanSpec(Spec):
     low_noise_guidance: float
     large_shift: float
     """The shift at 720p."""
+    entry: str | None = None
+    """If the transformer is a pickle that holds several models: the one to read, in place of the usual one."""
 
     stream_decoder_bytes: ClassVar[int] = 10 * 1024  # measured on the released VAEs' sizes, in bf16
 
