@@ -51,10 +51,10 @@ def critic_loss(sample: Tensor, noise: Tensor, sigma: Tensor, critic: Velocity) 
     return F.mse_loss(critic(schedulers.add_noise(sample, noise, sigma), sigma), noise - sample)
 
 
-def check_timesteps(timesteps: Sequence[float]) -> tuple[float, ...]:
-    """Check a student's --timesteps, and return them as sigmas."""
-    if not timesteps or timesteps[0] != 1000 or not all(high > low > 0 for high, low in pairwise(timesteps)):
-        raise UserError("--timesteps must start at 1000 and fall, staying above 0, such as 1000 757 522.")
+def check_timesteps(timesteps: Sequence[float], flag: str = "--timesteps") -> tuple[float, ...]:
+    """Check a student's timesteps, and return them as sigmas. Wan's own solver starts between 999 and 1000."""
+    if not (timesteps and 999 <= timesteps[0] <= 1000 and all(high > low > 0 for high, low in pairwise(timesteps))):
+        raise UserError(f"{flag} must start at 1000 and fall, staying above 0, such as 1000 757 522.")
     return tuple(timestep / 1000 for timestep in timesteps)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,11 +65,21 @@ def batch_sigma(latents: Tensor, sigma: float) -> Tensor:
     return latents.new_full((len(latents),), sigma)
 
 
-def solver_loop(velocity: Predictor, latents: Tensor, solver: Any) -> Tensor:
-    """Denoise with a diffusers scheduler, such as UniPC, whose timesteps are set."""
-    for timestep in solver.timesteps:
+def solver_loop(velocity: Predictor, latents: Tensor, solver: Any, steps: int | None = None) -> Tensor:
+    """Denoise with a diffusers scheduler, such as UniPC, whose timesteps are set. `steps` stops it early."""
+    for timestep in solver.timesteps[:steps]:
         latents = solver.step(velocity(latents, timestep.item() / 1000), timestep, latents).prev_sample
     return latents
+
+
+def unipc(sigmas: Sequence[float]) -> Any:
+    """diffusers' UniPC solver (Zhao et al.), set to step through these noise levels and then to 0."""
+    from diffusers import UniPCMultistepScheduler
+
+    solver: Any = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    solver.set_timesteps(sigmas=np.array(sigmas))
+    solver.set_begin_index(0)
+    return solver
 
 
 def euler_loop(velocity: Predictor, latents: Tensor, sigmas: Iterable[float]) -> Tensor:

@@ -8,24 +8,26 @@
 The teacher stage is LongLive 2.0's teacher forcing: each block of frames learns to be denoised given the blocks before
 it. The others are Causal Forcing's: `ode` or `consistency` distils that teacher into a few-step student, and `dmd` then
 trains the student on its own rollouts (Self Forcing), by distribution matching against a bidirectional Wan.
+`long` goes on from there with LongLive's streaming long tuning.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from reeltune.common import console, distill, rng, schedulers
-from reeltune.common.causal import forcing, stages, trajectories
+from reeltune.common.causal import forcing, long, origins, rollout, stages, trajectories
 from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips, prepare_multishot
+from reeltune.common.causal.config import RolloutConfig, StreamingConfig
 from reeltune.common.causal.kv_cache import Window
 from reeltune.common.causal.recycling import ErrorBuffer, Inputs, RecyclingConfig
-from reeltune.common.causal.rollout import frames_cached, self_rollout
-from reeltune.common.causal.shots import ShotConfig, video_frames
-from reeltune.common.causal.stream import CausalSampler, StreamingConfig
+from reeltune.common.causal.shots import video_frames
+from reeltune.common.causal.stream import CausalSampler
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range
 from reeltune.common.models import wan
@@ -34,43 +36,38 @@ from reeltune.common.models.wan.vae_stream import encoder_halo
 from reeltune.common.run import Loss, Run, TrainConfig, launch
 from reeltune.common.run.finished import read_run
 
-DEFAULT_GUIDANCE = {"ode": 6.0, "consistency": 3.0, "dmd": 4.0}
+DEFAULT_GUIDANCE = {"ode": 6.0, "consistency": 3.0, "dmd": 4.0, "long": 4.0}
 SIGMA_CLAMP = 0.02, 0.98
 """The lowest and highest noise level at which DMD's teacher and critic score a sample."""
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, ShotConfig, RecyclingConfig, DMDConfig):
+class Config(TrainConfig, RolloutConfig, RecyclingConfig, DMDConfig):
     """Train one stage of a causal Wan. docs/causal.md explains the stages."""
 
-    stage: Literal["teacher", "ode", "consistency", "dmd"] = "teacher"
-    """What to train: the many-step causal teacher, a few-step start from it (ode or consistency), or the student."""
+    stage: Literal["teacher", "ode", "consistency", "dmd", "long"] = "teacher"
+    """The many-step causal teacher, a few-step start from it (ode, consistency), or the student (dmd, then long)."""
     init: Path | None = None
-    """The run to start from, or a LongLive or Causal Forcing model.pt. A run also gives its data, sizes and blocks."""
+    """The run to start from, which also gives its data, sizes and blocks; or with --origin, a released model.pt."""
     forcing: Literal["teacher", "diffusion"] = "teacher"
     """In the teacher stage: whether a block sees the earlier ones clean, or each at its own noise level."""
-    shift: Annotated[float | None, Range(at_least=1e-3)] = None
-    """Above 1, training and sampling favour noisier inputs. Default: the model's sampling shift."""
-    timesteps: tuple[float, ...] | None = None
-    """The student's steps, from 1000 down. --shift does not apply to them. Default: 1000 750 500 250, shifted."""
     guidance: Annotated[float | None, Range(at_least=1)] = None
     """The teacher's guidance scale; 1 is none. Default: 6 for ode, 3 for consistency, 4 for dmd, else the model's."""
     solver_steps: Annotated[int, Range(at_least=2)] = 48
     """The teacher's steps: for a block of a sample video, and from noise to clip in the ode and consistency stages."""
     ode_clips: Annotated[int, Range(at_least=1)] = 2048
     """The ode stage solves this many trajectories, keeps them in the run folder, and then goes through them again."""
-    window: int | None = None
-    """Latent frames that a block of a rollout sees, itself and the sinks included. Default: a training clip's."""
-    sink: int | None = None
-    """The attention sink: how many of the stream's first latent frames stay in the window. Default: one block."""
-    shot_sink: bool = False
-    """Keep the first frames of the current shot too."""
+    stream_frames: Annotated[int, Range(at_least=1)] = 957
+    """In the long stage: the least length of a stream, in video frames."""
+    switch_share: Annotated[float, Range(at_least=0, at_most=1)] = 1.0
+    """In the long stage: the share of streams that change their prompt once."""
     sample_latents: bool = False
     """Save samples as latents, not as videos."""
 
     fixed: ClassVar = (
         *TrainConfig.fixed,
-        *("stage", "init", "block_frames", "independent_first_frame", "start_image", "timesteps"),
+        *("stage", "block_frames", "independent_first_frame", "start_image"),
+        *("timesteps", "first_timesteps", "noisy_cache", "student_solver"),
     )
 
     @property
@@ -82,6 +79,11 @@ class Config(TrainConfig, ShotConfig, RecyclingConfig, DMDConfig):
 def adamw(cfg: Config, lr: float, named: dict[str, Tensor]) -> torch.optim.Optimizer:
     """The optimizer of every model that trains."""
     return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
+
+
+def forced_window(cfg: Config, streaming: StreamingConfig, clips: MultiShotClips) -> Window | None:
+    """The window of teacher-forced passes, or None if they see a whole clip."""
+    return None if cfg.full_context or streaming.window.frames >= clips.shape[1] else streaming.window
 
 
 class Teacher:
@@ -102,9 +104,10 @@ class Teacher:
     def velocity(self, batch: MultiShotBatch, sigma: Tensor, inputs: Inputs) -> Tensor:
         conditioning = batch.block_conditioning
         noisy = schedulers.add_noise(inputs.latents, inputs.noise, conditioning.per_frame(sigma))
+        window = forced_window(self.cfg, self.streaming, self.clips)
         if self.cfg.forcing == "diffusion":
-            return forcing.diffusion_forced(self.student.model, noisy, sigma, conditioning)
-        return forcing.teacher_forced(self.student.model, noisy, sigma, conditioning, inputs.context)
+            return forcing.diffusion_forced(self.student.model, noisy, sigma, conditioning, window)
+        return forcing.teacher_forced(self.student.model, noisy, sigma, conditioning, inputs.context, window)
 
     def loss(self, step: int, batch: MultiShotBatch) -> Loss:
         levels, noise = batch.per_block("sigma"), batch.normal("noise")
@@ -130,20 +133,8 @@ class Teacher:
         return self.student.update(step, (self.loss(step, batch) for batch in self.clips.at(step)))
 
 
-def predict_clean(student: forcing.Network, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
-    """The student's prediction of each clean block, teacher-forced on the real clip."""
-    velocity = forcing.teacher_forced(student, noisy, sigma, batch.block_conditioning, batch.latents)
-    return schedulers.predict_clean(noisy, velocity, sigma)
-
-
-def guided(teacher: forcing.Network, batch: MultiShotBatch, negative: Tensor, scale: float) -> schedulers.Velocity:
-    """The causal teacher's velocity with classifier-free guidance, teacher-forced on the real clip."""
-    velocity = partial(forcing.teacher_forced, teacher, clean=batch.latents)
-    return forcing.guided(velocity, batch.block_conditioning, negative, scale)
-
-
-class Ode:
-    """ODE initialisation: from a state on one of the teacher's trajectories, the student predicts where it ends."""
+class FewStepStart:
+    """What the ode and consistency stages share: a student and its causal teacher, teacher-forced on the real clip."""
 
     build = staticmethod(stages.build_student_and_teacher)
 
@@ -151,39 +142,55 @@ class Ode:
         self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
     ) -> None:
         student, teacher = models
-        self.cfg, self.streaming, self.clips = cfg, streaming, clips
+        self.cfg, self.streaming, self.clips, self.window = cfg, streaming, clips, forced_window(cfg, streaming, clips)
         self.student = run.train("student", student, optimizer=partial(adamw, cfg, cfg.lr))
         self.teacher = partial(run.frozen("teacher", teacher), adapters=("start",))
-        dtype = student.compute_dtype
-        self.trajectories = trajectories.open_cache(run.folder, cfg, streaming, clips, run.world, dtype, self.solve)
+
+    def predict_clean(self, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor) -> Tensor:
+        """The student's prediction of each clean block. For a noisy cache, its context is noised to its last step."""
+        conditioning, context, level = batch.block_conditioning, batch.latents, None
+        if self.streaming.noisy_cache:
+            last = [self.streaming.schedule.of(block)[-1] for block in range(len(conditioning.sizes))]
+            level = context.new_tensor(last).expand(len(context), -1)
+            context = schedulers.add_noise(context, batch.normal("context"), conditioning.per_frame(level))
+        velocity = forcing.teacher_forced(self.student.model, noisy, sigma, conditioning, context, self.window, level)
+        return schedulers.predict_clean(noisy, velocity, sigma)
+
+    def guided_teacher(self, batch: MultiShotBatch) -> schedulers.Velocity:
+        """The teacher's velocity with classifier-free guidance."""
+        velocity = partial(forcing.teacher_forced, self.teacher, clean=batch.latents, window=self.window)
+        return forcing.guided(velocity, batch.block_conditioning, self.clips.negative, self.cfg.teacher_guidance)
+
+
+class Ode(FewStepStart):
+    """ODE initialisation: from a state on one of the teacher's trajectories, the student predicts where it ends."""
+
+    def __init__(
+        self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
+    ) -> None:
+        super().__init__(cfg, streaming, run, clips, *models)
+        dtype = models[0].compute_dtype
+        self.cache = trajectories.open_cache(
+            run.folder, cfg, streaming, clips, run.world, dtype, self.solve, self.window
+        )
 
     def solve(self, batch: MultiShotBatch, noise: Tensor) -> Tensor:
-        teacher = guided(self.teacher, batch, self.clips.negative, self.cfg.teacher_guidance)
-        return trajectories.solve(teacher, noise, self.streaming.sigmas, self.streaming.shift, self.cfg.solver_steps)
+        levels, shift = self.streaming.levels, self.streaming.shift
+        return trajectories.solve(self.guided_teacher(batch), noise, levels, shift, self.cfg.solver_steps)
 
     def loss(self, batch: MultiShotBatch, states: Tensor) -> Loss:
         """`states` [batch, steps + 1, ...] has the trajectory at each of the student's steps, and then its end."""
-        index = (batch.uniform("state") * len(self.streaming.sigmas)).long()
-        noisy, sigma = states[torch.arange(len(index)), index], states.new_tensor(self.streaming.sigmas)[index]
-        error = predict_clean(self.student.model, batch, noisy, sigma) - states[:, -1]
+        index = (batch.uniform("state") * len(self.streaming.levels)).long()
+        noisy, sigma = states[torch.arange(len(index)), index], states.new_tensor(self.streaming.levels)[index]
+        error = self.predict_clean(batch, noisy, sigma) - states[:, -1]
         return Loss(batch.mean(error.square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
-        return self.student.update(step, (self.loss(batch, states) for batch, states in self.trajectories.at(step)))
+        return self.student.update(step, (self.loss(batch, states) for batch, states in self.cache.at(step)))
 
 
-class Consistency:
+class Consistency(FewStepStart):
     """Consistency distillation: the student matches its EMA's prediction from one teacher step further on."""
-
-    build = staticmethod(stages.build_student_and_teacher)
-
-    def __init__(
-        self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
-    ) -> None:
-        student, teacher = models
-        self.cfg, self.streaming, self.clips = cfg, streaming, clips
-        self.student = run.train("student", student, optimizer=partial(adamw, cfg, cfg.lr))
-        self.teacher = partial(run.frozen("teacher", teacher), adapters=("start",))
 
     def input_and_target(self, batch: MultiShotBatch) -> tuple[Tensor, Tensor, Tensor]:
         """A noised clip, its noise level, and the clean clip that the student should predict from it."""
@@ -192,12 +199,12 @@ class Consistency:
         sigma = schedulers.shift(1 - index / steps, self.streaming.shift)
         next_sigma = schedulers.shift(1 - (index + 1) / steps, self.streaming.shift)
         noisy = schedulers.add_noise(batch.latents, batch.normal("noise"), sigma)
-        velocity = guided(self.teacher, batch, self.clips.negative, self.cfg.teacher_guidance)(noisy, sigma)
+        velocity = self.guided_teacher(batch)(noisy, sigma)
         stepped = schedulers.predict_clean(noisy, velocity, sigma - next_sigma)  # one Euler step, to `next_sigma`
-        return noisy, sigma, predict_clean(self.student.model, batch, stepped, next_sigma)
+        return noisy, sigma, self.predict_clean(batch, stepped, next_sigma)
 
     def loss(self, batch: MultiShotBatch, noisy: Tensor, sigma: Tensor, target: Tensor) -> Loss:
-        error = predict_clean(self.student.model, batch, noisy, sigma) - target
+        error = self.predict_clean(batch, noisy, sigma) - target
         return Loss(batch.mean(error.square()), batch.names, sigma)
 
     def step(self, step: int) -> dict[str, float]:
@@ -222,15 +229,25 @@ class Dmd:
         self.fake_score = partial(forcing.bidirectional, partial(self.critic.model, adapters=("critic",)))
         self.real_score = partial(forcing.bidirectional, partial(run.frozen("teacher", teacher), adapters=()))
 
+    def batches(self, step: int) -> Iterator[MultiShotBatch]:
+        return self.clips.at(step)
+
+    def roll_out(self, batch: Any, role: str, noises: list[Tensor], exits: tuple[int, int]) -> Tensor:
+        window, schedule = self.streaming.window, self.streaming.schedule
+        return rollout.generate(self.student.model, batch.block_conditioning, window, schedule, noises, exits).sample
+
     def sample(self, step: int, batch: MultiShotBatch, role: str) -> tuple[Tensor, Tensor, Tensor]:
         """A rollout's generated frames, and the noise and the noise level with which they are scored."""
-        streaming, conditioning = self.streaming, batch.block_conditioning
-        generator = rng.generator(self.cfg.seed, step, role)  # all ranks exit at the same denoising step
-        steps = 1 + int(torch.randint(len(streaming.sigmas), (), generator=generator))
+        streaming = self.streaming
+        generator = rng.generator(self.cfg.seed, step, role)  # all ranks exit at the same denoising steps
+        first = later = 1 + int(torch.randint(len(streaming.sigmas), (), generator=generator))
+        if streaming.first_sigmas:
+            first = 1 + int(torch.randint(len(streaming.first_sigmas), (), generator=generator))
+        steps = len(streaming.levels) if streaming.noisy_cache else max(first, later)
         noises = [batch.normal(f"{role} input {index}") for index in range(steps)]
-        clip = self_rollout(self.student.model, conditioning, streaming.window, streaming.sigmas[:steps], noises)
+        clip = self.roll_out(batch, role, noises, (first, later))
         sigma = schedulers.shift(batch.uniform(f"{role} sigma"), streaming.shift).clamp(*SIGMA_CLAMP)
-        given = conditioning.given_frames
+        given = batch.block_conditioning.given_frames
         return clip[:, :, given:], batch.normal(f"{role} noise")[:, :, given:], sigma
 
     def generator_loss(self, step: int, batch: MultiShotBatch) -> Loss:
@@ -249,18 +266,49 @@ class Dmd:
     def step(self, step: int) -> dict[str, float]:
         logged: dict[str, float] = {}
         if step % self.cfg.generator_every == 0:
-            stats = self.student.update(step, (self.generator_loss(step, batch) for batch in self.clips.at(step)))
+            stats = self.student.update(step, (self.generator_loss(step, batch) for batch in self.batches(step)))
             logged |= {f"generator_{name}": value for name, value in stats.items()}
-        stats = self.critic.update(step, (self.critic_loss(step, batch) for batch in self.clips.at(step)))
+        stats = self.critic.update(step, (self.critic_loss(step, batch) for batch in self.batches(step)))
         return logged | stats | {"critic_loss": stats["loss"]}
 
 
+class Long(Dmd):
+    """Streaming long tuning: distribution matching on the latest clip of streams that go on from step to step."""
+
+    def __init__(
+        self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
+    ) -> None:
+        super().__init__(cfg, streaming, run, clips, *models)
+        spec, chunks = models[0].spec, stream_chunks(cfg, models[0].spec)
+        self.streams = long.Streams(streaming, clips, spec, run.world.device, chunks, cfg.switch_share, cfg.seed)
+        run.keep("streams", self.streams)
+
+    def batches(self, step: int) -> Iterator[MultiShotBatch]:
+        return self.streams.at(step)
+
+    def roll_out(self, batch: long.StreamBatch, role: str, noises: list[Tensor], exits: tuple[int, int]) -> Tensor:
+        window, schedule, model = self.streaming.window, self.streaming.schedule, self.student.model
+        new = rollout.generate(model, batch.rollout_conditioning, window, schedule, noises, exits, batch.past)
+        if role == "critic":  # the streams go on from the step's last rollout
+            self.streams.extend(batch, new)
+        return torch.cat([batch.overlap, new.sample], 2)
+
+    def step(self, step: int) -> dict[str, float]:
+        return super().step(step) | self.streams.end_step()
+
+
 Stage = Teacher | Ode | Consistency | Dmd
-STAGES: dict[str, type[Stage]] = {"teacher": Teacher, "ode": Ode, "consistency": Consistency, "dmd": Dmd}
+STAGES: dict[str, type[Stage]] = {"teacher": Teacher, "ode": Ode, "consistency": Consistency, "dmd": Dmd, "long": Long}
+
+
+def stream_chunks(cfg: Config, spec: wan.WanSpec) -> int:
+    """The steps for which a stream of the long stage lasts."""
+    return long.count_chunks(cfg.sizes(spec), len(cfg.blocks.covering(cfg.stream_frames, spec)), cfg.generator_every)
 
 
 def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
-    """Fill in the unset flags from --init and from the model, and check them."""
+    """Fill in the unset flags from --origin, from --init and from the model, and check them."""
+    cfg = stages.with_origin(stages.with_saved_context(cfg))
     if cfg.init and cfg.init.expanduser().is_file():
         cfg = stages.init_from_file(cfg)
     elif cfg.init:
@@ -268,44 +316,46 @@ def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
         cfg = stages.init_from_run(cfg, earlier.settings, earlier.weights)
         if cfg.stage != "teacher" and "block_frames" not in earlier.settings:
             console.warn(f"--init {cfg.init} is not causal, as --stage {cfg.stage} expects. Run --stage teacher first.")
-    elif cfg.stage != "teacher":
+    elif cfg.stage != "teacher" and not cfg.origin:
         console.warn(f"--stage {cfg.stage} has no --init, so --model itself must be causal already.")
+    cfg = stages.with_bidirectional_critic(cfg)
 
-    spec = wan.read_spec(cfg.model, cfg.base_model)
+    spec = origins.with_weights(wan.read_spec(cfg.model, cfg.base_model), cfg.origin)
     stages.check_model(spec)
     if cfg.frames is None and "frames" not in spec.defaults and cfg.block_frames > 0:
         sizes = cfg.blocks.covering(spec.frames + 1, spec)  # the model's usual length, cut to whole blocks
         cfg = replace(cfg, frames=video_frames(sum(sizes[:-1] or sizes), spec))
-    cfg = cfg.for_model(spec, f"causal_{cfg.stage}")
+    cfg = cfg.for_model(spec, "causal_dmd" if cfg.stage == "long" else f"causal_{cfg.stage}")
     if cfg.stage == "consistency" and not cfg.ema_decay and "ema_decay" not in cfg.given:
         cfg = replace(cfg, ema_decay=0.99)
 
     if cfg.stage != "teacher" and (cfg.error_recycling or cfg.forcing != "teacher"):
         raise UserError(f"--error-recycling and --forcing are for --stage teacher. Leave them out of {cfg.stage}.")
-    if cfg.stage == "dmd":
+    if cfg.stage == "long":
+        stream_chunks(cfg, spec)  # refuses streams that are too short
+    if cfg.stage in ("dmd", "long"):
         cfg.warn_if_student_never_updates(cfg.steps)
     elif cfg.teacher:
-        console.warn(f"--teacher acts only in --stage dmd, not in {cfg.stage}. A causal teacher comes by --init.")
+        console.warn(
+            f"--teacher acts only in --stage dmd and long, not in {cfg.stage}. A causal teacher comes by --init."
+        )
     return cfg, spec
 
 
 def streaming_config(cfg: Config, spec: wan.WanSpec) -> StreamingConfig:
     """How this stage's model is rolled out and sampled. Its exports record this for generate.py."""
-    shift = cfg.shift or spec.shift_at(*cfg.clip_size(spec)[1:])
-    default_timesteps = 1000, *(1000 * schedulers.shift(sigma, shift) for sigma in (0.75, 0.5, 0.25))
-    sigmas = distill.check_timesteps(cfg.timesteps or default_timesteps)
-    window_frames = sum(cfg.sizes(spec)) if cfg.window is None else cfg.window
-    window = Window.checked(window_frames, cfg.sink, cfg.shot_sink, cfg.block_frames)
-    streaming = StreamingConfig(cfg.blocks, window, shift, cfg.scene_cut_prefix, cfg.start_image)
-    if cfg.stage == "teacher":
-        return replace(streaming, steps=cfg.solver_steps, guidance=cfg.guidance)
-    return replace(streaming, sigmas=sigmas)
+    streaming = cfg.streaming(spec)
+    if cfg.stage != "teacher":
+        return streaming
+    return replace(
+        streaming, sigmas=(), first_sigmas=(), noisy_cache=False, steps=cfg.solver_steps, guidance=cfg.guidance
+    )
 
 
 def main(cfg: Config) -> None:
     cfg, spec = resolve_config(cfg)
     streaming = streaming_config(cfg, spec)
-    is_dmd = cfg.stage == "dmd"
+    is_dmd = cfg.stage in ("dmd", "long")
     models = STAGES[cfg.stage].build(cfg, spec)  # checks the flags against the architecture; loads no weights
 
     with Run(cfg, spec, recipe="causal_forcing", inputs=stages.identities(models, cfg.init_lora)) as run:
@@ -318,13 +368,17 @@ def main(cfg: Config) -> None:
             trains=cfg.steps > 0,
             window=streaming.window.frames,
             teacher_forced=cfg.forcing == "teacher" and not is_dmd,
+            cuts_anywhere=cfg.stage == "long",
         )
         stage = STAGES[cfg.stage](cfg, streaming, run, clips, *models)
         sampler = CausalSampler(spec, stage.student.model, streaming)
         run.metadata = streaming.metadata()
         # For the memory plan: the KV caches of a training step and of a sample, and a step that updates every model.
-        cached_frames = frames_cached(clips.sizes, streaming.window) if is_dmd else 0, streaming.frames_cached(spec)
-        probe_steps = (cfg.generator_every if is_dmd else 1,)
+        in_step = rollout.frames_cached(clips.sizes, streaming.window) if is_dmd else 0
+        probe_steps = [cfg.generator_every if is_dmd else 1]
+        if isinstance(stage, Long):  # a later chunk holds more than the first
+            in_step, probe_steps = stage.streams.frames_cached(), [*probe_steps, 2 * cfg.generator_every]
+        cached_frames = in_step, streaming.frames_cached(spec)
 
         # A discarded step probes memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
         for step in run.steps(clips, probe_steps=probe_steps, cached_frames=cached_frames):

@@ -47,7 +47,7 @@ class Config(TrainConfig, sparse.SparseConfig, dmd_models.DMDConfig):
     export_every: Annotated[int, Range(at_least=0)] = 0
     """Steps between copies of the student alone in exports/, which are never deleted; 0 makes none."""
 
-    fixed: ClassVar = (*TrainConfig.fixed, "timesteps", "sparsity")
+    fixed: ClassVar = (*TrainConfig.fixed, "timesteps", "sparsity", "sparse_neighbours")
 
 
 def adamw(cfg: Config, lr: float, named: dict[str, Tensor]) -> torch.optim.Optimizer:
@@ -205,7 +205,7 @@ def main(cfg: Config) -> None:
         for step in run.steps(clips, probe_steps=dmd.probe_steps()):
             for role in student.roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
-            run.metadata = {"timesteps": list(cfg.timesteps), **sparse.metadata(cfg.sparsity_at(step))}
+            run.metadata = {"timesteps": list(cfg.timesteps), **cfg.sparse_metadata(step)}
             if step > 0:
                 run.log(step, dmd.step(step))
             if run.due(step, cfg.eval_every):

@@ -45,16 +45,17 @@ def prepare_multishot(
     teacher_forced: bool = True,
     columns: Sequence[str] = (),
     dataset: "Dataset | None" = None,
+    cuts_anywhere: bool = False,
 ) -> "MultiShotClips":
     """`data.prepare` for a causal run, with the same `columns` and `dataset`. Every rank calls this.
 
     `halo` is how many latent frames back the VAE's encoder looks. With `prompts_only` the clips are ignored, and
     without `trains` only what evaluation needs is encoded. `window` is the latent frames that a sample's rollout
     attends to, by default a training clip's. Memory is planned for two copies of a clip if the passes are
-    `teacher_forced`.
+    `teacher_forced`. With `cuts_anywhere`, every caption is also encoded as it reads after a cut.
     """
     store = open_store(cfg, encoder, world)
-    samples, requests = _ScenePipeline(cfg, store, columns, dataset, prompts_only, trains).run()
+    samples, requests = _ScenePipeline(cfg, store, columns, dataset, prompts_only, trains, cuts_anywhere).run()
     return MultiShotClips(cfg, store, samples, requests, halo, window, teacher_forced)
 
 
@@ -64,6 +65,7 @@ class _ScenePipeline(Pipeline[MultiShotSample, MultiShotPrompt]):
 
     cfg: ShotConfig
     trains: bool
+    cuts_anywhere: bool
 
     @property
     def sample_size(self) -> Size:
@@ -89,7 +91,7 @@ class _ScenePipeline(Pipeline[MultiShotSample, MultiShotPrompt]):
         for sample in samples if self.trains else evaluated:
             own = [caption for row in sample.rows for caption in row.captions]
             captions += own
-            if len(sample.rows) > 1 or cfg.max_blocks_per_shot:
+            if len(sample.rows) > 1 or cfg.max_blocks_per_shot or self.cuts_anywhere:
                 captions += [cfg.scene_cut_prefix + caption for caption in own]
         for request in requests:
             sizes = cfg.blocks.covering(request.size[0], self.store.encoder.spec)
@@ -209,6 +211,23 @@ class MultiShotClips(Loader[MultiShotSample, MultiShotBatch]):
             loaded.append(request.load(self._store, cfg.negative_prompt, cfg.blocks, cfg.scene_cut_prefix, first_frame))
         return loaded
 
+    @property
+    def own_slots(self) -> list[int]:
+        """The positions in the global batch of this rank's samples."""
+        cfg, world = self._cfg, self._world
+        slots = range(cfg.batch_size * cfg.grad_accum * world.dp_size)
+        return [slot for slot in slots if slot // cfg.batch_size % world.dp_size == world.dp_rank]
+
+    def shot_captions(self, step: int) -> list[list[str]]:
+        """For each sample of a step's global batch, the captions of its scene's shots."""
+        samples = [self._samples[n] for n in self._global_batch(step)]
+        picks = uniform((self._cfg.seed, step, "caption choice"), 0, len(samples)).tolist()
+        return [[shot.caption(pick) for shot in sample.shots] for sample, pick in zip(samples, picks, strict=True)]
+
+    def embed(self, caption: str) -> Tensor:
+        """A caption's text [tokens, width], on the host."""
+        return self._text(caption)["text"]
+
     def _prefetch(
         self, samples: list[MultiShotSample], picks: list[float | None], step: int, first_slot: int
     ) -> _Prefetched:
@@ -253,7 +272,7 @@ class MultiShotClips(Loader[MultiShotSample, MultiShotBatch]):
         frames, ends = torch.arange(self.shape[1]), torch.tensor([self._block_ends[n] for n in real_blocks])
         mask = (frames >= given_frames) & (frames < ends[:, None])
         captions = list(map(self._block_captions, samples, picks))
-        conditioning = make_conditioning(self.sizes, captions, lambda caption: self._text(caption)["text"])
+        conditioning = make_conditioning(self.sizes, captions, self.embed)
         return MultiShotBatch(
             latents=latents,
             conditioning={},

@@ -49,6 +49,13 @@ class BlockConditioning:
         text = text.to(self.text.device)[:, None].expand(len(self.text), -1, -1, -1)
         return replace(self, text=text, prompts=(0,) * len(self.sizes))
 
+    def from_block(self, first: int) -> "BlockConditioning":
+        """The conditioning of the blocks from `first` on."""
+        if first == 0:
+            return self
+        cuts = frozenset(block - first for block in self.cuts if block >= first)
+        return BlockConditioning(self.sizes[first:], self.text, self.prompts[first:], cuts)
+
     def to(self, device: torch.device) -> "BlockConditioning":
         """A copy with its tensors on `device`."""
         first_frame = None if self.first_frame is None else self.first_frame.to(device, non_blocking=True)

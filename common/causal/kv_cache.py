@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reeltune.common.attention.block_causal import History
+from reeltune.common.attention.block_causal import History, rotate
 from reeltune.common.errors import UserError
 
 RopeShift = Callable[[int], Tensor]
@@ -29,6 +29,12 @@ class Window:
     """The attention sink: this many of the stream's first frames are never evicted."""
     shot_sink: bool = False
     """Also keep up to `sink` frames of the current shot's first block, until the next scene cut."""
+    fixed_sink: bool = False
+    """The sinks keep their positions in time, as in LongLive, so their distance grows with the stream."""
+    shot_gap: int = 0
+    """With a fixed sink: the positions in time that are skipped at each cut."""
+    recache: bool = False
+    """At a cut, the window's keys and values are computed again under the new prompt."""
 
     @classmethod
     def checked(cls, frames: int, sink: int | None, shot_sink: bool, block: int) -> "Window":
@@ -78,6 +84,8 @@ class CacheIndex:
         RoPE depends only on differences of position. So the recent frames keep their keys, and only the sink frames
         are moved up to them. That equals numbering all frames from the window's start.
         """
+        if self.window.fixed_sink:
+            return [0] * len(self.times)
         return [position - time for position, time in enumerate(self.times, self.now - len(self.times))]
 
 
@@ -115,7 +123,7 @@ class KVCache:
         self.index, self._block = index, {}
         self._written = {time: frames[time] for time in index.times}
         self._visible = tuple(
-            _Frame(_rotate(frame.keys, rope_shift(shift)), frame.values) if shift else frame
+            _Frame(rotate(frame.keys, rope_shift(shift)), frame.values) if shift else frame
             for frame, shift in zip(self._written.values(), index.shifts, strict=True)
         )
 
@@ -174,7 +182,7 @@ class StaticKVCache:
                 keys = self._slots[slot][0]
                 if time not in self._unshifted_keys:
                     self._unshifted_keys[time] = keys.clone()
-                keys.copy_(_rotate(self._unshifted_keys[time], rope_shift(shift)))
+                keys.copy_(rotate(self._unshifted_keys[time], rope_shift(shift)))
         self.index = index
 
     def tensors(self) -> list[Tensor]:
@@ -185,10 +193,3 @@ class StaticKVCache:
 def nbytes(caches: Sequence[KVCache | StaticKVCache]) -> int:
     """The memory that these caches hold together. A tensor that snapshots share counts once."""
     return sum({id(tensor): tensor.nbytes for cache in caches for tensor in cache.tensors()}.values())
-
-
-def _rotate(keys: Tensor, rope: Tensor) -> Tensor:
-    """Apply a RoPE table to keys, in the table's precision."""
-    dtype = torch.promote_types(keys.dtype, rope.dtype)
-    pairs, rotation = (torch.view_as_complex(x.to(dtype).unflatten(-1, (-1, 2))) for x in (keys, rope))
-    return torch.view_as_real(pairs * rotation).flatten(-2).to(keys.dtype)

@@ -2,12 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import yaml
+
 from reeltune import ASSETS
 from reeltune.common import console
+from reeltune.common.causal import origins
+from reeltune.common.causal.config import Origin, flags_of
 from reeltune.common.errors import UserError
 from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
@@ -19,7 +24,8 @@ _TOY = str(ASSETS / "toy-wan")
 _INHERITED_FLAGS = (
     *("height", "width", "negative_prompt", "full", "rank", "alpha", "lora_targets", "block_frames", "start_image"),
     *("independent_first_frame", "scene_cut_prefix", "max_blocks_per_shot", "min_blocks", "shift", "timesteps"),
-    *("window", "sink", "shot_sink", "base_precision"),
+    *("window", "sink", "shot_sink", "base_precision", "origin", "first_timesteps", "noisy_cache", "student_solver"),
+    *("fixed_sink", "shot_gap", "recache", "full_context"),
 )
 _DATA_FLAGS = (
     *("data", "repeats", "split", "data_config", "data_files", "video_column", "caption_column", "trigger"),
@@ -39,9 +45,37 @@ class _InitFlags(Protocol):
     data: tuple[str, ...]
     output: Path
     given: frozenset[str]
+    origin: Origin | None
+    window: int | None
 
 
 _Config = TypeVar("_Config", bound=_InitFlags)
+
+
+def with_origin(cfg: _Config) -> _Config:
+    """Fill in the unset flags from --origin. Without it, warn of a checkpoint that needs it."""
+    if cfg.origin is None:
+        if "block_frames" not in cfg.given:
+            origins.warn_if_unnamed(cfg.init, cfg.init_lora, cfg.model)
+        return cfg
+    if cfg.origin not in origins.STREAMING:
+        raise UserError(
+            f"--origin {cfg.origin} is not causal. Sample it with generate.py, or start from another model."
+        )
+    unset = _unset_flags(cfg)
+    changes = {name: value for name, value in flags_of(origins.STREAMING[cfg.origin]).items() if name in unset}
+    return replace(cfg, **changes, given=cfg.given | {*changes})
+
+
+def with_saved_context(cfg: _Config) -> _Config:
+    """A resumed run keeps its --full-context. One whose config.yaml lacks that flag has trained with it."""
+    saved = Path(cfg.output) / "config.yaml"
+    if cfg.window is None or "full_context" in cfg.given or not any(Path(cfg.output).glob("checkpoints/step-*")):
+        return cfg
+    with suppress(OSError, ValueError, yaml.YAMLError, AttributeError):  # the run rewrites a damaged config.yaml
+        changes: dict[str, Any] = {"full_context": yaml.safe_load(saved.read_bytes()).get("full_context", True)}
+        return replace(cfg, **changes)
+    return cfg
 
 
 def init_from_run(cfg: _Config, settings: Mapping[str, Any], weights: Path) -> _Config:
@@ -52,7 +86,7 @@ def init_from_run(cfg: _Config, settings: Mapping[str, Any], weights: Path) -> _
         raise UserError(f"--init {cfg.init} is this run's own folder. Give each stage its own --output.")
     was_causal = "block_frames" in settings
     inherited = {*_INHERITED_FLAGS, *(["frames"] if was_causal else []), *([] if cfg.data else _DATA_FLAGS)}
-    unset = {f.name for f in fields(cfg) if f.name not in cfg.given and getattr(cfg, f.name) == f.default}
+    unset = _unset_flags(cfg)
     changes: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in settings.items()
@@ -82,6 +116,13 @@ def init_from_file(cfg: _Config) -> _Config:
     console.say(f"Starting from the weights in {path}.")
     base = cfg.base_model or cfg.model or _TOY
     return replace(cfg, model=str(path), base_model=base, critic=cfg.critic or base)
+
+
+def with_bidirectional_critic(cfg: _Config) -> _Config:
+    """Another trainer's causal student cannot score. Where it would be DMD's critic, its --base-model is."""
+    if origins.is_foreign_student(cfg.model) and cfg.critic in (None, cfg.model):
+        return replace(cfg, critic=cfg.base_model)
+    return cfg
 
 
 def check_model(spec: Spec) -> None:
@@ -124,13 +165,15 @@ def build_dmd_models(
     )
     for model in models:
         check_model(model.spec)
+    for name, model in (("critic", models.critic), ("teacher", models.teacher)):
+        _check_bidirectional(name, model)
     student, critic, teacher = (_check_dense(*model.transformers.values()) for model in models)
     _disable_by_default(student, "critic")
     return student, critic, teacher
 
 
 def identities(models: Sequence[WanTransformer], init_lora: Path | None) -> dict[str, str]:
-    """Fingerprints of a stage's teacher and critic, which a resume must find unchanged. Runs store these keys.
+    """Fingerprints of a stage's start, teacher and critic, which a resume must find unchanged. Runs store these keys.
 
     `models` is the result of one of the `build_` functions.
     """
@@ -139,9 +182,24 @@ def identities(models: Sequence[WanTransformer], init_lora: Path | None) -> dict
         found["teacher"] = models[-1].spec.identity
     if len(models) > 2:
         found["critic's start"] = models[1].spec.identity
-    if init_lora and "start" in getattr(models[-1], "peft_config", ()):
-        found["teacher's LoRA"] = hub.fingerprint(lora_files.find(init_lora))
+    if init_lora:
+        owner = "teacher" if "start" in getattr(models[-1], "peft_config", ()) else "start"
+        found[f"{owner}'s LoRA"] = hub.fingerprint(lora_files.find(init_lora))
     return found
+
+
+def _unset_flags(cfg: _InitFlags) -> set[str]:
+    return {f.name for f in fields(cfg) if f.name not in cfg.given and getattr(cfg, f.name) == f.default}
+
+
+def _check_bidirectional(name: str, model: dmd_models.DMDModel) -> None:
+    ((component, dit),) = model.transformers.items()
+    path = model.spec.transformers[component]
+    if not model.spec.is_on_hub(component) and ("causal" in dit.files().metadata or origins.is_foreign_student(path)):
+        raise UserError(
+            f"DMD's {name} scores whole clips with full attention, and {path} is a causal model. Pass the "
+            f"bidirectional Wan that it was made from as --{name}."
+        )
 
 
 def _check_dense(model: WanTransformer) -> WanTransformer:

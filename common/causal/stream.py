@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from reeltune.common import console, rng, schedulers
 from reeltune.common.causal.conditioning import BlockConditioning
+from reeltune.common.causal.config import Origin, StreamingConfig
 from reeltune.common.causal.kv_cache import CacheIndex, StaticKVCache, Window
 from reeltune.common.causal.multishot import MultiShotPrompt
 from reeltune.common.causal.rollout import Rollout
@@ -31,68 +32,6 @@ from reeltune.common.models.wan.vae_stream import StreamDecoder
 
 VideoSize = tuple[int, int, int]
 """Frames, height and width, in pixels."""
-
-
-@dataclass(frozen=True)
-class StreamingConfig:
-    """How a causal model was trained, and so how it must be sampled. Its exports store this as metadata."""
-
-    blocks: Blocks
-    window: Window
-    shift: float
-    scene_cut_prefix: str
-    start_image: bool = False
-    sigmas: tuple[float, ...] = ()
-    """A few-step student's noise levels. Without them, the model's solver runs."""
-    steps: int | None = None
-    """Solver steps for each block. Default: the model's."""
-    guidance: float | None = None
-    """The guidance scale with the solver. Default: the model's."""
-
-    def guidance_scale(self, spec: wan.WanSpec) -> float:
-        """The scale of classifier-free guidance, where 1 is none. A few-step student is never guided."""
-        if self.sigmas:
-            return 1.0
-        return spec.guidance if self.guidance is None else self.guidance
-
-    def cache_count(self, spec: wan.WanSpec) -> int:
-        """The number of KV caches: guidance needs a second one, under the negative prompt."""
-        return 2 if self.guidance_scale(spec) > 1 else 1
-
-    def frames_cached(self, spec: wan.WanSpec) -> int:
-        """The most frames whose keys and values a sample holds. The sinks have a second copy of their keys."""
-        return self.cache_count(spec) * (self.window.frames + self.window.sink)
-
-    def metadata(self) -> dict[str, Any]:
-        """The metadata for an export. Its keys are a file format, so they do not follow the fields' names."""
-        stored = {
-            "blocks": {"frames": self.blocks.frames, "lone_first": self.blocks.lone_first},
-            "window": {"frames": self.window.frames, "sink": self.window.sink, "shot_sink": self.window.shot_sink},
-            "shift": self.shift,
-            "scene_cut_prefix": self.scene_cut_prefix,
-            "start_image": self.start_image,
-            "sigmas": self.sigmas,
-            "steps": self.steps,
-            "guidance": self.guidance,
-        }
-        return {"causal": stored}
-
-    @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any]) -> "StreamingConfig | None":
-        """The config that an export stores, or None if its weights are not marked as causal."""
-        if not (stored := metadata.get("causal")):
-            return None
-        blocks, window = stored["blocks"], stored["window"]
-        return cls(
-            blocks=Blocks(blocks["frames"], blocks["lone_first"]),
-            window=Window(window["frames"], window["sink"], window["shot_sink"]),
-            shift=stored["shift"],
-            scene_cut_prefix=stored["scene_cut_prefix"],
-            start_image=stored["start_image"],
-            sigmas=tuple(stored["sigmas"]),
-            steps=stored["steps"],
-            guidance=stored["guidance"],
-        )
 
 
 class CausalSampler:
@@ -137,13 +76,13 @@ class CausalSampler:
             shape = len(conditioning.text), latent_shape[-4], size, *latent_shape[-2:]
             noises = _noises(shape, generator, self.device)
             if streaming.sigmas:
-                _, latents = rollouts[0].few_steps(streaming.sigmas, noises)
+                latents = rollouts[0].denoise(streaming.schedule, noises)[-1].clean
             else:
                 solver = make_solver(self.spec, steps or streaming.steps or self.spec.sample_steps, shape)
                 latents = rollouts[0].apply_first_frame(schedulers.solver_loop(velocity, next(noises), solver))
             yield latents
             for rollout in rollouts:
-                rollout.commit(latents)
+                rollout.commit(latents, streaming.noisy_cache)
 
     def frames(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
         """Decode each block to uint8 [batch, frames, height, width, 3], on the device. A GPU decodes in bf16."""
@@ -172,6 +111,7 @@ def check_memory(dit: wan.WanTransformer, streaming: StreamingConfig, size: Vide
     spec, window, caches = dit.spec, streaming.window, streaming.cache_count(dit.spec)
     total = sum(streaming.blocks.covering(size[0], spec))
     shifted = window.sink * (1 + window.shot_sink) if total > window.frames else 0  # a second copy of their keys
+    shifted *= not window.fixed_sink
     advice = "Lower --window, --height or --width"
     advice += ", or pass --guidance 1, which needs one cache instead of two." if caches > 1 else "."
     cached_frames = caches * (min(window.frames, total) + shifted / 2)
@@ -197,8 +137,10 @@ def write_video(path: Path, prompt: Prompt[BlockConditioning], frames: int, seed
     )
     blocks = sampler.blocks(prompt.conditioning, prompt.negative, prompt.latent_shape, rng.generator(seed, "sample", 0))
 
+    remaining = frames
+
     def chunks() -> Iterator[Tensor]:
-        remaining = frames
+        nonlocal remaining
         with tqdm(total=frames, unit="frame", disable=None) as bar:
             for batch in sampler.frames(blocks):
                 chunk = batch[0, :remaining]
@@ -206,13 +148,20 @@ def write_video(path: Path, prompt: Prompt[BlockConditioning], frames: int, seed
                 remaining -= len(chunk)
                 bar.update(len(chunk))
 
-    write_stream(path, chunks(), sampler.spec.fps)
+    try:
+        write_stream(path, chunks(), sampler.spec.fps)
+    except KeyboardInterrupt:  # Ctrl-C, SIGTERM or a hang-up
+        if remaining < frames:
+            console.say(f"{path} has the frames so far: about {frames - remaining} of {frames}.")
+        raise
 
 
 @dataclass(frozen=True, kw_only=True)
 class StreamFlags:
-    """The flags of generate.py that apply to causal models only."""
+    """The flags of generate.py for causal models and for other trainers' students."""
 
+    origin: Origin | None = None
+    """The project that released these weights. They are then sampled as its own pipeline does."""
     then: tuple[str, ...] = ()
     """For a causal model: the prompts of the shots after the first."""
     shot_blocks: Annotated[tuple[int, ...], Range(at_least=1)] = ()
@@ -226,7 +175,9 @@ class StreamFlags:
     block_frames: Annotated[int | None, Range(at_least=1)] = None
     """Stream causal weights from another trainer, in blocks of this many latent frames."""
     timesteps: tuple[float, ...] = ()
-    """With --block-frames: that student's steps, from 1000 down, such as 1000 937.5 833.3 625."""
+    """Sample as a few-step student, unguided, at these steps from 1000 down. Default: the run's or --origin's."""
+    first_timesteps: tuple[float, ...] = ()
+    """For a causal student: the steps of the first block, if they differ."""
 
 
 @dataclass(frozen=True, match_args=False)  # makes the members read-only, as in a frozen config
@@ -240,6 +191,7 @@ class _GenerateFlags(Protocol):
     shot_sink: bool | None
     block_frames: int | None
     timesteps: tuple[float, ...]
+    first_timesteps: tuple[float, ...]
     prompt: str
     image: Path | None
     frames: int | None
@@ -253,27 +205,36 @@ class _GenerateFlags(Protocol):
 
 
 _UPSTREAM_DEFAULTS = StreamingConfig(Blocks(3), Window(21), 5.0, SCENE_CUT_PREFIX)
-"""How Causal Forcing and LongLive sample. Their weights carry no metadata."""
+"""For causal weights that come with --block-frames alone."""
 
 
 def resolve_config(cfg: _GenerateFlags, metadata: Mapping[str, Any]) -> StreamingConfig | None:
-    """The streaming config from generate.py's flags and the weights' metadata, or None if the model is not causal."""
+    """The streaming config from generate.py's flags and the weights' metadata, or None if the model is not causal.
+
+    `metadata` has been through `origins.complete`.
+    """
     check_ranges(cfg)
     streaming = StreamingConfig.from_metadata(metadata)
-    if streaming and (cfg.block_frames is not None or cfg.timesteps):
-        raise UserError("These weights say how they are streamed. Leave out --block-frames and --timesteps.")
+    if streaming and cfg.block_frames is not None:
+        raise UserError("These weights, or --origin, say how they are streamed. Leave out --block-frames.")
     if cfg.block_frames is not None:
-        sigmas = check_timesteps(cfg.timesteps) if cfg.timesteps else ()
-        blocks, start_image = Blocks(cfg.block_frames), cfg.image is not None
-        streaming = replace(_UPSTREAM_DEFAULTS, blocks=blocks, sigmas=sigmas, start_image=start_image)
+        streaming = replace(_UPSTREAM_DEFAULTS, blocks=Blocks(cfg.block_frames), start_image=cfg.image is not None)
     if streaming is None:
-        if used := [field.name for field in fields(StreamFlags) if getattr(cfg, field.name) != field.default]:
+        applied = ("origin", "timesteps") if "timesteps" in metadata else ()
+        used = [f.name for f in fields(StreamFlags) if getattr(cfg, f.name) != f.default and f.name not in applied]
+        if used:
             raise UserError(
                 f"{flag(used[0])} is for causal models. Pass a --run of causal_forcing.py, or for "
-                "another trainer's causal weights, --block-frames."
+                "another trainer's causal weights, --origin or --block-frames."
             )
         return None
 
+    if cfg.timesteps:
+        streaming = replace(streaming, sigmas=check_timesteps(cfg.timesteps))
+    if cfg.first_timesteps:
+        if not streaming.sigmas:
+            raise UserError("--first-timesteps is for a few-step student. Give --timesteps too.")
+        streaming = replace(streaming, first_sigmas=check_timesteps(cfg.first_timesteps, "--first-timesteps"))
     if streaming.sigmas and (cfg.steps is not None or cfg.guidance is not None):
         raise UserError(
             f"This student always takes {len(streaming.sigmas)} steps, unguided. Leave out --steps and --guidance."
@@ -290,6 +251,7 @@ def resolve_config(cfg: _GenerateFlags, metadata: Mapping[str, Any]) -> Streamin
         streaming.window.shot_sink if cfg.shot_sink is None else cfg.shot_sink,
         streaming.blocks.frames,
     )
+    window = replace(streaming.window, frames=window.frames, sink=window.sink, shot_sink=window.shot_sink)
     guidance = streaming.guidance if cfg.guidance is None else cfg.guidance
     return replace(streaming, window=window, steps=cfg.steps or streaming.steps, guidance=guidance)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from reeltune.common import console, files, schedulers
 from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips
-from reeltune.common.causal.stream import StreamingConfig
+from reeltune.common.causal.config import StreamingConfig
+from reeltune.common.causal.kv_cache import Window
 from reeltune.common.data.cache import key
 from reeltune.common.distributed.world import World
 from reeltune.common.memory.devices import GIB
@@ -101,14 +102,19 @@ def open_cache(
     world: World,
     dtype: torch.dtype,
     solver: Solver,
+    window: Window | None = None,
 ) -> TrajectoryCache:
-    """A run's cache of --ode-clips trajectories. Its folder's name is a hash of the inputs that a resume may change."""
-    solver_inputs = cfg.guidance, cfg.solver_steps, streaming.shift, cfg.negative_prompt
+    """A run's cache of --ode-clips trajectories. Its folder's name is a hash of the inputs that a resume may change.
+
+    `window` is the teacher's, if it hides any frames.
+    """
+    seen = [(window.frames, window.sink, window.fixed_sink)] if window else []
+    solver_inputs = cfg.guidance, cfg.solver_steps, streaming.shift, cfg.negative_prompt, *seen
     data_inputs = clips.fingerprint, cfg.caption_dropout, cfg.scene_cut_prefix, cfg.encode_on_the_fly
     folder = run_folder / "trajectories" / key(solver_inputs, data_inputs)[:12]
     global_batch = cfg.batch_size * cfg.grad_accum * world.dp_size
     pool = math.ceil(cfg.ode_clips / global_batch)
     solving = min(pool, cfg.steps)
-    size = solving * global_batch * len(streaming.sigmas) * math.prod(clips.shape) * dtype.itemsize
+    size = solving * global_batch * len(streaming.levels) * math.prod(clips.shape) * dtype.itemsize
     console.say(f"The first {solving} steps solve trajectories, and keep {size / GIB:.2f} GiB of them in {folder}.")
     return TrajectoryCache(clips, world, folder, pool, dtype, solver)

@@ -3,7 +3,7 @@
 The student is the generator. The critic gives the fake score, and the frozen teacher the real score.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -76,7 +76,7 @@ def build(
             f"--style-lora {style} needs sparse attention, and the teacher is dense. Train it without --sparsity."
         )
 
-    dense: dict[str, Any] = {"sparsity": None, "sparsity_ramp": 0} if isinstance(cfg, SparseConfig) else {}
+    dense: dict[str, Any] = asdict(SparseConfig()) if isinstance(cfg, SparseConfig) else {}
     dense_cfg = replace(cfg, init_lora=None, **dense)  # for critic and teacher
     if cfg.full:  # the style is merged into weights that train
         students = _trainable(spec, cfg, cfg.init_lora or student_style)

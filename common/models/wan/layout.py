@@ -2,11 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 
+import torch
 from torch import Tensor
 
 from reeltune.common.attention import Attention, Dense
 from reeltune.common.distributed.sequence import SequenceGroup
+from reeltune.common.models.layers import rope_table
+
+
+@cache  # a CUDA graph reads the table, so it is never freed
+def time_shift(frames: int, head_size: int, device: torch.device) -> Tensor:
+    """The RoPE table [head size] that moves keys forward in time by this many latent frames."""
+    spatial = 2 * (head_size // 6)
+    return rope_table((1, 1, 1), (head_size - 2 * spatial, spatial, spatial), 10000.0, device, (frames,))[0]
 
 
 class AttentionLayout:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from reeltune.common.models.wan.block import BlockContext, WanBlock
 from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.models.wan.layout import AttentionLayout
 from reeltune.common.models.wan.spec import WanSpec
+from reeltune.common.weights.weight_files import open_weights
 from reeltune.kernels.norm_modulate import norm_modulate
 
 TEXT_TOKENS = 512
@@ -37,6 +38,8 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
     supports_cuda_graphs = True
 
     spec: WanSpec
+    sparse_neighbours: bool = False
+    """As `Sparse.neighbours`, for calls that pass no attention."""
     _final_sparsity: float | None = None
     _dense_only: bool = False
     # diffusers' layers, which it leaves untyped
@@ -51,6 +54,8 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
     def patch_architecture(self) -> None:
         for block in self.blocks:
             block.__class__ = WanBlock
+        if self.spec.entry:
+            self.files = cache(partial(open_weights, self.spec.transformers[self.component], KEY_MAP, self.spec.entry))
         if self.spec.control:
             channels, patch = self.spec.latent_channels, tuple(self.config.patch_size[1:])
             self.ref_conv = nn.Conv2d(channels, self.proj_out.in_features, patch, patch, device="meta")
@@ -140,7 +145,9 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
             text, text_bias = self._embed_text(text, adapters)
             image = self._embed_image(conditioning["image_embeds"], adapters) if self.config.image_dim else None
 
-            attention = attention or (self.dense(x.device) if self.sparsity is None else Sparse(self.sparsity))
+            if attention is None:
+                sparsity = self.sparsity
+                attention = self.dense(x.device) if sparsity is None else Sparse(sparsity, self.sparse_neighbours)
             run_blocks = partial(self._run_blocks, attention, grid, text_runs, adapters, indices)
             inputs = x, block_time, text, image, self.sequence.split(angles, 0), text_bias
             if self.cuda_graphs and (attention_key := self._graph_key(attention, grid, x.device)):
