@@ -1,4 +1,4 @@
-"""LayerNorm, then a scale and a shift, in one pass and in fp32."""
+"""LayerNorm or RMSNorm, then a scale and a shift, in one pass and in fp32."""
 
 from typing import Any
 
@@ -9,21 +9,24 @@ from torch import Tensor
 from reeltune.kernels.launch import SUMMED_ROWS, by_group, extent, per_token, row_options, tl, triton, uses_triton
 
 
-def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    """`layer_norm(x) * scale + shift`. See `by_group` for the shapes that `scale` and `shift` may have."""
+def norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float, rms: bool = False) -> Tensor:
+    """`layer_norm(x) * scale + shift`, or with `rms_norm`. See `by_group` for the shapes of `scale` and `shift`."""
     if not uses_triton(x):
-        return norm_modulate_reference(x, scale, shift, eps)
-    return _NormModulate.apply(x.contiguous(), by_group(scale), by_group(shift), eps)
+        return norm_modulate_reference(x, scale, shift, eps, rms)
+    return _NormModulate.apply(x.contiguous(), by_group(scale), by_group(shift), eps, rms)
 
 
-def norm_modulate_reference(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+def norm_modulate_reference(x: Tensor, scale: Tensor, shift: Tensor, eps: float, rms: bool = False) -> Tensor:
     scale, shift = per_token(scale, x), per_token(shift, x)
-    return torch.addcmul(shift, F.layer_norm(x.to(scale.dtype), x.shape[-1:], eps=eps), scale).to(x.dtype)
+    norm = F.rms_norm if rms else F.layer_norm
+    return torch.addcmul(shift, norm(x.to(scale.dtype), x.shape[-1:], eps=eps), scale).to(x.dtype)
 
 
 @triton.jit
-def _normalise(x: tl.tensor, inside: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+def _normalise(
+    x: tl.tensor, inside: tl.tensor, eps: float, RMS: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    centred = x if RMS else tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     inverse = tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
     return centred * inverse, inverse
 
@@ -31,7 +34,7 @@ def _normalise(x: tl.tensor, inside: tl.tensor, eps: float, WIDTH: tl.constexpr)
 @triton.jit(do_not_specialize=["span"])
 def _forward(
     X: tl.tensor, Scale: tl.tensor, Shift: tl.tensor, Y: tl.tensor, span: int, eps: float,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
@@ -39,14 +42,14 @@ def _forward(
     x = tl.load(X + row * WIDTH + column, inside, 0.0).to(tl.float32)
     scale = tl.load(Scale + row // span * WIDTH + column, inside)
     shift = tl.load(Shift + row // span * WIDTH + column, inside)
-    normed, _ = _normalise(x, inside, eps, WIDTH)
+    normed, _ = _normalise(x, inside, eps, RMS, WIDTH)
     tl.store(Y + row * WIDTH + column, normed * scale + shift, inside)
 
 
 @triton.jit(do_not_specialize=["span", "chunks"])
 def _backward(
     X: tl.tensor, Scale: tl.tensor, DY: tl.tensor, DX: tl.tensor, Sums: tl.tensor, span: int, chunks: int, eps: float,
-    ROWS: tl.constexpr, SUM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, SUM: tl.constexpr, RMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     group, first = program // chunks, program % chunks * ROWS
@@ -59,9 +62,10 @@ def _backward(
         at = (group * span + first + i) * WIDTH + column
         x = tl.load(X + at, inside, 0.0).to(tl.float32)
         dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
-        normed, inverse = _normalise(x, inside, eps, WIDTH)
+        normed, inverse = _normalise(x, inside, eps, RMS, WIDTH)
         d_normed = dy * scale
-        dx = d_normed - tl.sum(d_normed) / WIDTH - normed * (tl.sum(d_normed * normed) / WIDTH)
+        d_centred = d_normed if RMS else d_normed - tl.sum(d_normed) / WIDTH
+        dx = d_centred - normed * (tl.sum(d_normed * normed) / WIDTH)
         tl.store(DX + at, dx * inverse, inside)
         if SUM:
             d_scale += dy * normed
@@ -73,12 +77,12 @@ def _backward(
 
 class _NormModulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, eps: float, rms: bool) -> Tensor:
         groups, span, width = extent(x, scale)
         y = torch.empty_like(x)
-        _forward[(groups * span,)](x, scale, shift, y, span, eps, **row_options(width))
+        _forward[(groups * span,)](x, scale, shift, y, span, eps, rms, **row_options(width))
         ctx.save_for_backward(x, scale)
-        ctx.eps = eps
+        ctx.eps, ctx.rms = eps, rms
         return y
 
     @staticmethod
@@ -91,7 +95,7 @@ class _NormModulate(torch.autograd.Function):
         dx = torch.empty_like(x)
         sums = scale.new_empty(groups, chunks, 2, width) if summed else scale
         _backward[(groups * chunks,)](
-            x, scale, dy.contiguous(), dx, sums, span, chunks, ctx.eps, rows, summed, **row_options(width)
+            x, scale, dy.contiguous(), dx, sums, span, chunks, ctx.eps, rows, summed, ctx.rms, **row_options(width)
         )
         d_scale, d_shift = sums.sum(1).unbind(1) if summed else (None, None)
-        return dx, d_scale, d_shift, None
+        return dx, d_scale, d_shift, None, None
