@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reeltune.kernels import block_sparse_triton as kernels
+from reeltune.kernels import launch
 from reeltune.kernels.block_sparse_tiles import SLOTS, Tiles, by_tile, strided
-from reeltune.kernels.launch import HAS_TRITON
 
 HEAD_SIZES = (32, 64, 128)
 
@@ -43,7 +43,8 @@ OTHERS = {"forward": Tuning(64, 3), "backward_queries": Tuning(32, 3), "backward
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether `attention` and the kernels in `block_sparse_tiles` can run. If not, their references serve."""
-    return HAS_TRITON and device.type == "cuda" and dtype in (torch.bfloat16, torch.float16) and head_size in HEAD_SIZES
+    on_gpu = launch.HAS_TRITON and device.type == "cuda"
+    return on_gpu and dtype in (torch.bfloat16, torch.float16) and head_size in HEAD_SIZES
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tiles: Tiles) -> Tensor:
@@ -101,7 +102,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _tunings(device: torch.device) -> dict[str, Tuning]:
-    return HOPPER if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 else OTHERS
+    return HOPPER if launch.nvidia_capability(device)[0] == 9 else OTHERS
 
 
 def _paired(chosen: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the row-wise kernels share: when they run, and how a row's width maps to a launch."""
+"""What the kernels share: when they run, and how a row's width maps to a launch."""
 
 import importlib.util
 import os
@@ -33,9 +33,20 @@ SUMMED_ROWS = 32
 """Rows that one program walks when it also sums a parameter's gradient over them."""
 
 
+def disable_triton() -> None:
+    """Take the plain PyTorch references from now on, on a machine where Triton is installed but cannot compile."""
+    global HAS_TRITON
+    HAS_TRITON = False
+
+
 def uses_triton(x: Tensor) -> bool:
     """Triton serves GPUs, and its interpreter serves tests. Everything else takes the plain PyTorch references."""
     return HAS_TRITON and (x.is_cuda or INTERPRETED)
+
+
+def nvidia_capability(device: torch.device) -> tuple[int, int]:
+    """An NVIDIA GPU's compute capability, and (0, 0) for any other device. AMD's MI300 calls itself cuda, and 9.4."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
 def warps(block: int) -> int:

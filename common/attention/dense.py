@@ -2,16 +2,19 @@
 
 import importlib
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from reeltune.common.attention import aten
 from reeltune.common.errors import UserError
+from reeltune.kernels.launch import nvidia_capability
 
 Backend = Literal["auto", "cudnn", "flash", "sdpa"]
 Grid = tuple[int, int, int]
@@ -36,14 +39,36 @@ class Dense:
         needs_sdpa = bias is not None or k.shape[1] == 1  # flash-attn takes no bias, and cuDNN no single key
         if self.backend == "flash" and not needs_sdpa:
             return importlib.import_module("flash_attn").flash_attn_func(q, k, v)
+        cudnn = self.backend == "cudnn" and not needs_sdpa
+        if cudnn and aten.cudnn_backward_overflows(k.shape[1]) and torch.is_grad_enabled():
+            return _CudnnInHalves.apply(q, k, v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if self.backend == "cudnn" and not needs_sdpa:
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, None if bias is None else bias[None]).transpose(1, 2)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if cudnn else safe_kernels(k.shape[2]):
+            return F.scaled_dot_product_attention(q, k, v, None if bias is None else bias[None]).transpose(1, 2)
 
     def __str__(self) -> str:
         return self.backend
+
+
+def safe_kernels(keys: int) -> AbstractContextManager[Any]:
+    """Inside, PyTorch's SDPA does not pick cuDNN if its gradient could be NaN for this number of keys."""
+    if aten.cudnn_backward_overflows(keys) and torch.is_grad_enabled():
+        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    return nullcontext()
+
+
+class _CudnnInHalves(torch.autograd.Function):
+    """cuDNN's attention with the backward pass of `aten.attend`, which is safe for any number of keys."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, lse, ctx.gradients = aten.attend("cudnn", q, k, v)
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+        return tuple(ctx.gradients(d_out, *ctx.saved_tensors))
 
 
 @cache
@@ -53,7 +78,7 @@ def choose(backend: Backend, head_size: int, dtype: torch.dtype, device: torch.d
     From Hopper on, cuDNN is about 1.7 times as fast as FlashAttention-2; on older GPUs flash-attn goes first.
     """
     if backend == "auto":
-        hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+        hopper = nvidia_capability(device) >= (9, 0)
         order: tuple[Backend, ...] = ("cudnn", "flash") if hopper else ("flash",)
         return Dense(next((name for name in order if not _why_unavailable(name, head_size, dtype, device)), "sdpa"))
     if reason := _why_unavailable(backend, head_size, dtype, device):
