@@ -79,7 +79,7 @@ def _step(
 
 
 @triton.jit
-def _in_registers(x: tl.tensor) -> tl.tensor:
+def in_registers(x: tl.tensor) -> tl.tensor:
     """On Hopper, Triton keeps a loaded operand in shared memory, and the result of a product in registers."""
     identity = (tl.arange(0, 64)[:, None] == tl.arange(0, 64)[None, :]).to(tl.float32).to(x.dtype)
     return tl.dot(identity, x).to(x.dtype)
@@ -132,7 +132,7 @@ def backward_queries(
     tl.store(in_tiled(TiledDOut, D), dout)
     tl.store(Delta + tile_index() * 64 + tl.arange(0, 64), delta)
     if k_blocks is not None:  # Hopper: leaves shared memory for two programs of three stages, which is 25% faster
-        q, dout = _in_registers(q), _in_registers(dout)
+        q, dout = in_registers(q), in_registers(dout)
     dq = tl.zeros([64, D], tl.float32)
     for packed in tl.static_range(2):
         Leg, steps = _leg(Walks, width, packed, STEP)
