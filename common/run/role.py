@@ -128,8 +128,12 @@ class Role:
         for flat, average in self._ema.items():
             average.copy_(flat.detach())
 
-    def update(self, step: int, losses: Iterable[Loss], also: Sequence["Role"] = ()) -> dict[str, float]:
+    def update(
+        self, step: int, losses: Iterable[Loss], also: Sequence["Role"] = (), *, terms: int = 1
+    ) -> dict[str, float]:
         """One optimizer step from --grad-accum micro-batches. All ranks skip it if anything is not finite.
+
+        A micro-batch's loss is the sum of `terms` consecutive `losses`, so that their activations are not held at once.
 
         `losses` should be lazy: each loss's backward pass runs before the next is asked for. The plain modules in
         `also` are stepped from the same backward pass, or skipped with it; each role is clipped by its own norm.
@@ -145,7 +149,7 @@ class Role:
         self._world.barrier(phase)  # ranks that picked different roles stop here, rather than mix their gradients
         buffers = self._training.copy_buffers()
         with global_rng.fork(self._world.device) if modules else nullcontext():
-            detached = self._backward(step, losses, phase)
+            detached = self._backward(step, losses, terms, phase)
         # The copy has arrived by the time that the norm is read, so it costs no second wait for the GPU.
         on_host = torch.stack([loss.value for loss in detached]).to("cpu", non_blocking=True)
         self._refuse_unused_gradients([role for role in modules if role not in roles], phase)
@@ -155,7 +159,7 @@ class Role:
         lr = self.lr * self._cfg.lr_factor(step)
         norms = self._step(step, also)
         values = on_host.tolist()
-        mean = sum(self._world.gather_objects(sum(values) / len(values), phase)) / self._world.size
+        mean = sum(self._world.gather_objects(sum(values) / self._cfg.grad_accum, phase)) / self._world.size
         stats = {"loss": mean, "grad_norm": norms[self], "lr": lr}
         stats |= {f"{role.name}_grad_norm": norms[role] for role in also}
         if self.probing or not all(map(math.isfinite, norms.values())):
@@ -202,10 +206,11 @@ class Role:
             if self._ema:
                 yield "ema", shard, shard.within(self._ema[shard.flat])
 
-    def _backward(self, step: int, losses: Iterable[Loss], phase: str) -> list[Loss]:
+    def _backward(self, step: int, losses: Iterable[Loss], terms: int, phase: str) -> list[Loss]:
         """Accumulate the gradients of all micro-batches. Returns their detached losses."""
         cfg, world, detached = self._cfg, self._world, []
-        for index, loss in zip(self._micro_batches(step), losses, strict=True):
+        passes = ((index, term) for index in self._micro_batches(step) for term in range(terms))
+        for (index, term), loss in zip(passes, losses, strict=True):
             value = loss.value.detach()
             if isinstance(self.backend, ReplicatedModule):
                 self._refuse_transformer_gradients(loss.value)
@@ -213,7 +218,7 @@ class Role:
                 position = index * world.dp_size + world.dp_rank
                 self.backend.raw.seed_rounding(cfg.seed, self.name, step, position, world.sequence.rank)
             # The factor is 1, or NaN for a loss that is not finite. So the gradient norm alone decides about a skip.
-            self.backend.backward(loss.value * (0 * value + 1), last=index == cfg.grad_accum - 1)
+            self.backend.backward(loss.value * (0 * value + 1), last=(index, term) == (cfg.grad_accum - 1, terms - 1))
             detached.append(loss._replace(value=value))
             world.heartbeat(phase)
         return detached
