@@ -53,6 +53,8 @@ def of(model: str | None, base_model: str | None = None) -> Family[Any]:
     """The built-in family of --model and --base-model. With neither, it is the bundled toy's."""
     if (name := base_model or model) is None or (model and wan.is_original_layout(model)):
         return wan
+    if base_model is None and Path(name).expanduser().is_file():  # its family finds the pipeline by its sizes
+        return hunyuan if hunyuan.is_single_file(name) else wan
     pipeline = hub.locate(name, base_model)
     for class_name, family in _BY_CLASS.items():
         if pipeline.transformers(class_name):
