@@ -320,7 +320,7 @@ def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
         console.warn(f"--stage {cfg.stage} has no --init, so --model itself must be causal already.")
     cfg = stages.with_bidirectional_critic(cfg)
 
-    spec = origins.with_weights(wan.read_spec(cfg.model, cfg.base_model), cfg.origin)
+    spec = origins.with_weights(wan.read_spec(cfg.model, cfg.base_model, files=cfg), cfg.origin)
     stages.check_model(spec)
     if cfg.frames is None and "frames" not in spec.defaults and cfg.block_frames > 0:
         sizes = cfg.blocks.covering(spec.frames + 1, spec)  # the model's usual length, cut to whole blocks

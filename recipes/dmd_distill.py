@@ -185,7 +185,7 @@ def check(cfg: Config, spec: wan.WanSpec) -> None:
 
 
 def main(cfg: Config) -> None:
-    spec = wan.read_spec(cfg.model, cfg.base_model)
+    spec = wan.read_spec(cfg.model, cfg.base_model, files=cfg)
     cfg = replace(cfg, data=cfg.data or (str(ASSETS / "demo-prompts.txt"),)).for_model(spec, "dmd_distill")
     check(cfg, spec)
     models = dmd_models.build(cfg, spec, teacher=cfg.teacher, critic=cfg.critic, style=cfg.style_lora)

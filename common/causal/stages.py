@@ -48,6 +48,8 @@ class _InitFlags(Protocol):
     origin: Origin | None
     window: int | None
 
+    def files_from(self, settings: Mapping[str, Any]) -> dict[str, Any]: ...
+
 
 _Config = TypeVar("_Config", bound=_InitFlags)
 
@@ -97,7 +99,7 @@ def init_from_run(cfg: _Config, settings: Mapping[str, Any], weights: Path) -> _
     else:
         changes["init_lora"] = weights
         if cfg.model is None:
-            changes |= {"model": settings["model"], "base_model": settings["base_model"]}
+            changes |= {"model": settings["model"], "base_model": settings["base_model"], **cfg.files_from(settings)}
 
     # DMD's critic starts from the last bidirectional model in the chain of runs.
     bidirectional = (settings.get("critic") or settings["model"]) if was_causal else changes.get("model", cfg.model)

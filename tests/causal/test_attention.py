@@ -17,13 +17,14 @@ def both_directions(fn, tensors):
 
 def oracle(segments):
     segment = torch.repeat_interleave(torch.tensor([tokens for tokens, *_ in segments]))
-    shared = torch.tensor([is_shared for _, is_shared, _ in segments])[segment]
+    shared = torch.tensor([is_shared for _, is_shared, *_ in segments])[segment]
     sees = (segment[:, None] == segment) | (shared & (segment < segment[:, None]))
     return lambda q, k, v: masked_attention(q, k, v, sees.to(q.device))
 
 
 @given(
-    st.lists(st.builds(Segment, st.sampled_from([1, 4, 9]), st.booleans(), st.none()), min_size=1), st.integers(1, 2)
+    st.lists(st.builds(Segment, st.sampled_from([1, 4, 9]), st.booleans(), st.none(), st.none()), min_size=1),
+    st.integers(1, 2),
 )
 def test_any_segments_equal_a_mask(segments, batch):
     tensors = noise(4, batch, sum(segment.tokens for segment in segments), 2, 8).double() * 2

@@ -259,6 +259,8 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
 
     def _embed_image(self, image: Tensor, adapters: Adapters) -> Tensor:
         embedder = self.condition_embedder.image_embedder
+        if embedder.pos_embed is not None:  # it tells the last frame's tokens from the first's
+            image = image + embedder.pos_embed
         first, last = embedder.norm1, embedder.norm2
         x = norm_modulate(image.to(self.compute_dtype), first.weight, first.bias, first.eps)
         x = linear(F.gelu(linear(x, embedder.ff.net[0].proj, adapters)), embedder.ff.net[2], adapters)
