@@ -58,7 +58,7 @@ def first_frame(block: int) -> int:
 
 
 @torch.no_grad()
-def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCENES) -> None:
+def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCENES, blocks: int = BLOCKS) -> None:
     """Latents of the toy's clips, a row for each shot. A third of them have a cut.
 
     Half of the cuts lead to another prompt. The others skip ahead on the same path, where the shape may be anywhere and
@@ -66,9 +66,10 @@ def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCE
     """
     codec, draws, rows = AutoencoderKLWan.from_pretrained(model / "vae").to(device), rng.generator("scenes"), []
     every = clips.prompts(48)
+    cuts = [block for cut in range(1, blocks) for block in (blocks, cut, blocks)]
     chunk = 256 if device.type == "cuda" else 16
     for first in range(0, count, chunk):
-        size, cut = min(chunk, count - first), (BLOCKS, 1, BLOCKS, BLOCKS, 2, BLOCKS)[first // chunk % 6]
+        size, cut = min(chunk, count - first), cuts[first // chunk % len(cuts)]
         picks = torch.randint(len(every), (2, size), generator=draws)
         picks[1, ::2] = picks[0, ::2]
         wanted = [[every[n] for n in row] for row in picks.tolist()]
@@ -78,7 +79,7 @@ def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCE
             after.centre[n] = before.centre[n].roll(-int(skips[n]), 0)
         shown = (
             replace(before, centre=before.centre[:, :edge]),
-            replace(after, centre=after.centre[:, : clips.FRAMES - edge]),
+            replace(after, centre=after.centre[:, : first_frame(blocks) - edge]),
         )
         videos = torch.cat([clips.render(scenes.to(device)) for scenes in shown], 1)
         latents = toy_wan.encode(codec, vae.to_pixels(videos)).cpu()

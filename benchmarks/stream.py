@@ -1,6 +1,7 @@
-"""How fast a four-step 1.3B student streams: denoising, the cache's pass, the whole Wan VAE and writing the mp4.
+"""How fast a 1.3B student streams: denoising, the cache's pass, the whole Wan VAE and writing the mp4.
 
-    python -m benchmarks.stream
+    python -m benchmarks.stream               # four steps and a pass for the cache
+    python -m benchmarks.stream --two-pass    # two steps, of which the last fills the cache
 
 It loads and writes as generate.py does, with random weights at full size and a random prompt. The clock starts once the
 window is full, and stops when the file is closed. The exit status is 1 if the target is missed.
@@ -11,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from unittest import mock
@@ -33,8 +34,8 @@ from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.quant import Precision
 
-TARGET = 21.0
-"""The target in frames a second, with the default settings."""
+TARGET, TWO_PASS_TARGET = 21.0, 42.0
+"""The targets in frames a second, with the other settings at their defaults."""
 BLOCK, SHIFT = 3, 5.0
 
 
@@ -51,6 +52,8 @@ class Config:
     """The rank of a LoRA; 0 is a student whose own weights were trained."""
     base_precision: Precision = "bf16"
     memory_gb: float | None = None
+    two_pass: bool = False
+    """After the first block, two steps with a noisy cache."""
 
 
 def build(cfg: Config, folder: Path, device: torch.device) -> CausalSampler:
@@ -65,6 +68,8 @@ def build(cfg: Config, folder: Path, device: torch.device) -> CausalSampler:
     sigmas = tuple(schedulers.shift(n / 4, SHIFT) for n in (4, 3, 2, 1))
     window = Window.checked(cfg.window, cfg.sink, False, BLOCK)
     streaming = StreamingConfig(Blocks(BLOCK), window, SHIFT, "", sigmas=sigmas)
+    if cfg.two_pass:
+        streaming = replace(streaming, first_sigmas=sigmas, sigmas=(sigmas[0], sigmas[-1]), noisy_cache=True)
     frames = video_frames(BLOCK * sum(lengths(cfg, spec)), spec)
     return stream.load_sampler(model, streaming, (frames, cfg.height, cfg.width), device)
 
@@ -111,10 +116,11 @@ def main(cfg: Config) -> bool:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {cfg}")
     with tempfile.TemporaryDirectory() as folder:
         rate = measure(cfg, build(cfg, Path(folder), device), Path(folder) / "stream.mp4")
-    if cfg != Config():
+    if cfg != Config(two_pass=cfg.two_pass):
         return True
-    print(f"Target, {TARGET:g} frames/s: {'met' if rate >= TARGET else 'MISSED'}")
-    return rate >= TARGET
+    target = TWO_PASS_TARGET if cfg.two_pass else TARGET
+    print(f"Target, {target:g} frames/s: {'met' if rate >= target else 'MISSED'}")
+    return rate >= target
 
 
 if __name__ == "__main__":
