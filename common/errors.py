@@ -1,10 +1,18 @@
-"""The one exception that users see without a traceback."""
+"""The exceptions that users see without a traceback."""
 
+import signal
 from collections.abc import Iterable
 
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the file or flag, and the way out."""
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM or a hang-up outside a training loop. Code that tidies up after Ctrl-C does so for these too."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
 
 
 def out_of_memory(error: Exception, ways_out: Iterable[str]) -> UserError:

@@ -1,11 +1,13 @@
-"""Writing files so that a reader never sees half of one."""
+"""Writing files so that a reader never sees half of one, and sharing large ones between folders."""
 
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_LINK_BYTES = 2**26  # smaller files are copied, so that editing one leaves the other alone
 
 
 @contextmanager
@@ -27,3 +29,12 @@ def atomic(path: Path) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
         else:
             draft.unlink(missing_ok=True)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Give a large file a second name by a hard link. A small one is copied, as is any on a disk that cannot link."""
+    source = os.path.realpath(source)
+    if os.path.getsize(source) >= _LINK_BYTES:
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copyfile(source, target)

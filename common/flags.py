@@ -9,7 +9,7 @@ from reeltune.common.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class Range:
-    """The values that a numeric flag may take. None is always allowed, and a tuple is checked item by item."""
+    """The values that a numeric flag may take. None and words always pass; a tuple is checked item by item."""
 
     at_least: float = -math.inf
     above: float = -math.inf
@@ -39,5 +39,5 @@ def check_ranges(cfg: Any) -> None:
         value = getattr(cfg, field.name)
         values = value if isinstance(value, tuple) else (value,)
         for allowed in getattr(hints[field.name], "__metadata__", ()):
-            if isinstance(allowed, Range) and any(x is not None and x not in allowed for x in values):
+            if isinstance(allowed, Range) and any(not isinstance(x, str | None) and x not in allowed for x in values):
                 raise UserError(f"{flag(field.name)} is {' '.join(map(str, values))}; it must be {allowed}.")

@@ -1,17 +1,24 @@
 """Base classes for the parts of a pipeline around the transformer: the VAE wrapper and the sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reeltune.common import schedulers
+from reeltune.common import console, schedulers
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
 from reeltune.common.models.spec import Spec, Tensors
 from reeltune.common.weights import hub
+
+_step_callbacks: list[Callable[[], object]] = []
+
+
+class NotFinite(UserError):
+    """A sample holds NaN or infinity, and would be written as a black video."""
 
 
 class BaseVae:
@@ -46,7 +53,10 @@ class BaseVae:
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Decode one clip's latents to uint8 [frames, height, width, 3], on the CPU."""
-        return to_frames(self.decode_latents(latents.reshape(1, *latents.shape[-4:]).to(self.device))[0])
+        check_finite(latents)
+        pixels = self.decode_latents(latents.reshape(1, *latents.shape[-4:]).to(self.device))[0]
+        check_finite(pixels)
+        return to_frames(pixels)
 
 
 class BaseSampler:
@@ -73,7 +83,9 @@ class BaseSampler:
         }
         batch = len(next(iter(conditioning.values())))
         noise = torch.randn(batch, *latent_shape[-4:], generator=generator).to(self.device)
-        return self.denoise(noise, conditioning, negative, steps or self.spec.sample_steps, guidance)
+        steps = steps or self.spec.sample_steps
+        with console.progress("sampling", steps) as advance, after_each_step(advance):
+            return self.denoise(noise, conditioning, negative, steps, guidance)
 
     def denoise(
         self, noise: Tensor, conditioning: Tensors, negative: Tensors, steps: int, guidance: float | None
@@ -84,8 +96,31 @@ class BaseSampler:
     def decode(self, latents: Tensor) -> Tensor:
         """Decode one clip's latents to uint8 [frames, height, width, 3]. The VAE is loaded for the call, then freed."""
         vae = self._load_vae(self.spec, self.device)
+        if torch.is_autocast_enabled(self.device.type):
+            _to_autocast_dtype(vae.model, self.device)
         with devices.freeing(vae.model):
             return vae.decode(latents)
+
+    def preview(self, latents: Tensor) -> Tensor:
+        """`decode` in bf16, which is faster, for the samples of a run that trains in bf16."""
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return self.decode(latents)
+
+
+@contextmanager
+def after_each_step(callback: Callable[[], object]) -> Iterator[None]:
+    """Inside, samplers call `callback` once for each denoising step. It may raise, to abandon the sample."""
+    _step_callbacks.append(callback)
+    try:
+        yield
+    finally:
+        _step_callbacks.pop()
+
+
+def step_done() -> None:
+    """Report one denoising step. `guided_velocity` does; a sampler that works without it calls this itself."""
+    for callback in _step_callbacks:
+        callback()
 
 
 def guided_velocity(
@@ -93,7 +128,22 @@ def guided_velocity(
 ) -> schedulers.Predictor:
     """A transformer under classifier-free guidance, in the form that the denoising loops call."""
     velocity = schedulers.guided(dit, conditioning, negative, scale)
-    return lambda latents, sigma: velocity(latents, schedulers.batch_sigma(latents, sigma))
+
+    def predict(latents: Tensor, sigma: float) -> Tensor:
+        prediction = velocity(latents, schedulers.batch_sigma(latents, sigma))
+        step_done()
+        return prediction
+
+    return predict
+
+
+def check_finite(sample: Tensor) -> None:
+    """Refuse a sample's latents or pixels if any is NaN or infinite."""
+    if not all(extreme.isfinite() for extreme in (sample.min(), sample.max())):  # allocates no mask of its size
+        raise NotFinite(
+            "The sample is not finite, so the weights have probably diverged in training. Take an earlier step from "
+            "the run's checkpoints/, or train with a lower --lr."
+        )
 
 
 def to_pixels(frames: Tensor, device: torch.device) -> Tensor:
@@ -110,3 +160,11 @@ def check_embeddings(table: Tensor, folder: Path) -> None:
     """Refuse a text encoder whose embedding table is all zeros, which would encode every caption alike."""
     if not table.any():
         raise UserError(f"The embedding table in {folder} is all zeros. Download it again.")
+
+
+def _to_autocast_dtype(vae: torch.nn.Module, device: torch.device) -> None:
+    """Cast a VAE once instead of at each call, with its convolutions in the layout that cuDNN's bf16 kernels use."""
+    for weight in vae.parameters():
+        weight.data = weight.data.to(torch.get_autocast_dtype(device.type))
+        if weight.ndim == 5:
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last_3d)

@@ -8,10 +8,10 @@ checkpoints/step-000250/state/kept-*         each rank's objects from `Run.keep`
 Format 1 has no roles.pt, and its optimizer is always AdamW.
 """
 
+import functools
 import io
 import json
 import math
-import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,17 +28,17 @@ from reeltune.common import console
 from reeltune.common.distributed.backend import ParameterShard
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
+from reeltune.common.run.checksums import Checksums, first_fault, write_verified
 from reeltune.common.run.optimizers import OptimizerPlan, moved
 from reeltune.common.run.role import Role, TrainingState, state_kind
 
 FORMAT = 2
 _MANIFEST = "checkpoint.json"
+_REQUIRED = {"step", "identity", "settings", "data", "roles", "files"}
 _ROLES_FILE = "roles.pt"
 _FORMAT_1_OPTIMIZER = {"name": "AdamW", "state": ["exp_avg", "exp_avg_sq", "step"]}
 _FILE_BYTES = 2**28  # bounds the host memory of a save, and the time between its heartbeats
-
-Checksums = dict[str, dict[str, int]]
-"""File name to its `bytes` and `crc32`."""
+_OPEN_FILES = 2  # for each rank that wrote: a parameter's two moments may lie in different files
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,24 @@ class Checkpoint:
         if optimizer.get("groups", len(plan.groups)) != len(plan.groups):
             raise self._mismatch(f"trained {name} in {optimizer['groups']} parameter groups, not {len(plan.groups)}")
 
+    def reader(self, world: World) -> "ShardReader":
+        """A reader of its tensors. A collective."""
+        return ShardReader(self.path / "state", self.manifest["files"], world)
+
     def restore(self, training: TrainingState, world: World) -> None:
         """Load the state of all roles, each of which has passed `check_role`."""
         saved, names = self.manifest["roles"], [role.name for role in training.roles]
         if saved.keys() != set(names):
             raise self._mismatch(f"trained {', '.join(saved)}, not {', '.join(names)}")
-        if self.manifest["format"] == 1:
+        if _ROLES_FILE not in self.manifest["files"]:
             rest = {name: _format_1_state(role) for name, role in saved.items()}
         else:
             rest = torch.load(self.path / "state" / _ROLES_FILE, weights_only=True)
-        reader = ShardReader(self.path / "state", self.manifest["files"])
+        reader = self.reader(world)
         for role in training.roles:
             _restore_role(role, reader, rest[role.name], world)
             role.updates = saved[role.name]["updates"]
+        reader.close()
         for role in training.module_roles:
             untrained = rest[role.name]["untrained"]
             if _signature(untrained) != _signature(_untrained(role)):
@@ -88,11 +93,12 @@ class Checkpoint:
             role.model.load_state_dict(untrained, strict=False)
 
     def restore_kept(self, training: TrainingState, world: World) -> None:
-        """Load this rank's objects from `Run.keep`."""
+        """Load this rank's objects from `Run.keep`. One that sets `layout_free` gets all ranks' tensors."""
         for name, stateful in training.kept.items():
             own: dict[str, Tensor] = {}
+            stem = f"kept-{name}-rank" if getattr(stateful, "layout_free", False) else f"{_kept_stem(name, world)}-"
             for file in self.manifest["files"]:
-                if file.startswith(f"{_kept_stem(name, world)}-"):
+                if file.startswith(stem):
                     own |= moved(safetensors.torch.load_file(self.path / "state" / file), torch.device("cpu"))
             stateful.restore(own or None)
 
@@ -103,15 +109,18 @@ class Checkpoint:
 class ShardReader:
     """Reads ranges of flat tensors whose shards were written under the keys `name@start`."""
 
-    def __init__(self, folder: Path, files: Iterable[str]) -> None:
-        self._shards: dict[str, list[tuple[int, int, Path, str]]] = {}
-        self._open: tuple[Path, Any] | None = None
-        for path in (folder / name for name in files if name.startswith("rank")):
-            file = self._file(path)
-            for key in file.keys():  # noqa: SIM118 (not a dict)
+    def __init__(self, folder: Path, files: Iterable[str], world: World | None = None) -> None:
+        """With a `world` it is a collective, in which the ranks share the reading of the files' headers."""
+        names, world = [name for name in files if name.startswith("rank")], world or World.single("cpu")
+        # Each rank wrote its files in the order of the parameters, so with a few of each open, none is opened again.
+        writers = {name.partition("-")[0] for name in names}
+        self._file = functools.lru_cache(_OPEN_FILES * len(writers))(lambda name: safe_open(folder / name, "pt"))
+        mine = {name: _lengths(self._file(name)) for name in names[world.rank :: world.size]}
+        self._shards: dict[str, list[tuple[int, int, str, str]]] = {}
+        for file, lengths in _gathered(mine, world, "indexing the checkpoint").items():
+            for key, length in lengths.items():
                 name, _, start = key.rpartition("@")
-                stop = int(start) + file.get_slice(key).get_shape()[0]
-                self._shards.setdefault(name, []).append((int(start), stop, path, key))
+                self._shards.setdefault(name, []).append((int(start), int(start) + length, file, key))
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
@@ -119,10 +128,10 @@ class ShardReader:
     def read_into(self, out: Tensor, name: str, start: int = 0) -> Tensor:
         """Fill the flat `out` with the values of `name` from `start` on."""
         filled = 0
-        for first, last, path, key in self._shards.get(name, ()):
+        for first, last, file, key in self._shards.get(name, ()):
             low, high = max(first, start), min(last, start + len(out))
             if low < high:
-                out[low - start : high - start].copy_(self._file(path).get_slice(key)[low - first : high - first])
+                out[low - start : high - start].copy_(self._file(file).get_slice(key)[low - first : high - first])
                 filled += high - low
         if filled != len(out):
             raise KeyError(f"the files hold {filled} of the {len(out)} values of {name} from {start} on")
@@ -132,10 +141,9 @@ class ShardReader:
         """All of `name`, in fp32."""
         return self.read_into(torch.empty(math.prod(shape)), name).view(shape)
 
-    def _file(self, path: Path) -> Any:
-        if self._open is None or self._open[0] != path:
-            self._open = path, safe_open(path, "pt")
-        return self._open[1]
+    def close(self) -> None:
+        """Let go of the files: Windows cannot rename a folder that has open ones."""
+        self._file.cache_clear()
 
 
 def step_name(step: int) -> str:
@@ -157,17 +165,17 @@ def newest(folder: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
         try:
             manifest = json.loads((path / _MANIFEST).read_bytes())
             if manifest["format"] > FORMAT:
-                raise UserError(f"{path} was written by a newer reeltune. Upgrade, or pick another --output.")
-            faults = []
-            for name, expected in list(manifest["files"].items())[world.rank :: world.size]:
-                faults.append(_verify(path / "state" / name, expected))
-                world.heartbeat(phase)
+                raise UserError(f"{path / _MANIFEST} was written by a newer reeltune. Upgrade to resume it.")
+            if _REQUIRED - manifest.keys() or manifest.get("crc32", _crc32(manifest)) != _crc32(manifest):
+                raise ValueError
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            faults = [f"{_MANIFEST} is missing or damaged"]
-        faults = [fault for theirs in world.gather_objects(faults, phase) for fault in theirs if fault]
-        if not faults:
+            manifest = None
+        fault: str | None = f"{path / _MANIFEST} is missing or damaged"
+        if all(world.gather_objects(manifest is not None, phase)):
+            fault = first_fault(path / "state", manifest["files"], world, phase)
+        if not fault:
             return Checkpoint(path, manifest), damaged
-        console.warn(f"{path} cannot be resumed ({faults[0]}); looking for an older checkpoint")
+        console.warn(f"{path} cannot be resumed ({fault}); looking for an older checkpoint")
         damaged.append(path)
     if damaged:
         raise UserError(f"No checkpoint in {folder} is intact. Restore one, or start again with another --output.")
@@ -188,13 +196,13 @@ def save(folder: Path, step: int, training: TrainingState, notes: Mapping[str, A
         for role in training.module_roles:
             rest[role.name]["untrained"] = moved(_untrained(role), torch.device("cpu"))
         torch.save(rest, file := io.BytesIO())
-        checksums[_ROLES_FILE] = _write_verified(folder / "state" / _ROLES_FILE, file.getvalue())
+        checksums[_ROLES_FILE] = write_verified(folder / "state" / _ROLES_FILE, file.getvalue())
         roles = {role.name: _describe(role) for role in training.roles}
         manifest = {"format": FORMAT, "step": step, **notes, "roles": roles, "files": checksums}
-        _write_verified(folder / _MANIFEST, json.dumps(manifest).encode())
+        write_verified(folder / _MANIFEST, json.dumps(manifest | {"crc32": _crc32(manifest)}).encode())
 
     world.on_first_rank(phase, write_manifest)
-    return ShardReader(folder / "state", checksums if world.rank == 0 else ())
+    return ShardReader(folder / "state", checksums, world)
 
 
 def save_exported(folder: Path, roles: Sequence[Role], world: World, phase: str) -> ShardReader:
@@ -203,7 +211,7 @@ def save_exported(folder: Path, roles: Sequence[Role], world: World, phase: str)
         shards = _owned_shards(roles, exported_only=True)
         mine = write_tensors(folder / "state", f"rank{world.rank:04}", shards, world, phase)
     checksums = _gathered(mine, world, phase)
-    return ShardReader(folder / "state", checksums if world.rank == 0 else ())
+    return ShardReader(folder / "state", checksums, world)
 
 
 def exported_kind(role: Role) -> str | None:
@@ -218,9 +226,18 @@ def write_tensors(
     written: Checksums = {}
     for contents in _file_contents(tensors):
         name = f"{stem}-{len(written):04}.safetensors"
-        written[name] = _write_verified(folder / name, safetensors.torch.save(contents))
+        written[name] = write_verified(folder / name, safetensors.torch.save(contents))
         world.heartbeat(phase)
     return written
+
+
+def _lengths(file: Any) -> dict[str, int]:
+    return {key: file.get_slice(key).get_shape()[0] for key in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _crc32(manifest: Mapping[str, Any]) -> int:
+    """Of the entries that a resume takes on trust. The rest it compares with the run's own, and names what differs."""
+    return zlib.crc32(json.dumps([manifest.get(key) for key in ("step", "roles", "files", "metadata")]).encode())
 
 
 def _restore_role(role: Role, reader: ShardReader, rest: Mapping[str, Any], world: World) -> None:
@@ -298,25 +315,3 @@ def _file_contents(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, 
             contents, size = {}, 0
     if contents:
         yield contents
-
-
-def _write_verified(path: Path, data: bytes) -> dict[str, int]:
-    """Write a file through to the disk, read it back, and return its checksum."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    checksum = {"bytes": len(data), "crc32": zlib.crc32(data)}
-    if fault := _verify(path, checksum):
-        raise OSError(f"{fault} right after it was written")
-    return checksum
-
-
-def _verify(path: Path, checksum: Mapping[str, int]) -> str | None:
-    """How a file differs from the one that was written, if it does."""
-    if not path.is_file():
-        return f"{path.name} is missing"
-    if path.stat().st_size != checksum["bytes"]:
-        return f"{path.name} has {path.stat().st_size} bytes of {checksum['bytes']}"
-    return None if zlib.crc32(path.read_bytes()) == checksum["crc32"] else f"{path.name} is damaged"

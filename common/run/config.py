@@ -2,13 +2,17 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import torch
 from tyro.conf import Suppress
 
 from reeltune.common.data import DataConfig
+from reeltune.common.data.config import LossConfig
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range
 from reeltune.common.models.config import ModelConfig
@@ -39,6 +43,9 @@ class TrainConfig(ModelConfig, DataConfig):
     """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Range(at_least=0, allow_inf=True)] = 1.0
     """Clip the gradient to this norm; 0 does not clip."""
+    attention_backward: Annotated[Literal["exact", "auto"] | float, Range(above=0, at_most=1)] = "exact"
+    """Run dense self-attention's backward pass on this random share of its tile pairs, such as 0.25: faster, and right
+    on average. auto measures the smallest share that adds at most 10% to the gradient's variance."""
     ema_decay: Annotated[float, Range(at_least=0, below=1)] = 0.0
     """Above 0, evaluation, samples and exports use a moving average of the weights with this decay per update."""
     ema_start: Annotated[int, Range(at_least=0)] = 0
@@ -48,7 +55,15 @@ class TrainConfig(ModelConfig, DataConfig):
     save_every: Annotated[int, Range(at_least=0)] = 250
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: Annotated[int, Range(at_least=0)] = 3
-    """How many of the newest checkpoints stay; 0 keeps all."""
+    """How many of the newest checkpoints stay; 0 keeps all. With --full, 2 unless it is given."""
+    export_every: Annotated[int, Range(at_least=0)] = 0
+    """Steps between copies of the weights alone in exports/, which are never deleted; 0 makes none."""
+    export_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Of the exported transformer or LoRA; bf16 halves the files. Checkpoints resume from fp32 either way."""
+    named_exports: bool = False
+    """Also write each LoRA for ComfyUI under the run's name and step, such as lora/my-style-000250.safetensors."""
+    sample_steps: Annotated[int | None, Range(at_least=1)] = None
+    """Denoising steps of the sample videos, for prompts without their own. Default: the model's."""
     sp_size: Annotated[int, Range(at_least=1)] = 1
     """Split each clip's tokens over this many processes."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -71,6 +86,8 @@ class TrainConfig(ModelConfig, DataConfig):
         """
         suggested = {"height": spec.height, "width": spec.width, "frames": spec.frames, **spec.defaults}
         suggested |= spec.defaults.get(section or "", {})
+        if self.full:
+            suggested.setdefault("keep_checkpoints", 2)
         if not self.data and not self.val_data:
             suggested |= spec.defaults.get("demo", {})
         unset = {f.name for f in fields(self) if f.name not in self.given and getattr(self, f.name) == f.default}
@@ -82,6 +99,7 @@ class TrainConfig(ModelConfig, DataConfig):
         }
         cfg = replace(self, **changes)
         cfg.check(spec)
+        cfg.check_files_used(spec)
         if cfg.full and cfg.base_precision == "fp8":
             raise UserError("--base-precision fp8 is for frozen weights. With --full, use nvfp4 or leave it out.")
         return cfg
@@ -95,12 +113,58 @@ class TrainConfig(ModelConfig, DataConfig):
         done = (step - 1 - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2
 
+    def times_due(self, every: int, step: int) -> int:
+        """How often something that is done `every` so many steps, and at the last, is still due after `step`."""
+        return math.ceil(self.steps / every) - step // every if every and step < self.steps else 0
+
     def settings(self) -> dict[str, Any]:
         """Every flag as plain YAML values, with local paths made absolute."""
         values = {f.name: _plain(getattr(self, f.name)) for f in fields(self)}
-        for name in ("model", "base_model", "data", "val_data"):
+        for name in values.keys() & {"model", "base_model", "val_data", "teacher", "critic"}:
             values[name] = _absolute(values[name])
+        values["data"] = self.data_settings()
         return {name: value for name, value in values.items() if name not in ("config", "given", "dry_run")}
+
+
+@dataclass(frozen=True)
+class FineTuneConfig(TrainConfig, LossConfig):
+    """`TrainConfig` with the flags of a recipe that fits one loss to a dataset."""
+
+    epochs: Annotated[int | None, Range(at_least=1)] = None
+    """In place of --steps: passes over the data, in each of which a clip is seen as often as its repeats say."""
+    optimizer: Literal["adamw", "adamw8bit", "prodigy"] = "adamw"
+    """adamw8bit keeps a quarter of AdamW's state. prodigy finds its own learning rate, and --lr multiplies that."""
+    keep_best: bool = True
+    """Keep the weights with the lowest held-out loss in best/. It needs --holdout or --val-data."""
+
+    def for_model(self, spec: Spec, section: str | None = None) -> Self:
+        """As `TrainConfig.for_model`. Prodigy's --lr is 1 unless it is given."""
+        if self.epochs and "steps" in self.given:
+            raise UserError("--epochs and --steps both say how long the run is. Give one of them.")
+        cfg = super().for_model(spec, section)
+        if cfg.optimizer == "prodigy" and "lr" not in self.given and self.lr == TrainConfig.lr:
+            cfg = replace(cfg, lr=1.0)
+        cfg.optimizer_class  # noqa: B018 (a missing package is named before the long work)
+        if cfg.optimizer == "prodigy" and cfg.lr < 0.01:
+            raise UserError(f"Prodigy finds its own rate, and --lr {cfg.lr:g} would all but stop it. Pass --lr 1.")
+        return cfg
+
+    @property
+    def optimizer_class(self) -> Callable[..., torch.optim.Optimizer]:
+        """What --optimizer names. Call it as `torch.optim.AdamW`, with keywords for all but the parameters."""
+        try:
+            if self.optimizer == "adamw8bit":
+                from bitsandbytes.optim import AdamW8bit
+
+                return AdamW8bit
+            if self.optimizer == "prodigy":
+                from prodigyopt import Prodigy
+
+                # The options that its authors give for diffusion models.
+                return partial(Prodigy, safeguard_warmup=True, use_bias_correction=True)
+        except ImportError as error:
+            raise UserError(f"--optimizer {self.optimizer} needs a package: pip install {error.name}") from None
+        return partial(torch.optim.AdamW, fused=True)
 
 
 def _absolute(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Reading a run folder from outside: its settings, and its newest exported weights."""
 
+import functools
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,11 +9,16 @@ from typing import Any, TypeVar
 import yaml
 from torch import nn
 
+from reeltune.common import console
 from reeltune.common.errors import UserError
-from reeltune.common.run.folder import read_json
-from reeltune.common.weights import tensor_files
+from reeltune.common.models.spec import Spec
+from reeltune.common.run import checkpoints, checksums, config_file, exports
+from reeltune.common.run.folder import read_json, weights_fingerprint
+from reeltune.common.weights import hub, lora_files, tensor_files
 
 Module = TypeVar("Module", bound=nn.Module)
+
+_MEND = "The run's training command, given again, restores it from the newest checkpoint."
 
 
 @dataclass(frozen=True)
@@ -26,15 +33,26 @@ class Finished:
     """The contents of run.json."""
 
     @property
+    def root(self) -> Path:
+        """The run folder itself."""
+        return _root(self.folder)
+
+    @property
+    def family(self) -> str | None:
+        """The base model's `Spec.family`, if it is known. Earlier releases recorded only the recipe."""
+        return self.about.get("family") or {"hunyuan_lora": "hunyuan"}.get(self.about.get("recipe", ""))
+
+    @property
     def has_weights(self) -> bool:
         """Whether a transformer was exported. A run may train plain modules alone."""
         return self._weights.is_dir()
 
     @property
     def weights(self) -> Path:
-        """The `lora` folder or, after --full, the `model` folder."""
+        """The `lora` folder or, after --full, the `model` folder, once its files have matched their checksums."""
         if not self.has_weights:
             raise UserError(f"{self.folder} has no {self._weights.name} folder. Pass a run that trained a transformer.")
+        _verify(self._weights)
         return self._weights
 
     @property
@@ -46,6 +64,7 @@ class Finished:
         """Load the plain module that was trained as `name` into `module`, and put that in eval mode."""
         if (path := self.extras.get(name)) is None:
             raise UserError(f"{self.folder} has no extras/{name}.safetensors. Pass a run that trained {name}.")
+        _verify(path.parent)
         stored = tensor_files.open_file(path)[0]
         try:
             module.load_state_dict({key: tensor.load() for key, tensor in stored.items()})
@@ -53,22 +72,99 @@ class Finished:
             raise UserError(f"{path} does not fit the module. Build it as the recipe did. {error}") from None
         return module.eval()
 
+    def steps_with_weights(self) -> dict[int, Path]:
+        """The folder of each step of the run whose weights are still there, in order."""
+        return steps_with_weights(self.root)
+
+    def check_model(self, spec: Spec, chosen: bool = False) -> None:
+        """Refuse a base model other than the one that the LoRA was trained on; if the user has `chosen` it, warn."""
+        if self.settings["full"] and self.has_weights:
+            return
+        trained_on, difference = self.about.get("identity", {}).get("--model", spec.identity), None
+        if trained_on != spec.identity:
+            difference = f"{spec.name} is not the model that {self.root / 'run.json'} says this run was trained on"
+            way_out = "Put that model back, or name the one to use with --model."
+        for then in self.about.get("hub", {}).values():
+            if not difference and then.get("id") == spec.hub_id and then.get("commit") != spec.folder.name:
+                component = then["component"]
+                if spec.is_on_hub(component) and weights_fingerprint(hub.fetch(spec, component)) != then["weights"]:
+                    difference = f"The weights of {spec.hub_id} have changed on the Hub since {self.root} was trained"
+                    way_out = f"Pass --model {spec.hub_id}@{then['commit']} for the old ones."
+        if difference and not chosen:
+            raise UserError(f"{difference}. {way_out}")
+        if difference:
+            console.warn(f"{difference}.")
+
     @property
     def _weights(self) -> Path:
         return self.folder / ("model" if self.settings["full"] else "lora")
 
 
 def read_run(folder: Path, flag: str = "--run") -> Finished:
-    """Open a run, or one of the steps under its `checkpoints` or `exports`. Errors name the option `flag`."""
+    """Open a run, its `best`, or a step under its `checkpoints` or `exports`. Errors name the option `flag`."""
     folder = folder.expanduser().resolve()
-    root = folder.parent.parent if folder.parent.name in ("checkpoints", "exports") else folder
+    root = _root(folder)
     try:
-        settings = yaml.safe_load((root / "config.yaml").read_text(encoding="utf-8"))
+        text = (root / "config.yaml").read_bytes()
+        settings = config_file.relocated(yaml.safe_load(text), root)
         weights = "model" if settings["full"] else "lora"
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
-        way_out = f" Pass {folder.parent}." if (folder.parent / "config.yaml").is_file() else ""
+        settings["model"], settings["base_model"]
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
+        way_out = f" Pass {folder.parent}." if folder == root and (folder.parent / "config.yaml").is_file() else ""
         raise UserError(f"{flag} {folder} is not a run folder: it has no readable config.yaml.{way_out}") from None
+    if not folder.is_dir():
+        remain = [path.relative_to(root).as_posix() for path in steps_with_weights(root).values()]
+        raise UserError(
+            f"{flag} {folder} does not exist. Of {root}, these have weights: {', '.join(remain) or 'none yet'}. "
+            "In training, --keep-checkpoints and --export-every keep more."
+        )
     run = Finished(folder, settings, read_json(root / "run.json"))
+    if not run.about and (root / "run.json").exists():
+        raise UserError(f"{root / 'run.json'} is damaged. {_MEND}")
+    if not run.about:
+        _warn_once(f"{root / 'run.json'} is missing, so the run's base model cannot be checked")
+    elif run.about.get("config_crc32", zlib.crc32(text)) != zlib.crc32(text):
+        _warn_once(f"{root / 'config.yaml'} has changed since the run wrote it and {root / 'run.json'}")
     if not (run.has_weights or run.extras):
         raise UserError(f"{flag} {folder} has no {weights} folder yet. Let it reach its first save.")
     return run
+
+
+def steps_with_weights(root: Path) -> dict[int, Path]:
+    """The folder of each step of a run whose weights are still there, in order. One that is never deleted wins."""
+    best = read_json(root / exports.BEST / exports.BEST_FILE).get("step")
+    folders = {best: root / exports.BEST} if isinstance(best, int) else {}
+    for name in ("checkpoints", "exports"):
+        folders |= {int(path.name[5:]): path for path in checkpoints.listed(root, name)}
+    return {
+        step: path for step, path in sorted(folders.items()) if any((path / name).is_dir() for name in exports.FOLDERS)
+    }
+
+
+def _root(folder: Path) -> Path:
+    if folder.parent.name in ("checkpoints", "exports") and not (folder / "config.yaml").exists():
+        return folder.parent.parent
+    return folder.parent if folder.name == exports.BEST and not (folder / "config.yaml").exists() else folder
+
+
+_warn_once = functools.cache(console.warn)
+
+
+def _verify(folder: Path) -> None:
+    """Refuse exports that have changed. The files for ComfyUI are not read here, and people move them away."""
+    listed = checksums.read_list(folder)
+    if listed is None and (folder / checksums.LIST_FILE).exists():
+        raise UserError(f"{folder / checksums.LIST_FILE} is damaged. {_MEND}")
+    for name, checksum in (listed or {}).items():
+        path = folder / name
+        if path.name == lora_files.DIFFUSERS_FILE if folder.name == "lora" else not name.startswith("comfyui"):
+            modified = path.stat().st_mtime_ns if path.exists() else None
+            if console.is_first_process() and (fault := _fault(path, modified, **checksum)):
+                raise UserError(
+                    f"{fault}. {_MEND} If you changed it yourself, delete {folder / checksums.LIST_FILE} instead."
+                )
+
+
+@functools.cache  # a whole model takes a while to read
+def _fault(path: Path, modified: int | None, **checksum: int) -> str | None:
+    return checksums.fault(path, checksum)

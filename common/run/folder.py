@@ -1,17 +1,15 @@
 """A run's folder: deciding whether what is in it may be resumed, and adding checkpoints and exports to it."""
 
 import json
-import os
+import math
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import yaml
-from torch import Tensor
+from typing import Any, NamedTuple
 
 import reeltune
 from reeltune.common import console, files
@@ -20,18 +18,19 @@ from reeltune.common.errors import UserError
 from reeltune.common.flags import flag
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import checkpoints
+from reeltune.common.run import checkpoints, config_file, exports
 from reeltune.common.run.config import TrainConfig
-from reeltune.common.run.role import Role, TrainingState
-from reeltune.common.weights import export, hub, tensor_files
+from reeltune.common.run.role import TrainingState
+from reeltune.common.weights import hub
 
 FORMAT = 1
 """Of run.json."""
 
-_EXPORT_FOLDERS = ("lora", "model", "extras")
 _UNANNOUNCED = {
     *("steps", "keep_checkpoints", "output", "cache", "timeout", "wandb", "model", "base_model", "data"),
-    *("batch_size", "grad_accum", "sp_size", "memory_gb", "memory_plan", "attention"),
+    *("batch_size", "grad_accum", "sp_size", "memory_gb", "memory_plan", "attention", "sample_steps"),
+    *("export_dtype", "named_exports", "keep_best", "init", "init_lora", "critic", "teacher"),
+    *("low_noise_model", "text_encoder", "vae", "image_encoder"),
 }
 """Flags whose change needs no notice on a resume, besides the intervals. Model and data are compared by content."""
 
@@ -48,16 +47,27 @@ def run_identity(recipe: str, cfg: TrainConfig, spec: Spec, inputs: Mapping[str,
     }
 
 
+class Wanted(NamedTuple):
+    """What to store of a step."""
+
+    checkpoint: bool
+    export: bool
+    best: dict[str, Any] | None
+    """The contents of best.json, if the step's held-out loss is the lowest so far."""
+
+
 class RunFolder:
     """The folder --output. Opening it finds the checkpoint to resume and refuses another run's, but changes nothing."""
 
     def __init__(self, cfg: TrainConfig, world: World, identity: Mapping[str, Any]) -> None:
         self._path, self._cfg, self._world, self._identity = Path(cfg.output), cfg, world, identity
         self._hub_weights: dict[str, dict[str, str]] = {}
-        self._data_fingerprint: str | None = None
+        self._data_report: dict[str, Any] = {}
+        self._exporter, self._best_loss = exports.Exporter(cfg, world), math.inf
+        self._written: Path | None = None
         about = read_json(self._path / "run.json")
-        if about.get("format", FORMAT) > FORMAT:
-            raise UserError(f"{self._path} was written by a newer reeltune. Upgrade, or pick another --output.")
+        if isinstance(about.get("format"), int) and about["format"] > FORMAT:
+            raise UserError(f"{self._path / 'run.json'} was written by a newer reeltune. Upgrade to resume it.")
         self.resumed, self._damaged = checkpoints.newest(self._path, world)
         if self.resumed:
             self._check_identity(self.resumed.path, self.resumed.manifest["identity"])
@@ -65,6 +75,7 @@ class RunFolder:
             self._check_unused(about)
         self.saved = self.resumed.step if self.resumed else -1
         """The step of the newest checkpoint."""
+        self._exported = self.saved
         self.id = (self.resumed and about.get("id")) or uuid.uuid4().hex[:12]
 
     def check_hub_weights(self, role: str, model: Transformer) -> None:
@@ -75,8 +86,8 @@ class RunFolder:
         spec = model.spec
         if not spec.is_on_hub(model.component):
             return
-        paths = sorted(path for path in spec.transformers[model.component].glob("[!.]*") if path.suffix != ".json")
-        ours = {"id": str(spec.hub_id), "commit": spec.folder.name, "weights": hub.fingerprint(*paths)}
+        ours = {"id": str(spec.hub_id), "commit": spec.folder.name, "component": model.component}
+        ours["weights"] = weights_fingerprint(spec.transformers[model.component])
         self._hub_weights[role] = ours
         if self.resumed is None:
             return
@@ -90,43 +101,63 @@ class RunFolder:
 
     def begin(self, training: TrainingState, facts: Mapping[str, Any]) -> None:
         """Restore the roles, clear away what a killed run left, and write config.yaml, and run.json with `facts`."""
-        self._data_fingerprint = read_json(self._path / "data_report.json").get("fingerprint")
+        report, best = (
+            read_json(self._path / "data_report.json"),
+            read_json(self._path / exports.BEST / exports.BEST_FILE),
+        )
+        self._data_report = {key: report.get(key) for key in ("fingerprint", "held_out_fingerprint")}
+        comparable = best.get("held_out") == self._data_report["held_out_fingerprint"]
+        loss = best["val_loss"] if comparable and isinstance(best.get("val_loss"), float) else math.inf
+        self._best_loss = self._world.gather_objects(loss, "preparing the run folder")[0]
         if self.resumed:
             self.resumed.restore(training, self._world)
             self._announce(self.resumed)
+        self.on_first_rank("preparing the run folder", self._remove_leftovers)
+        self.on_first_rank("preparing the run folder", partial(self._write_settings, facts))
+        if self.resumed:
+            self._publish_again(self.resumed, training)
 
-        def prepare() -> None:
-            self._remove_leftovers()
-            self._write_settings(facts)
-            if self.resumed:  # the last run may have died between saving and publishing
-                self._publish(self.resumed.path)
+    def still_to_store(self, step: int, checkpoint: bool, export: bool, held_out_loss: float | None) -> Wanted:
+        """Of what is asked for, that which the folder lacks."""
+        best = None
+        if held_out_loss is not None and held_out_loss < self._best_loss:
+            held_out = self._data_report["held_out_fingerprint"]
+            best = {"format": FORMAT, "step": step, "val_loss": held_out_loss, "held_out": held_out}
+        return Wanted(checkpoint and step != self.saved, export and step != self._exported, best)
 
-        self.on_first_rank("preparing the run folder", prepare)
+    def store(self, step: int, training: TrainingState, metadata: Mapping[str, Any], wanted: Wanted) -> None:
+        """Write the step's exports once, put them wherever they are wanted, and drop the oldest checkpoints.
 
-    def save(self, step: int, training: TrainingState, metadata: Mapping[str, Any]) -> None:
-        """Write a checkpoint with its exports, publish those at the top of the folder, and drop the oldest."""
-        path, phase = self._path / "checkpoints" / checkpoints.step_name(step), f"saving step {step}"
-        notes = {
-            "identity": self._identity,
-            "hub": self._hub_weights,
-            "settings": self._cfg.settings(),
-            "data": self._data_fingerprint,
-        }
+        After a skipped update the weights may have diverged, so they replace nothing until an update succeeds.
+        """
+        cfg, name, phase = self._cfg, checkpoints.step_name(step), f"saving step {step}"
+        healthy = not any(getattr(role, "skipped", None) for role in training.roles)
+        publish = (wanted.checkpoint or wanted.export) and (healthy or step == cfg.steps)
+        if wanted.checkpoint and healthy and cfg.full and cfg.keep_checkpoints > 1:
+            self.on_first_rank("removing old checkpoints", partial(self._prune, cfg.keep_checkpoints - 1))
+        path = self._path / "checkpoints" / name if wanted.checkpoint else self._path / ".draft-export"
         with self._atomic(path, phase) as draft:
-            reader = checkpoints.save(draft, step, training, notes, self._world)
-            self.on_first_rank(phase, partial(_write_exports, draft, reader, training.roles, metadata))
-        self.saved = step
-        self.on_first_rank(f"publishing step {step}", partial(self._publish, path))
-        self.on_first_rank("removing old checkpoints", self._prune)
-
-    def export(self, step: int, training: TrainingState, metadata: Mapping[str, Any]) -> None:
-        """Write the exports alone to exports/, and publish them at the top of the folder."""
-        path, phase = self._path / "exports" / checkpoints.step_name(step), f"exporting step {step}"
-        with self._atomic(path, phase) as draft:
-            reader = checkpoints.save_exported(draft, training.roles, self._world, phase)
-            self.on_first_rank(phase, partial(_write_exports, draft, reader, training.roles, metadata))
-            self.on_first_rank(phase, partial(shutil.rmtree, draft / "state"))
-        self.on_first_rank(f"publishing step {step}", partial(self._publish, path))
+            if wanted.checkpoint:
+                notes = self._notes() | {"metadata": metadata, "published": publish}
+                saved = checkpoints.save(draft, step, training, notes, self._world)
+            else:
+                saved = checkpoints.save_exported(draft, training.roles, self._world, phase)
+            single_file = wanted.export or step == cfg.steps
+            self._exporter.write(draft, saved, training.roles, metadata, single_file=single_file, earlier=self._written)
+            # Before the checkpoint counts: a resume does not come back to this step.
+            self.on_first_rank(phase, partial(self._keep_copies, draft, name, wanted))
+        if publish:
+            self.on_first_rank(f"publishing step {step}", partial(exports.copy, path, self._path))
+        if not wanted.checkpoint:
+            self.on_first_rank(phase, partial(shutil.rmtree, path))
+        elif not healthy:
+            console.warn(f"the last update before {path} was not finite, so no earlier checkpoint is deleted for it")
+        elif cfg.keep_checkpoints:
+            self.on_first_rank("removing old checkpoints", partial(self._prune, cfg.keep_checkpoints))
+        if wanted.checkpoint:
+            self.saved, self._written = step, path
+        self._exported = step if wanted.export else self._exported
+        self._best_loss = wanted.best["val_loss"] if wanted.best else self._best_loss
 
     def on_first_rank(self, phase: str, work: Callable[[], None]) -> None:
         """`World.on_first_rank` for file operations, which may take longer than --timeout."""
@@ -144,6 +175,39 @@ class RunFolder:
             yield path.with_name(self._world.on_first_rank(phase, lambda: stack.enter_context(files.atomic(path)).name))
             self.on_first_rank(phase, stack.close)
 
+    def _notes(self) -> dict[str, Any]:
+        settings, data = self._cfg.settings(), self._data_report["fingerprint"]
+        return {"identity": self._identity, "hub": self._hub_weights, "settings": settings, "data": data}
+
+    def _keep_copies(self, source: Path, name: str, wanted: Wanted) -> None:
+        if wanted.export:
+            with files.atomic(self._path / "exports" / name) as draft:
+                draft.mkdir()
+                exports.copy(source, draft)
+        if wanted.best:
+            with files.atomic(self._path / exports.BEST) as draft:
+                draft.mkdir()
+                exports.copy(source, draft)
+                (draft / exports.BEST_FILE).write_text(json.dumps(wanted.best, indent=2) + "\n")
+
+    def _publish_again(self, checkpoint: checkpoints.Checkpoint, training: TrainingState) -> None:
+        """The last start may have died between saving and publishing. Damaged exports are first made again."""
+        path, phase, metadata = checkpoint.path, "preparing the run folder", checkpoint.manifest.get("metadata")
+        if metadata and (fault := self._exporter.first_fault(path, training.roles)):
+            console.warn(f"{fault}; exporting step {checkpoint.step} again from its checkpoint")
+            with self._atomic(self._path / ".draft-export", phase) as draft:
+                saved, last = checkpoint.reader(self._world), checkpoint.step == self._cfg.steps
+                self._exporter.write(draft, saved, training.roles, metadata, single_file=last)
+                self.on_first_rank(phase, partial(exports.copy, draft, path))
+            self.on_first_rank(phase, partial(shutil.rmtree, self._path / ".draft-export"))
+
+        def publish() -> None:
+            # Exports of earlier releases have no checksums, so they only fill gaps.
+            trusted = metadata and checkpoint.manifest.get("published")
+            exports.copy(path, self._path, (n for n in exports.FOLDERS if trusted or not (self._path / n).exists()))
+
+        self.on_first_rank(phase, publish)
+
     def _check_identity(self, where: Path, theirs: Mapping[str, Any]) -> None:
         for name, saved in theirs.items():
             if (now := self._identity.get(name, saved)) == saved:
@@ -155,22 +219,22 @@ class RunFolder:
 
     def _check_unused(self, about: Mapping[str, Any]) -> None:
         """Without a checkpoint, training starts over: it must not replace weights that are there."""
-        if checkpoints.listed(self._path, "exports"):  # this run may have died before its first checkpoint
-            self._check_identity(self._path / "exports", about.get("identity", {}))
-            return
-        for path in (self._path / name for name in _EXPORT_FOLDERS):
+        for name in ("exports", exports.BEST):
+            if any((self._path / name).glob("[!.]*")):  # this run may have died before its first checkpoint
+                return self._check_identity(self._path / name, about.get("identity", {}))
+        for path in (self._path / name for name in exports.FOLDERS):
             if path.exists():
                 raise UserError(f"{path} exists, but there is no checkpoint to resume. Pick another --output.")
 
     def _announce(self, checkpoint: checkpoints.Checkpoint) -> None:
         """Say where the run resumes, and which flags have changed."""
-        before = checkpoint.manifest["settings"]
+        before = config_file.relocated(checkpoint.manifest["settings"], self._path)
         changes = [
             f"{flag(name)} {before[name]} -> {value}"
             for name, value in self._cfg.settings().items()
             if before.get(name, value) != value and name not in _UNANNOUNCED and not name.endswith("_every")
         ]
-        if checkpoint.manifest["data"] != self._data_fingerprint:
+        if checkpoint.manifest["data"] != self._data_report["fingerprint"]:
             changes.append("the data")
         notice = f" Changed since then: {'; '.join(changes)}." if changes else ""
         console.say(f"Resuming from {checkpoint.path}.{notice}")
@@ -190,25 +254,22 @@ class RunFolder:
                 path.rename(draft)
 
     def _write_settings(self, facts: Mapping[str, Any]) -> None:
+        settings = config_file.dump(self._cfg.settings()).encode()
         with files.atomic(self._path / "config.yaml") as draft:
-            settings = yaml.safe_dump(self._cfg.settings(), allow_unicode=True, sort_keys=False)
-            draft.write_text(settings, encoding="utf-8")
+            draft.write_bytes(settings)
         about = {"format": FORMAT, "reeltune": reeltune.__version__, "id": self.id, **facts, "identity": self._identity}
+        about |= {"hub": self._hub_weights, "config_crc32": zlib.crc32(settings)}
         with files.atomic(self._path / "run.json") as draft:
             draft.write_text(json.dumps(about, indent=2) + "\n")
 
-    def _publish(self, step_folder: Path) -> None:
-        """Put a step's exports at the top of the run folder, as hard links or copies, which outlast pruning."""
-        link_or_copy = partial(export.share, links=(os.link,))
-        for name in _EXPORT_FOLDERS:
-            if (step_folder / name).is_dir():
-                with files.atomic(self._path / name) as draft:
-                    shutil.copytree(step_folder / name, draft, symlinks=True, copy_function=link_or_copy)
-
-    def _prune(self) -> None:
-        keep = self._cfg.keep_checkpoints
-        for path in checkpoints.listed(self._path)[:-keep] if keep else ():
+    def _prune(self, keep: int) -> None:
+        for path in checkpoints.listed(self._path)[:-keep]:
             shutil.rmtree(path.rename(path.with_name(f".draft-old-{path.name}")))  # never half a checkpoint by its name
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """A hash of the weight files in a transformer's folder."""
+    return hub.fingerprint(*sorted(path for path in folder.glob("[!.]*") if path.suffix != ".json"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -217,40 +278,3 @@ def read_json(path: Path) -> dict[str, Any]:
         values = json.loads(path.read_bytes())
         return values if isinstance(values, dict) else {}
     return {}
-
-
-def _write_exports(
-    folder: Path, saved: checkpoints.ShardReader, roles: Sequence[Role], metadata: Mapping[str, Any]
-) -> None:
-    """Assemble the saved shards into the `lora`, `model` and `extras` folders that other programs read."""
-    for role in roles:
-        if role.export is None:
-            continue
-        kind = checkpoints.exported_kind(role)
-        trained: dict[str, Callable[[], Tensor]] = {
-            name: partial(saved.whole, f"{role.name}/{name}/{kind}", shape) for name, shape in role.plan.shapes.items()
-        }
-        if (model := role.export.meta_model) is None:
-            _write_module(folder / "extras" / f"{role.name}.safetensors", role, trained, metadata)
-            continue
-        # An exported adapter that did not train, such as a style under a student, still has its initial values.
-        adapters = role.export.adapters
-        untrained = {name: read for name, read in model.initial_values.items() if set(adapters) & set(name.split("."))}
-        export.write(model, tensor_files.Lazy(untrained | trained), folder, adapter=adapters, metadata=metadata)
-    for path in (path for name in _EXPORT_FOLDERS for path in (folder / name).rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())  # or a power cut could leave an intact checkpoint with an empty export
-
-
-def _write_module(
-    path: Path, role: Role, trained: Mapping[str, Callable[[], Tensor]], metadata: Mapping[str, Any]
-) -> None:
-    """Write a plain module's state dict. A tied weight has several keys in it, but one name in `trained`."""
-    readers = {id(role.backend.parameters[name]): read for name, read in trained.items()}
-    tensors = {
-        key: readers[id(value)]() if id(value) in readers else value.detach().cpu()
-        for key, value in role.model.state_dict(keep_vars=True).items()
-        if isinstance(value, Tensor)
-    }
-    path.parent.mkdir(exist_ok=True)
-    tensor_files.save(path, tensors, metadata)

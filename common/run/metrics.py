@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,8 +17,6 @@ from reeltune.common import console, files
 from reeltune.common.errors import UserError
 from reeltune.common.memory.devices import GIB
 from reeltune.common.run.config import TrainConfig
-
-_QUIET_SECONDS = 30  # between progress lines where there is no terminal for a bar
 
 
 class Tracker:
@@ -61,9 +58,11 @@ class MetricsLogger:
     def __init__(self, cfg: TrainConfig, resumed_step: int, tracker: Tracker | None) -> None:
         self._folder, self._tracker, self._steps = Path(cfg.output), tracker, cfg.steps
         path = self._folder / "metrics.jsonl"
-        self._line_start = self._size = _truncate_after(path, resumed_step)
+        lines = _keep_until(path, resumed_step)
+        self._size = sum(map(len, lines))
+        self._line_start = self._size - len(lines[-1]) if lines else 0
         self._file = path.open("r+b")
-        self._record: dict[str, Any] = {}
+        self._record: dict[str, Any] = json.loads(lines[-1]) if lines else {}
         self._bar = tqdm(total=cfg.steps, initial=resumed_step, unit="step", disable=None, dynamic_ncols=True)
         self._last_printed, self._notable = -math.inf, {1, cfg.steps}
 
@@ -75,7 +74,7 @@ class MetricsLogger:
         if self._record.get("step") != step:
             self._record, self._line_start = {"step": step}, self._size
         self._record |= values
-        line = json.dumps({name: v if math.isfinite(v) else None for name, v in self._record.items()}) + "\n"
+        line = json.dumps({k: v if v is None or math.isfinite(v) else None for k, v in self._record.items()}) + "\n"
         if step == 0:
             with files.atomic(self._folder / "metrics_step0.json") as draft:
                 draft.write_text(line)
@@ -92,14 +91,13 @@ class MetricsLogger:
     def show(self, step: int) -> None:
         """Advance the progress bar to `step`, or print a progress line now and then where there is no terminal."""
         shown = {k: v for k, v in self._record.items() if k not in ("step", "lr") and self._record["step"] == step}
-        text = ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
+        text = ", ".join(f"{name} {value:.4g}" for name, value in shown.items() if value is not None)
         if not self._bar.disable:
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
-        overdue = self._bar.disable and time.monotonic() - self._last_printed > _QUIET_SECONDS
+        overdue = self._bar.disable and time.monotonic() - self._last_printed > console.QUIET_SECONDS
         if text and (step in self._notable or overdue):
-            with tqdm.external_write_mode(sys.stdout):
-                console.say(f"step {step}/{self._steps}: {text}")
+            console.say(f"step {step}/{self._steps}: {text}")
             self._last_printed = time.monotonic()
 
     def sync(self) -> None:
@@ -118,17 +116,22 @@ def peak_gib(device: torch.device) -> float:
     return psutil.Process().memory_info().rss / GIB
 
 
-def _truncate_after(path: Path, step: int) -> int:
-    """Drop the lines of steps that will run again, and a half-written last one. Returns the file's new size."""
-    size = 0
-    with path.open("a+b") as file:
-        file.seek(0)
-        for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, KeyError, TypeError):
-                break
-            size += len(line)
-        file.truncate(size)
-    return size
+def _keep_until(path: Path, step: int) -> list[bytes]:
+    """Drop the lines of steps that will run again, and any that cannot be read. Returns the lines that stay."""
+    kept: dict[int, bytes] = {}
+    damaged = []
+    lines = path.read_bytes().splitlines(keepends=True) if step and path.is_file() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            if json.loads(line)["step"] <= step:
+                kept[json.loads(line)["step"]] = line.strip() + b"\n"
+        except (ValueError, KeyError, TypeError):
+            if line.strip() and line.endswith(b"\n"):  # half a last line is what a killed run leaves
+                damaged.append(number)
+    if damaged:
+        console.warn(f"{path} has {len(damaged)} damaged lines, from line {damaged[0]} on; the others are kept")
+    with files.atomic(path) as draft, draft.open("wb") as file:
+        file.writelines(kept.values())
+        file.flush()
+        os.fsync(file.fileno())
+    return list(kept.values())

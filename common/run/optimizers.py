@@ -9,7 +9,7 @@ import io
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -342,7 +342,8 @@ def _shard(values: Tensor) -> Tensor:
 
 def _construct(factory: OptimizerFactory, named: dict[str, Tensor]) -> Optimizer:
     """The recipe's optimizer, without its empty groups."""
-    optimizer = factory(dict(named))
+    with redirect_stdout(io.StringIO()):  # it is made many times, and some, such as Prodigy, print each time
+        optimizer = factory(dict(named))
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"`optimizer` must return one torch.optim.Optimizer, not a {type(optimizer).__name__}.")
     optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]

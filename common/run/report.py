@@ -3,6 +3,7 @@
 import json
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from urllib.parse import quote
 import jinja2
 
 from reeltune.common import files
+from reeltune.common.run import exports, timing
+from reeltune.common.run.finished import steps_with_weights
+from reeltune.common.run.folder import read_json
 
 Curve = list[tuple[int, float]]
 Point = tuple[float, float]
@@ -24,7 +28,7 @@ _TITLES = {
     "lr": "Learning rate",
 }
 _MAX_POINTS = 120  # a longer curve is drawn as the mean and the range of this many groups of steps
-_MAX_COLUMNS = 8  # browsers stop playing when a page has too many videos
+_MAX_COLUMNS, _MAX_ROWS = 8, 6  # browsers stop playing when a page has too many videos; further rows are links
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 350, 10, 160  # the plot's area within its 360x180 SVG
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
@@ -40,6 +44,8 @@ class _Plot(NamedTuple):
     band: list[Point]
     """The outline of the values' range, where steps were grouped."""
     dots: list[Point]
+    marks: dict[int, float]
+    """The horizontal place of each marked step within the curve's range."""
 
 
 class _SampleTable(NamedTuple):
@@ -55,11 +61,25 @@ def write(run_folder: Path) -> Path:
     """Write `report.html`, at any point of a run, and return its path."""
     curves = _read_curves(run_folder)
     order = [key for key in _TITLES if key in curves] + [key for key in curves if key not in _TITLES]
+    best = read_json(run_folder / exports.BEST / exports.BEST_FILE).get("step")
+    kept = {step: path.relative_to(run_folder).as_posix() for step, path in steps_with_weights(run_folder).items()}
+    held_out = [dict(curves[key]) for key in order if key.endswith("val_loss")]
+    losses = {
+        step: fmean(curve[step] for curve in held_out) for step in kept if held_out and all(step in c for c in held_out)
+    }
     template = jinja2.Template(_read(_TEMPLATE), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = template.render(
         name=run_folder.resolve().name,
         samples=_sample_table(run_folder),
-        figures=[(_TITLES.get(key, key), _summary(curves[key]), _plot(curves[key])) for key in order],
+        max_rows=_MAX_ROWS,
+        figures=[
+            (_TITLES.get(key, key), _summary(curves[key]), _plot(curves[key], kept if key.endswith("loss") else ()))
+            for key in order
+        ],
+        best=best,
+        kept=kept,
+        held_out=losses,
+        times=timing.shares(timing.read(run_folder)),
         settings=_read(run_folder / "config.yaml"),
         left=_LEFT,
         right=_RIGHT,
@@ -96,7 +116,7 @@ def _summary(curve: Curve) -> str:
     return f"{value:.4g} at step {step}" + (f"; not finite at {bad} of {len(curve)} steps" if bad else "")
 
 
-def _plot(curve: Curve) -> _Plot | None:
+def _plot(curve: Curve, marked: Iterable[int]) -> _Plot | None:
     curve = [(step, value) for step, value in curve if math.isfinite(value)]
     if not curve:
         return None
@@ -122,6 +142,7 @@ def _plot(curve: Curve) -> _Plot | None:
         line=[point(x, fmean(ys)) for x, ys in columns],
         band=band if size > 1 else [],
         dots=[point(step, value) for step, value in curve] if len(curve) <= 30 else [],
+        marks={step: point(step, values[0])[0] for step in marked if first <= step <= last},
     )
 
 
@@ -145,4 +166,5 @@ def _sample_table(run_folder: Path) -> _SampleTable:
     steps = shown = sorted({step for links in rows.values() for step in links})
     if len(steps) > _MAX_COLUMNS:
         shown = [steps[i * (len(steps) - 1) // (_MAX_COLUMNS - 1)] for i in range(_MAX_COLUMNS)]
-    return _SampleTable(shown, len(steps), [(caption, links) for (_, caption), links in sorted(rows.items())])
+    in_order = sorted(rows, key=lambda row: (len(row[0].partition("-")[0]), row))  # 99 comes before 100
+    return _SampleTable(shown, len(steps), [(caption, rows[stem, caption]) for stem, caption in in_order])

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from types import TracebackType
@@ -15,21 +15,20 @@ from torch import Tensor, nn
 
 from reeltune.common import attention, console, data
 from reeltune.common.distributed import startup
-from reeltune.common.distributed.backend import Backend
-from reeltune.common.distributed.ddp import ReplicatedModule
 from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.models import user_code
 from reeltune.common.models.spec import Spec
-from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import checkpoints, global_rng, report, samples, trainable
-from reeltune.common.run.config import TrainConfig
+from reeltune.common.run import disk, global_rng, report, samples, timing, trainable
+from reeltune.common.run.config import FineTuneConfig, TrainConfig
 from reeltune.common.run.folder import RunFolder, run_identity
 from reeltune.common.run.lock import locked
 from reeltune.common.run.metrics import MetricsLogger, Tracker, peak_gib
-from reeltune.common.run.optimizers import OptimizerFactory, OptimizerPlan, plan_optimizer
+from reeltune.common.run.optimizers import OptimizerFactory
 from reeltune.common.run.placement import Placement
-from reeltune.common.run.role import Export, Loss, Role, Stateful, TrainingState
+from reeltune.common.run.role import Loss, Role, Stateful, TrainingState
+from reeltune.common.run.role_builder import RoleBuilder
 from reeltune.common.run.signals import Signals
+from reeltune.common.weights import hub
 
 
 class Run:
@@ -45,9 +44,8 @@ class Run:
         self.metadata: dict[str, Any] = {}
         """JSON values that every export carries."""
         self._inputs, self._training = dict(inputs or {}), TrainingState()
-        self._role_names: set[str] = set()
-        self._transformers: dict[Transformer, str] = {}
-        self._module_weights: dict[nn.Parameter, str] = {}
+        self._clock = timing.Stopwatch("preparing data")
+        self._held_out: dict[str, float] = {}
         self._seeded_setup = ExitStack()
         self._tracker: Tracker | None = None
         self._metrics: MetricsLogger | None = None
@@ -86,45 +84,17 @@ class Run:
         `optimizer` makes a `torch.optim.Optimizer` from the trained parameters by name; the default is AdamW at `lr`.
         It is called several times, also with meta tensors, to check it before the weights load.
         """
-        if name in self._role_names:
-            raise UserError(f"run.train was given the name {name} twice. Give each role its own.")
         if optimizer and lr is not None:
             raise UserError(f"run.train got both `optimizer` and `lr` for {name}. Set the rate in the optimizer.")
-        optimizer = optimizer or partial(_adamw, self.cfg, self.cfg.lr if lr is None else lr)
+        optimizer = optimizer or partial(_default_optimizer, self.cfg, self.cfg.lr if lr is None else lr)
         ema_decay = self.cfg.ema_decay if ema_decay is None else ema_decay
-        if isinstance(model, Transformer):
-            plan = self._plan_transformer(name, model, optimizer, adapter, ema_decay > 0, takes_turns)
-        elif adapter or takes_turns:
-            raise UserError(f"{name} is a plain module. `adapter` and `takes_turns` are for transformers only.")
-        else:
-            plan = self._plan_module(name, model, optimizer, ema_decay > 0)
-        if self._files.resumed:
-            self._files.resumed.check_role(name, plan)
-        self._role_names.add(name)
-        if self.cfg.dry_run:
-            return Role.unloaded(name, model, plan, ema_decay)
-
-        if isinstance(model, Transformer):
-            backend = self._place(name, model, list(plan.shapes), plan.state_bytes)
-            meta_model = self._placement.meta_model(model)
-            exported = Export(meta_model, trainable.exported_adapters(meta_model, plan.shapes))
-        else:
-            backend, exported = self._replicate(model), Export()
-        role = Role(name, backend, plan, self.cfg, self._training, ema_decay, exported if export else None)
-        self._training.roles.append(role)
-        # Loading may have drawn numbers, differently on each backend.
-        global_rng.seed_default(self.world.device, self.cfg.seed, "after", name)
-        return role
+        with self._clock.phase("loading"):
+            return self._builder.train(name, model, optimizer, adapter, ema_decay, export, takes_turns)
 
     def frozen(self, name: str, model: nn.Module, *, takes_turns: bool = False) -> Any:
         """Put a model that never trains, such as a teacher, on the device. Returns what to call in its place."""
-        if isinstance(model, Transformer):
-            trainable.check_transformer(name, self._placement.meta_model(model))
-            self._placement.announce(name, model, [], ema=False, takes_turns=takes_turns, state_bytes=0)
-            return model if self.cfg.dry_run else self._place(name, model, [], 0).model
-        trainable.check_module(name, model, self._module_weights)
-        self._placement.reserve(sum(x.nbytes for x in chain(model.parameters(), model.buffers())))
-        return model if self.cfg.dry_run else self._replicate(model.requires_grad_(False).eval()).model
+        with self._clock.phase("loading"):
+            return self._builder.frozen(name, model, takes_turns)
 
     def keep(self, name: str, stateful: Stateful) -> None:
         """Save this rank's `stateful` in every checkpoint, and restore it on a resume and after the memory probe."""
@@ -144,10 +114,17 @@ class Run:
         Given `clips`, the memory probe comes first, on every device and at every start: the loop's body runs for
         `probe_steps`, which between them should update every role, on the largest batch and with `run.probing` set.
         Nothing is applied, logged or saved, and modules' buffers and objects given to `keep` are put back afterwards.
-        Any other state that the body changes stays changed: give it to `keep`, or test `run.probing`.
+        Any other state that the body changes stays changed: give it to `keep`, or test `run.probing`. If a stop cut a
+        step's samples short, the resume runs that step in the same way, except that it does make the samples.
         """
-        for model, name in self._transformers.items():  # a module may have been attached since `train`
+        self._clock.switch("loading")
+        for model, name in self._builder.transformers.items():  # a module may have been attached since `train`
             trainable.check_transformer(name, model)
+        self._count_epochs(clips)
+        if self.cfg.full and self._builder.sizes and self._files.saved < self.cfg.steps:
+            keeps_best = self._keeps_best and clips is not None and clips.eval_name == "val_loss"
+            sizes = self._builder.sizes.values()
+            self._files.on_first_rank("measuring the disk", partial(disk.check, self.cfg, sizes, keeps_best))
         if not global_rng.seeded_by_recipe():
             self._seeded_setup.close()  # brings back any seed that the recipe set before the run
         largest, sample = (None, None) if clips is None else (clips.largest_shape, clips.sample_shape)
@@ -157,26 +134,34 @@ class Run:
         self._begin()
         steps = range(self._files.saved + 1, self.cfg.steps + 1)
         if clips is not None and probe_steps and any(steps):
-            yield from self._probe_memory(clips, probe_steps)
+            with self._clock.phase("memory probe"):
+                yield from self._probe_memory(clips, probe_steps)
         if self._files.resumed:  # after the probe, which then copies these objects while they are still small
             self._files.resumed.restore_kept(self._training, self.world)
         with self._signals.deferred(), global_rng.fork(self.world.device):
+            if self.cfg.sample_every and self._samples.were_cut_short(self._files.saved):
+                yield from self._finish_samples(clips, self._files.saved)
+            self._clock.switch("steps")
             for step in steps:
                 global_rng.seed_default(self.world.device, self.cfg.seed, "step", step, self.world.dp_rank)
                 self.world.heartbeat(f"step {step}")
                 self._started = time.perf_counter()
                 yield step
                 self._end(step)
+        self._clock.switch("finishing")
 
     def due(self, step: int, every: int) -> bool:
         """Whether to act at `step`: at multiples of `every`, 0 among them, and at the last; never if `every` is 0."""
-        if self.probing:  # a new run evaluates and samples at step 0 anyway
+        if self.probing and not self._samples.finishing:  # a new run evaluates and samples at step 0 anyway
             return every > 0 and self._files.resumed is not None
         return every > 0 and (step % every == 0 or step == self.cfg.steps)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         """Add to the step's line in metrics.jsonl. `seconds` runs from the step's start to its last update."""
-        if self._metrics and not self.probing:
+        if self.probing:
+            return
+        self._held_out |= {name: float(value) for name, value in values.items() if name.endswith("val_loss")}
+        if self._metrics:
             update = any(name.endswith("grad_norm") for name in values)
             if update:
                 seconds = time.perf_counter() - self._started
@@ -186,8 +171,10 @@ class Run:
     def mean(self, losses: Iterable[Loss]) -> float:
         """The mean of all ranks' losses."""
         self.world.heartbeat("evaluating")
-        values = torch.stack([loss.value.detach() for loss in islice(losses, 1 if self.probing else None)]).tolist()
-        return fmean(value for theirs in self.world.gather_objects(values, "evaluating") for value in theirs)
+        with nullcontext() if self.probing else self._clock.phase("evaluation"):
+            values = [loss.value.detach() for loss in islice(losses, 1 if self.probing else None)]
+            gathered = self.world.gather_objects(torch.stack(values).tolist(), "evaluating")
+        return fmean(value for theirs in gathered for value in theirs)
 
     def sample(
         self,
@@ -203,36 +190,35 @@ class Run:
 
         `suffix` is added to the names of a second set of samples. Logs and returns the means of what `measure` gives.
         """
-        if self.probing:
-            return samples.probe_memory(sampler, prompts, self.world)
-        folder = self.folder / "samples" / checkpoints.step_name(step)
-        writer = samples.SampleWriter(folder, sampler, self.cfg.seed, self.spec.fps, measure, suffix, latents)
-        made = writer.run(prompts, self.world, self._signals)
-        if means := writer.means(made):
-            self.log(step, means)
+        if self.probing and not self._samples.finishing:
+            return self._samples.probe_memory(sampler, prompts)
+        with self._clock.phase("samples"):
+            made = self._samples.write(step, samples.Request(sampler, prompts, measure, suffix, latents))
+        means = samples.means(made, suffix)
+        if means and self._metrics:
+            self._metrics.log(step, means, notable=True)
         if self._tracker and made and not latents:
             self._tracker.videos(step, f"samples{suffix}", {sample.path: sample.caption for sample in made})
         return means
 
     def save(self, step: int) -> None:
         """Write a checkpoint with that step's exports, publish those in the run folder, and drop the oldest."""
-        if step in (0, self._files.saved) or self.probing:
-            return
-        if self._metrics:
-            self._metrics.sync()
-        self._files.save(step, self._training, self.metadata)
-        self._report()
+        self._store(step, checkpoint=True)
 
     def export(self, step: int) -> None:
-        """Write the weights alone to exports/, where they stay, and publish them in the run folder."""
-        if step > 0 and not self.probing:
-            self._files.export(step, self._training, self.metadata)
+        """Write the weights alone to exports/, where they stay, and publish them. --export-every needs no call."""
+        self._store(step, export=True)
+
+    @property
+    def _keeps_best(self) -> bool:
+        return isinstance(self.cfg, FineTuneConfig) and self.cfg.keep_best
 
     @contextmanager
     def _open(self) -> Iterator[None]:
         cfg, setup = self.cfg, startup.start(self.cfg)
-        self._setup, self.world, self._signals = setup, setup.world, Signals(setup.world)
+        self.world, self._signals = setup.world, Signals(setup.world)
         with ExitStack() as stack:
+            stack.enter_context(console.ignoring_lost_output())
             stack.callback(self.world.watchdog.stop)
             if head_dim := self.spec.config.get("attention_head_dim"):  # refuses an --attention that cannot run
                 attention.choose(cfg.attention, head_dim, setup.dtype, self.world.device)
@@ -242,7 +228,11 @@ class Run:
                 console.warn(f"there is no --data, so {cfg.model} trains on the bundled demo of moving shapes")
             stack.enter_context(locked(self.folder, self.world))
             identity = run_identity(self.recipe, cfg, self.spec, self._inputs, self.world.dp_size)
-            self._files = RunFolder(cfg, self.world, identity)
+            with self._clock.phase("loading"):
+                self._files = RunFolder(cfg, self.world, identity)
+            self._builder = RoleBuilder(cfg, setup, self._placement, self._files, self._training)
+            self._samples = samples.SampleWriter(cfg, self.spec, setup, self._signals)
+            self._clock.earlier = timing.read(self.folder) if self._files.resumed else {}
 
             def connect_tracker() -> None:
                 self._tracker = stack.enter_context(Tracker(cfg, self._files.id))
@@ -262,49 +252,27 @@ class Run:
                     self._metrics.close()
             self.world.watchdog.stop()  # the tracker may upload for a long time
         if cfg.dry_run:
+            if downloads := hub.download_summary(self.spec):
+                console.say(downloads)
             console.say("Dry run: no weights were loaded, and nothing was trained.")
         elif self._metrics:
+            console.say(timing.summary(self._clock.totals()))
             console.say(f"Done. Curves and samples: {self.folder / 'report.html'}")
 
-    def _plan_transformer(
-        self, name: str, model: Transformer, factory: OptimizerFactory, adapter: str | None, ema: bool, turns: bool
-    ) -> OptimizerPlan:
-        meta_model, backend = self._placement.meta_model(model), self._placement.backend_class
-        trainable.check_transformer(name, meta_model)
-        self._transformers[model] = name
-        shapes = trainable.of_transformer(name, meta_model, adapter, first_role=meta_model is model)
-        sharded_by = None if backend.keeps_whole(meta_model) else backend.describe(self._setup)
-        plan = plan_optimizer(name, factory, shapes, self.world.device, sharded_by, backend.steps_in_parts)
-        self._placement.announce(name, model, list(shapes), ema, turns, state_bytes=plan.state_bytes)
-        return plan
-
-    def _plan_module(self, name: str, module: nn.Module, factory: OptimizerFactory, ema: bool) -> OptimizerPlan:
-        trainable.check_module(name, module, self._module_weights)
-        shapes = trainable.of_module(name, module)
-        plan = plan_optimizer(name, factory, shapes, self.world.device, sharded_by=None, steps_in_parts=False)
-        trained = [p for p in module.parameters() if p.requires_grad]
-        self._module_weights |= dict.fromkeys(trained, name)
-        count = sum(p.numel() for p in trained)
-        stored = sum(x.nbytes for x in chain(module.parameters(), module.buffers()))
-        self._placement.reserve(stored + int(count * (4 + plan.state_bytes + 4 * ema)))  # gradient, state and EMA
-        console.say(f"{name}: {count:,} parameters train with {plan.name}; every process holds all of them")
-        return plan
-
-    def _place(self, name: str, model: Transformer, trained: list[str], state_bytes: float) -> Backend:
-        backend = self._placement.place(name, model, trained, state_bytes=state_bytes)
-        self._files.check_hub_weights(name, model)
-        return backend
-
-    def _replicate(self, module: Any) -> Backend:
-        backend = ReplicatedModule(module, self._setup, self.cfg)
-        backend.load()
-        return backend
+    def _count_epochs(self, clips: data.Loader | None) -> None:
+        if isinstance(cfg := self.cfg, FineTuneConfig) and (epochs := cfg.epochs):
+            if clips is None:
+                raise UserError("--epochs needs the data: pass the clips to run.steps, or use --steps.")
+            # In place, since the recipe and its roles hold this config, and only the data could say how long it is.
+            vars(cfg).update(steps=clips.steps_for(epochs), epochs=None)
+            console.say(f"--epochs {epochs} is {cfg.steps} steps.")
 
     def _begin(self) -> None:
         for role in self._training.roles:
             role.begin()
         code = user_code.record(self.spec, {role.name: role.model for role in self._training.module_roles})
-        self._files.begin(self._training, {"recipe": self.recipe, "launch": self._placement.describe(), "code": code})
+        facts = {"recipe": self.recipe, "family": self.spec.family, "launch": self._placement.describe(), "code": code}
+        self._files.begin(self._training, facts)
 
         def open_metrics() -> None:
             self._metrics = MetricsLogger(self.cfg, max(self._files.saved, 0), self._tracker)
@@ -316,41 +284,78 @@ class Run:
 
     def _probe_memory(self, clips: data.Loader, steps: Sequence[int]) -> Iterator[int]:
         """Yield steps whose results are discarded, so that a lack of memory shows before the long work."""
-        training = self._training
-        buffers = training.copy_buffers()
-        kept = {name: {k: v.clone() for k, v in stateful.state().items()} for name, stateful in training.kept.items()}
-        training.probing = True
-        try:
-            with clips.probe(), global_rng.fork(self.world.device):
-                yield from steps
-        finally:
-            training.probing = False
-        training.restore_buffers(buffers)
-        for name, stateful in training.kept.items():
-            stateful.restore(kept[name])
+        with self._discarding(), clips.probe():
+            yield from steps
         console.say(
             f"Memory probe: ran the loop for step {' and '.join(map(str, steps))} on the largest batch, and discarded "
             f"the result; {peak_gib(self.world.device):.1f} GiB at the peak."
         )
 
+    def _finish_samples(self, clips: data.Loader | None, step: int) -> Iterator[int]:
+        """Only the recipe's loop knows how to sample, so it runs once more for a step whose samples are incomplete."""
+        with self._samples.finish(step), self._discarding(), clips.probe() if clips else nullcontext():
+            yield step
+        self._stop_if_asked(step)
+
+    @contextmanager
+    def _discarding(self) -> Iterator[None]:
+        training = self._training
+        buffers = training.copy_buffers()
+        kept = {name: {k: v.clone() for k, v in stateful.state().items()} for name, stateful in training.kept.items()}
+        training.probing = True
+        try:
+            with global_rng.fork(self.world.device):
+                yield
+        finally:
+            training.probing = False
+        training.restore_buffers(buffers)
+        for name, stateful in training.kept.items():
+            stateful.restore(kept[name])
+
     def _end(self, step: int) -> None:
+        cfg = self.cfg
         if self._metrics:
             self._metrics.show(step)
-        stop = self._signals.received(f"the end of step {step}")
-        if stop or step == self.cfg.steps:
+        if step == cfg.steps:
             self.save(step)
-        if stop and step < self.cfg.steps:
+        self._stop_if_asked(step)
+        self._store(step)
+        self._clock.forecast("evaluation", cfg.times_due(cfg.eval_every, step), "--eval-every")
+        self._clock.forecast("samples", cfg.times_due(cfg.sample_every, step), "--sample-every, --sample-steps")
+
+    def _stop_if_asked(self, step: int) -> None:
+        stop = self._signals.received(f"the end of step {step}")
+        if stop and (step < self.cfg.steps or self._samples.were_cut_short(step)):
+            self.save(step)
             self._report()
+            console.say(timing.summary(self._clock.totals()))
             console.say(f"Stopped by {stop.name} at step {step}. The same command continues.")
             raise SystemExit(128 + stop)
+
+    def _store(self, step: int, checkpoint: bool = False, export: bool = False) -> None:
+        """Write what is asked for, and with it an export that is due and weights that are the best so far."""
+        held_out, self._held_out = self._held_out, {}
+        if step == 0 or self.probing:
+            return
+        loss = fmean(held_out.values()) if held_out and self._keeps_best else None
+        wanted = self._files.still_to_store(step, checkpoint, export or self.due(step, self.cfg.export_every), loss)
+        if any(wanted):
+            with self._clock.phase("saving"):
+                if self._metrics:
+                    self._metrics.sync()
+                about = {"trigger": self.cfg.triggers(), "base_model": self.spec.name, "step": step}
+                self._files.store(step, self._training, self.metadata | about, wanted)
+                self._report()
 
     def _report(self) -> None:
         def write() -> None:
             if self._metrics:
+                self._clock.write(self.folder)
                 report.write(self.folder)
 
         self._files.on_first_rank("writing the report", write)
 
 
-def _adamw(cfg: TrainConfig, lr: float, named: dict[str, Tensor]) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
+def _default_optimizer(cfg: TrainConfig, lr: float, named: dict[str, Tensor]) -> torch.optim.Optimizer:
+    kind = cfg.optimizer_class if isinstance(cfg, FineTuneConfig) else partial(torch.optim.AdamW, fused=True)
+    return kind(named.values(), lr=lr, betas=cfg.betas, eps=cfg.eps, weight_decay=cfg.weight_decay)

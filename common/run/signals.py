@@ -1,12 +1,16 @@
-"""Stopping at the end of a step, on all ranks, when any of them gets SIGTERM or Ctrl-C."""
+"""Stopping at the end of a step, on all ranks, when any of them gets SIGTERM, a hang-up or Ctrl-C."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 from reeltune.common.distributed.world import World
+from reeltune.common.errors import Stopped
+
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP
 
 
 class Signals:
@@ -15,16 +19,9 @@ class Signals:
     def __init__(self, world: World) -> None:
         self._world, self._number = world, 0
 
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
+    def deferred(self) -> AbstractContextManager[None]:
         """Within the block, a stop signal is recorded instead of ending the process."""
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._record) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return _handling((signal.SIGINT, *_ENDINGS), self._record)
 
     def received(self, phase: str) -> signal.Signals | None:
         """The stop signal that any rank has recorded, if any. A collective: all ranks get the same answer."""
@@ -35,3 +32,29 @@ class Signals:
         if number == self._number == signal.SIGINT:  # a second Ctrl-C does not wait; launchers repeat SIGTERM
             raise KeyboardInterrupt
         self._number = number
+
+
+def interrupting() -> AbstractContextManager[None]:
+    """Within the block, SIGTERM and a hang-up raise `Stopped`, so that open files are finished as after Ctrl-C.
+
+    A rank among several is left to end at once: it may be waiting in a collective, where no handler runs.
+    """
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_IGN)  # a repeat must not cut the tidying short
+        raise Stopped(number)
+
+    return _handling(_ENDINGS if os.environ.get("WORLD_SIZE", "1") == "1" else (), stop)
+
+
+@contextmanager
+def _handling(numbers: Iterable[signal.Signals], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    before = {}
+    for number in numbers if threading.current_thread() is threading.main_thread() else ():
+        if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
+            before[number] = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

@@ -6,6 +6,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 from reeltune.common.run import cli
+from tests.flags import override
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,7 +40,7 @@ def train(wan_lora, flags, tmp_path):
     """Run a recipe in this process with further flags, and return its folder."""
 
     def run(more="", recipe=wan_lora):
-        cfg = cli.parse(recipe["Config"], f"{flags} {more}".split())
+        cfg = cli.parse(recipe["Config"], override(flags, more))
         recipe["main"](cfg)
         return cfg.output
 
