@@ -44,14 +44,21 @@ class Batch:
     """The position of the first sample in the step's global batch."""
     extra: Extras = field(default_factory=dict, kw_only=True)
     """The dataset columns that the recipe asked for: an fp32 tensor [batch, ...], or for text a list of strings."""
+    loss_mask: Tensor | None = field(default=None, kw_only=True)
+    """fp32 [batch, 1, frames, height, width]: each latent's weight in the loss, 0 to 1. None if all weights are 1."""
+    class_conditioning: Tensors | None = field(default=None, kw_only=True)
+    """With --preserve: `conditioning` with the class word in place of the trigger word."""
+    audio: Tensor | None = field(default=None, kw_only=True)
+    """The latents of the sound, for a model that makes it. None for silent clips and stills."""
 
     def uniform(self, name: str) -> Tensor:
         """Uniform numbers [batch], strictly between 0 and 1. The same name gives the same numbers."""
         return uniform((*self.key, name), self.first_slot, len(self.names), self.latents.device)
 
-    def normal(self, name: str) -> Tensor:
-        """Standard normal noise shaped like the latents. The same name gives the same numbers."""
-        return normal((*self.key, name, "normal"), self.first_slot, self.latents.shape, self.latents.device)
+    def normal(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+        """Standard normal noise [batch, ...], by default shaped like the latents. One name gives the same noise."""
+        size = self.latents.shape if shape is None else torch.Size(shape)
+        return normal((*self.key, name, "normal"), self.first_slot, size, self.latents.device)
 
     def to(self, device: torch.device) -> Self:
         """The batch on `device`."""
@@ -65,9 +72,18 @@ class Batch:
             return self._map_tensors(Tensor.pin_memory)
 
     def _map_tensors(self, move: Callable[[Tensor], Tensor]) -> Self:
-        conditioning = {name: x if name == "text_lengths" else move(x) for name, x in self.conditioning.items()}
-        extra = {name: move(x) if isinstance(x, Tensor) else x for name, x in self.extra.items()}
-        return replace(self, latents=move(self.latents), conditioning=conditioning, extra=extra)
+        def move_all(tensors: Tensors) -> Tensors:
+            return {name: x if name == "text_lengths" else move(x) for name, x in tensors.items()}
+
+        return replace(
+            self,
+            latents=move(self.latents),
+            conditioning=move_all(self.conditioning),
+            extra={name: move(x) if isinstance(x, Tensor) else x for name, x in self.extra.items()},
+            loss_mask=None if self.loss_mask is None else move(self.loss_mask),
+            class_conditioning=self.class_conditioning and move_all(self.class_conditioning),
+            audio=None if self.audio is None else move(self.audio),
+        )
 
 
 def collate(items: Sequence[Tensors]) -> Tensors:

@@ -8,16 +8,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
+from torch import Tensor
 
 from reeltune.common import files
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Tensors
 
 VERSION = 1
-"""Raise it when the same file would be probed or decoded differently. Each version has a folder of its own."""
+"""Raise it when every file would be decoded differently; for some kinds of file, raise `VideoInfo.revision`."""
+INDEX_VERSION = 2
+"""Raise it when the same file would be probed differently. The indexes are then made again, and the entries stay."""
+
+_DAMAGED = (OSError, SafetensorError, ValueError, RuntimeError, KeyError)
 
 
 def key(*parts: object) -> str:
@@ -34,7 +40,7 @@ def unwritable(root: Path, error: OSError) -> UserError:
 
 
 class Cache:
-    """A folder of safetensors entries by key, and of JSON indexes that save opening files again."""
+    """A folder of safetensors entries by key, and of indexes that save opening files again. Both have checksums."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -50,62 +56,70 @@ class Cache:
         """The file of an entry."""
         return f"{self.folder}/{key[:2]}/{key}.safetensors"
 
-    def missing(self, keys: Iterable[str], heartbeat: Callable[[], None], memory: int = 0) -> set[str]:
-        """The keys whose entry is absent, truncated, or was encoded in tiles with less than `memory` bytes.
+    def missing(
+        self, keys: Iterable[str], heartbeat: Callable[[], None], memory: int = 0, just_written: bool = False
+    ) -> set[str]:
+        """The keys whose entry is absent, damaged, or was encoded in tiles with less than `memory` bytes.
 
-        Writes are atomic, but a power cut or a partial copy can still leave an entry short. An entry is opened once to
-        see that it is whole. After that, its size is enough.
+        Writes are atomic, but a power cut or a partial copy can still leave an entry short or zeroed. So an entry is
+        read whole, unless it was `just_written` or has the size and times that it had when it was last found sound.
         """
         shards = defaultdict(list)
         for key in keys:
             shards[key[:2]].append(key)
         absent = set()
         for shard, members in shards.items():
-            sizes, changed = self.read_index(f"sizes-{shard}"), False
+            sound, changed = self.read_index(f"sound-{shard}"), False  # by key, the file's stamp and its `tiled`
             for key in members:
                 try:
-                    size = os.stat(path := self.path(key)).st_size
-                except OSError:
-                    absent.add(key)
-                    continue
-                if sizes.get(key) != size:
-                    metadata = _metadata(path)
-                    if metadata is None or int(metadata.get("tiled", memory)) < memory:
+                    status = os.stat(path := self.path(key))
+                    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+                    if key not in sound or sound[key][0] != stamp:
+                        tiled = (_metadata(path) if just_written else _verify(path)).get("tiled")
+                        sound[key], changed = [stamp, None if tiled is None else int(tiled)], True
+                    if sound[key][1] is not None and sound[key][1] < memory:
                         absent.add(key)
-                    elif not metadata:
-                        sizes[key], changed = size, True
+                except _DAMAGED:
+                    absent.add(key)
                 heartbeat()
             if changed:
-                self.write_index(f"sizes-{shard}", sizes)
+                self.write_index(f"sound-{shard}", sound)
         return absent
 
     def save(self, key: str, tensors: Tensors, tiled: int | None = None) -> None:
         """Write an entry. `tiled` is the device memory that there was, if the VAE had to work in tiles."""
         own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-        self._write(Path(self.path(key)), save(own, None if tiled is None else {"tiled": str(tiled)}))
+        metadata = {"checksum": _checksum(own)} | ({} if tiled is None else {"tiled": str(tiled)})
+        self._write(Path(self.path(key)), save(own, metadata))
 
     def load(self, key: str) -> Tensors:
-        """Read an entry."""
+        """Read an entry, and check it against its checksum."""
         try:
-            with open(self.path(key), "rb") as file:
-                return load(file.read())
-        except (OSError, SafetensorError) as error:
+            return _read(self.path(key))[0]
+        except _DAMAGED as error:
+            with suppress(OSError):  # the next start then reads it whole, and finds the damage
+                os.utime(self.path(key))
             raise UserError(
                 f"The cache entry {self.path(key)} is gone or damaged ({error}). "
-                "Delete it if it exists and run the same command again."
+                "Run the same command again, which encodes it anew."
             ) from None
 
     def read_index(self, name: str) -> dict[str, Any]:
         """What `write_index` saved. An index that is missing or damaged is empty, and so is made again."""
         try:
-            return dict(json.loads((self.folder / "files" / f"{name}.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
+            checksum, _, content = self._index_path(name).read_bytes().partition(b"\n")
+        except OSError:
             return {}
+        return dict(json.loads(content)) if checksum == xxhash.xxh3_128_hexdigest(content).encode() else {}
 
     def write_index(self, name: str, index: dict[str, Any]) -> None:
-        """Save results that are slow to compute again, such as the hashes of files."""
+        """Save results that are slow to compute again, such as the hashes of files: a checksum line, then JSON."""
+        content = json.dumps(index).encode()
         with suppress(UserError):  # it only saves time, and a full cache may be read-only
-            self._write(self.folder / "files" / f"{name}.json", json.dumps(index).encode())
+            self._write(self._index_path(name), xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
+
+    def _index_path(self, name: str) -> Path:
+        return self.folder / "files" / f"{name}.v{INDEX_VERSION}"
 
     def _write(self, path: Path, content: bytes) -> None:
         try:
@@ -115,10 +129,41 @@ class Cache:
             raise unwritable(self.root, error) from None
 
 
-def _metadata(path: str) -> dict[str, str] | None:
-    """An entry's metadata, or None if it is not as long as its header says."""
-    try:
-        with safe_open(path, "numpy") as file:
-            return file.metadata() or {}
-    except (OSError, SafetensorError):
-        return None
+def _metadata(path: str) -> dict[str, str]:
+    """An entry's metadata, from its header alone. It raises if the file is not as long as the header says."""
+    with safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+
+
+def _read(path: str) -> tuple[Tensors, dict[str, str]]:
+    """An entry's tensors and metadata. It raises if they do not match their checksum."""
+    with open(path, "rb") as file:
+        content = file.read()
+    tensors = load(content)
+    metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
+    if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
+        raise ValueError("its content does not match its checksum")
+    return tensors, metadata
+
+
+def _verify(path: str) -> dict[str, str]:
+    """Read an entry whole, and return its metadata. One from before checksums is searched for a zeroed disk block."""
+    tensors, metadata = _read(path)
+    for name, tensor in () if "checksum" in metadata else tensors.items():
+        content = _bytes(tensor)
+        may_have_gaps = name == "condition"  # Wan's holds a mask of zeros
+        if not content.any() or (not may_have_gaps and bytes(512) in content.numpy().tobytes()):
+            raise ValueError("it is zeroed")
+    return metadata
+
+
+def _checksum(tensors: Tensors) -> str:
+    digest = xxhash.xxh3_128()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(_bytes(tensor).numpy().data)
+    return digest.hexdigest()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)

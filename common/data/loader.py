@@ -19,6 +19,7 @@ from reeltune.common import rng
 from reeltune.common.data import extras
 from reeltune.common.data.batch import Batch, collate, uniform
 from reeltune.common.data.config import DataConfig
+from reeltune.common.data.media import audio
 from reeltune.common.data.prompts import ClipPrompt, Prompt
 from reeltune.common.data.rows import naming
 from reeltune.common.data.samples import Bucket, S, Sample, evaluation_samples, fingerprint
@@ -63,6 +64,10 @@ class BucketBatchSampler:
             chosen += self._shuffle(bucket, shuffle)[offset : offset + size - len(chosen)].tolist()
         return chosen
 
+    def steps_for(self, epochs: int) -> int:
+        """How many steps these many epochs take."""
+        return int(self._batches_before(epochs).sum())
+
     def _batches_before(self, epoch: int) -> np.ndarray:
         """How many batches each bucket has given when an epoch begins."""
         return -(-epoch * self._sizes // self.global_batch)
@@ -102,8 +107,8 @@ class Loader(ABC, Generic[S, B]):
         for index, sample in enumerate(self._samples):
             members[sample.bucket] += [index] * sample.row.repeats
         buckets = [np.array(members[bucket]) for bucket in sorted(members)]
-        sampler = BucketBatchSampler(buckets, cfg.batch_size * cfg.grad_accum * self._world.dp_size, cfg.seed)
-        self._global_batch = functools.lru_cache(2)(sampler.at)
+        self._sampler = BucketBatchSampler(buckets, cfg.batch_size * cfg.grad_accum * self._world.dp_size, cfg.seed)
+        self._global_batch = functools.lru_cache(2)(self._sampler.at)
         self._in_memory: dict[tuple[str, str], Tensors] = {}
         self._bytes_in_memory = 0
         self._thread = ThreadPoolExecutor(1, "prefetch")
@@ -111,6 +116,10 @@ class Loader(ABC, Generic[S, B]):
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def steps_for(self, epochs: int) -> int:
+        """The steps in which every sample is seen `epochs` times, or that times its repeats."""
+        return self._sampler.steps_for(epochs)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -223,8 +232,9 @@ class Clips(Loader[Sample, Batch]):
 
     def largest(self) -> Batch:
         """A micro-batch that needs as much memory as any: the largest clip with the longest caption."""
-        sample = max(self._samples, key=lambda s: (math.prod(s.bucket.size), len(s.bucket.media)))
-        caption = max((caption for s in self._samples for caption in s.row.captions), key=len)
+        sample = max(self._samples, key=lambda s: (math.prod(s.bucket.size), len(s.bucket.media), bool(s.mask)))
+        caption, owner = max(((c, s) for s in self._samples for c in s.row.captions), key=lambda pair: len(pair[0]))
+        sample = replace(sample, row=sample.row._replace(source=owner.row.source))  # which has the class word
         size = self._cfg.batch_size
         return self._batch([sample] * size, [caption] * size).to(self._world.device)
 
@@ -244,10 +254,33 @@ class Clips(Loader[Sample, Batch]):
 
     def _batch(self, samples: list[Sample], captions: list[str]) -> Batch:
         tensors = collate([self._clip(sample) for sample in samples])
-        latents = tensors.pop("latents").float()
+        latents, sound = tensors.pop("latents").float(), tensors.pop(audio.COLUMN, None)
+        loss_mask = class_conditioning = None
+        if any(sample.mask for sample in samples):
+            loss_mask = torch.stack([self._mask(sample).expand(1, *latents.shape[2:]) for sample in samples])
+        if self._cfg.preserve:
+            plain = [s.row.source.class_caption(caption) for s, caption in zip(samples, captions, strict=True)]
+            class_conditioning = self._texts(plain) | tensors
+        return Batch(
+            latents,
+            self._texts(captions) | tensors,
+            names=tuple(sample.name for sample in samples),
+            key=(self._cfg.seed, 0),
+            first_slot=0,
+            extra=extras.collate([sample.extra for sample in samples]),
+            loss_mask=loss_mask,
+            class_conditioning=class_conditioning,
+            audio=sound,
+        )
+
+    def _texts(self, captions: list[str]) -> Tensors:
         distinct = {caption: index for index, caption in enumerate(dict.fromkeys(captions))}
         texts = collate([self._text(caption) for caption in distinct])
         order = torch.tensor([distinct[caption] for caption in captions])
-        conditioning = {name: tensor.index_select(0, order) for name, tensor in texts.items()} | tensors
-        names, extra = tuple(sample.name for sample in samples), extras.collate([sample.extra for sample in samples])
-        return Batch(latents, conditioning, names, (self._cfg.seed, 0), 0, extra=extra)
+        return {name: tensor.index_select(0, order) for name, tensor in texts.items()}
+
+    def _mask(self, sample: Sample) -> Tensor:
+        if sample.mask is None:
+            return torch.ones(())
+        key = "mask", sample.mask.cache_key
+        return (self._in_memory.get(key) or self._keep_in_memory(key, self._store.cache.load(key[1])))["weights"]

@@ -3,26 +3,25 @@
 files -> rows -> probed rows -> samples and findings -> the report -> cached latents and text -> a loader
 """
 
+import copy
 import itertools
-import json
-import os
-import re
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 
-from reeltune.common import console, files
-from reeltune.common.data import cache, extras, layouts, prompts
+from reeltune.common import console
+from reeltune.common.data import cache, contact_sheet, extras, prompts, report
 from reeltune.common.data.config import DataConfig
 from reeltune.common.data.loader import Clips
+from reeltune.common.data.media import audio
 from reeltune.common.data.media.probe import probe_rows
+from reeltune.common.data.media.writer import check_video_size
 from reeltune.common.data.prompts import ClipPrompt, PromptRequest
-from reeltune.common.data.rows import Row, Uncaptioned, Unusable
+from reeltune.common.data.rows import MASK, Unusable
 from reeltune.common.data.samples import (
     Finding,
     ProbedRow,
@@ -32,21 +31,19 @@ from reeltune.common.data.samples import (
     cut_groups,
     drop_failed,
     evaluation_samples,
-    fingerprint,
     hold_out,
 )
+from reeltune.common.data.sources import SourceRows, read_sources
 from reeltune.common.data.store import Encodable, Store, Work
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Encoder
+from reeltune.common.weights import hub
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 P = TypeVar("P", bound=PromptRequest)
-
-REPORT_VERSION = 1
-_SHOWN = 8  # buckets, or rejected files, in the printed summary
 
 
 def prepare(
@@ -72,16 +69,22 @@ def prepare(
 def open_store(cfg: DataConfig, encoder: Encoder, world: World) -> Store:
     """Check the flags, and open the cache that they name."""
     cfg.check(encoder.spec)
-    return Store(encoder, cache.Cache(cfg.cache_folder()), world)
+    entries = cache.Cache(cfg.cache_folder())
+    if encoder.spec.hub_id:
+        encoder = copy.copy(encoder)
+        encoder.text_identity, encoder.video_identity = world.on_first_rank(
+            "opening the cache",
+            lambda: [_first_identity(entries, encoder, i) for i in (encoder.text_identity, encoder.video_identity)],
+        )
+    return Store(encoder, entries, world)
 
 
-class _Source(NamedTuple):
-    """The rows of one --data or --val-data source. `name` identifies it in the cache."""
-
-    name: str
-    rows: list[Row]
-    repeats: int
-    held_out: bool
+def _first_identity(entries: cache.Cache, encoder: Encoder, identity: str) -> str:
+    """A Hub encoder's identity names a commit. Later commits with the same files keep the one that the cache knows."""
+    name = f"encoder-{cache.key(hub.content_identity(encoder.spec, identity))}"
+    if not (known := entries.read_index(name)):
+        entries.write_index(name, {"identity": identity})
+    return known.get("identity", identity)
 
 
 @dataclass(frozen=True)
@@ -139,83 +142,36 @@ class Pipeline(ABC, Generic[S, P]):
         if isinstance(self.columns, str):
             raise UserError(f'`columns` takes several names. Write columns=("{self.columns}",), with the comma.')
         given = self.read_prompts(Path(cfg.prompts)) if cfg.prompts and cfg.sample_every else []
-        rows = self._probe(self._read_sources())
+        rows = self._probe(read_sources(cfg, self.store, self.columns, self.dataset, self.prompts_only_ok))
         samples, findings = self.cut([row for row in rows if row.fault is None])
         samples = hold_out(samples, cfg.holdout)
         self._report(rows, samples, findings)
         requests = self.choose_prompts(given, samples) if cfg.sample_every else []
+        for request in requests:
+            check_video_size(*request.size[1:])
+        if self.store.world.rank == 0:
+            contact_sheet.write(Path(cfg.output), samples, self.store)
 
         captions, cached = self.to_encode(samples, requests)
         clips: dict[str, Encodable] = {sample.cache_key: sample for sample in cached if sample.cache_key}
         clips |= {key: request for request in requests if (key := request.cache_key(encoder))}
-        work = self.store.find_work([*captions, "", cfg.negative_prompt], clips)
+        work = self.store.find_work([*captions, "", cfg.negative_prompt], clips, (s.mask for s in cached if s.mask))
         return rows, samples, findings, requests, work
 
-    def _read_sources(self) -> list[_Source]:
-        cfg = self.cfg
-        if self.dataset is None:
-            found = [self._read_source(source, repeats) for source, repeats in cfg.sources()]
-        elif cfg.repeats:
-            raise UserError("--repeats weighs the sources of --data, but this recipe brings its own dataset. Drop it.")
-        else:
-            found = [self._read_source("The recipe's dataset", dataset=self.dataset)]
-        if cfg.val_data:
-            found.append(self._read_source(str(cfg.val_data), held_out=True))
-        return found
-
-    def _read_source(
-        self, source: str, repeats: int = 1, held_out: bool = False, dataset: "Dataset | None" = None
-    ) -> _Source:
-        cfg, store, encoder = self.cfg, self.store, self.store.encoder
-        split = cfg.val_split if held_out else cfg.split
-        name = f"{os.path.abspath(source)}|{split}|{held_out}" if dataset is None else f"dataset|{cfg.data}|{split}"
-        caption_index = cache.key(name, "captions")
-        caption_reader = layouts.CaptionReader(store.cache.read_index(caption_index))
-        options = layouts.ReadOptions(
-            split=split,
-            held_out=held_out,
-            video_column=cfg.video_column,
-            caption_column=cfg.caption_column,
-            media_columns=tuple(c for c in (*encoder.required_media, *encoder.optional_media) if c != "image"),
-            extra_columns=tuple(self.columns),
-            config=cfg.data_config,
-            data_files=() if held_out else cfg.data_files,
-            caption_reader=caption_reader,
-        )
-        with store.world.no_timeout("reading the data"):  # a download may take any time
-            if dataset is None:
-                rows = layouts.read_source(source, options, store.cache.folder)
-            else:
-                rows = layouts.read_dataset(dataset, options, store.cache.folder)
-        if caption_reader.current != caption_reader.cached:
-            store.cache.write_index(caption_index, caption_reader.current)
-
-        if not rows and dataset is not None:
-            raise UserError(f"{source} has no rows. Check its filter.")
-        if not rows:
-            raise UserError(
-                f"{source} has no clips. Give a folder of videos or pictures with a .txt caption beside each, "
-                "or another layout from docs/data.md."
-            )
-        if not self.prompts_only_ok and any(not row.media and not row.fault for row in rows):
-            raise UserError(
-                f"{source} has captions but no clips, and this recipe trains on clips. "
-                "Give the folder that holds them, or name their column with --video-column."
-            )
-        return _Source(name, _with_captions(rows, (cfg.trigger or "").strip()), repeats, held_out)
-
-    def _probe(self, read: list[_Source]) -> list[ProbedRow]:
+    def _probe(self, read: list[SourceRows]) -> list[ProbedRow]:
         """Check the extra columns, which is quick, and then probe the files. Rejected rows stay, for the report."""
         values = extras.read_columns([row for source in read for row in source.rows], self.columns)
         probed: list[ProbedRow] = []
-        for name, rows, repeats, held_out in read:
+        for name, rows, source, held_out in read:
+            if self.store.encoder.spec.audio_rate:
+                rows = [replace(row, media=audio.columns(row.media)) for row in rows]
             for row, result in zip(rows, probe_rows(rows, name, self.store), strict=True):
                 media, fault = ({}, result) if isinstance(result, Unusable) else (result, None)
-                number = len(probed)
+                number, mask = len(probed), media.pop(MASK, None)
                 probed.append(
                     ProbedRow(
                         number, row.name, row.captions, media, values[number], row.notes, fault,
-                        row.scene, row.blocks, repeats, held_out,
+                        row.scene, row.blocks, source, held_out, mask,
                     )
                 )  # fmt: skip
         return probed
@@ -227,7 +183,7 @@ class Pipeline(ABC, Generic[S, P]):
         for number, notes, fault in findings:
             rows[number] = rows[number]._replace(notes=(*rows[number].notes, *notes), fault=fault)
         if self.store.world.rank == 0:
-            _write_report(path, rows, samples)
+            report.write(path, rows, samples, self.store.encoder.spec.fps)
         required = {"--data" if self.dataset is None else "the recipe's dataset": False}
         if self.cfg.val_data:
             required["--val-data"] = True
@@ -243,80 +199,27 @@ class _ClipPipeline(Pipeline[Sample, ClipPrompt]):
     def read_prompts(self, path: Path) -> list[ClipPrompt]:
         encoder = self.store.encoder
         size = self.cfg.clip_size(encoder.spec)
-        return prompts.read_file(path, self.store, size, prompts.accepted_media(encoder), self.columns)
+        return prompts.read_file(
+            path, self.store, size, prompts.accepted_media(encoder), self.columns, triggers=self.cfg.triggers()
+        )
 
     def cut(self, rows: list[ProbedRow]) -> tuple[list[Sample], list[Finding]]:
-        encoder, buckets = self.store.encoder, self.cfg.buckets
-        size = self.cfg.clip_size(encoder.spec)
-        groups = ((row,) for row in rows)
-        samples, findings = cut_groups(groups, lambda g: cut_clip(g[0], encoder, size, buckets), self.store.heartbeat)
+        encoder, groups = self.store.encoder, ((row,) for row in rows)
+        samples, findings = cut_groups(groups, lambda g: cut_clip(g[0], encoder), self.store.heartbeat)
         if len({bool(sample.media) for sample in samples}) > 1:
             raise UserError("Some sources have clips and some only prompts. Give one kind.")
-        return sorted(samples, key=lambda s: (s.row.captions, s.content, s.start, s.key, s.extra_digest)), findings
+
+        def order(s: Sample) -> tuple[object, ...]:
+            return s.row.captions, s.content, s.start, s.key, s.extra_digest, s.mask.cache_key if s.mask else ""
+
+        return sorted(samples, key=order), findings
 
     def choose_prompts(self, given: list[ClipPrompt], samples: list[Sample]) -> list[ClipPrompt]:
         encoder = self.store.encoder
-        return prompts.choose(given, samples, encoder, self.cfg.clip_size(encoder.spec))
+        subjects = [sample for sample in samples if not sample.row.source.regularisation] or samples
+        return prompts.choose(given, subjects, encoder, self.cfg.clip_size(encoder.spec))
 
     def to_encode(self, samples: list[Sample], requests: list[ClipPrompt]) -> tuple[Iterable[str], list[Sample]]:
         captions = (caption for sample in samples for caption in sample.row.captions)
-        return itertools.chain(captions, (request.caption for request in requests)), samples
-
-
-def _with_captions(rows: list[Row], trigger: str) -> list[Row]:
-    """Put the --trigger word in every caption. Without one, a row that has no caption is rejected."""
-    if not trigger:
-        empty = Unusable("its caption is empty", "Write one, or give --trigger.")
-        return [row if row.captions or row.fault else replace(row, fault=empty) for row in rows]
-    word = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)")
-
-    def with_trigger(row: Row) -> Row:
-        if not row.captions and (row.fault is None or isinstance(row.fault, Uncaptioned)):
-            note = "it has no caption, so the trigger word is its caption"
-            return replace(row, captions=(trigger,), fault=None, notes=(*row.notes, note))
-        return replace(row, captions=tuple(c if word.search(c) else f"{trigger} {c}" for c in row.captions))
-
-    return [with_trigger(row) for row in rows]
-
-
-def _write_report(path: Path, rows: Sequence[ProbedRow], samples: Sequence[Sample]) -> None:
-    """Write data_report.json, with a line for each file, and print a summary."""
-    statuses = ["rejected" if row.fault else "changed" if row.notes else "kept" for row in rows]
-    counts = {"kept": 0, "changed": 0, "rejected": 0} | Counter(statuses)
-    buckets = {str(bucket): n for bucket, n in Counter(s.bucket for s in samples if not s.held_out).most_common()}
-    held_out = [sample for sample in samples if sample.held_out]
-    held_out_rows = {row.number for sample in held_out for row in sample.rows}
-    windows = Counter(sample.row.number for sample in samples)
-
-    def entry(row: ProbedRow, status: str) -> dict[str, Any]:
-        fields: dict[str, Any] = {"file": row.name, "status": status, "samples": windows[row.number]}
-        if row.fault:
-            return fields | {"reason": row.fault.reason, "fix": row.fault.fix}
-        if row.notes:
-            fields["reason"] = "; ".join(row.notes)
-        fields["held_out"] = row.number in held_out_rows
-        return fields
-
-    totals = {**counts, "buckets": buckets, "held_out_samples": len(held_out)}
-    head = json.dumps({"version": REPORT_VERSION, "fingerprint": fingerprint(samples), **totals}, indent=1)
-    body = ",\n  ".join(map(json.JSONEncoder(ensure_ascii=False).encode, map(entry, rows, statuses)))
-    try:
-        with files.atomic(path) as draft:  # a name that is not Unicode comes out as a JSON escape
-            draft.write_text(f'{head[:-2]},\n "files": [\n  {body}\n ]\n}}\n', "utf-8", "backslashreplace")
-    except OSError as error:
-        raise UserError(f"{path} cannot be written ({error.strerror}). Choose another --output.") from None
-
-    console.say(f"Data: {', '.join(f'{n:,} {name}' for name, n in counts.items())}. Each file is in {path}.")
-    if buckets:
-        shown = [f"{n:,} of {name}" for name, n in list(buckets.items())[:_SHOWN]]
-        if len(buckets) > _SHOWN:
-            shown.append(f"{len(buckets) - _SHOWN} more sizes")
-        if held_out:
-            shown.append(f"{len(held_out):,} held out")
-        console.say(f"  samples (frames x height x width): {', '.join(shown)}")
-    for note, n in Counter(note for row in rows if not row.fault for note in row.notes).most_common(_SHOWN // 2):
-        console.say(f"  changed, {n:,} {'file' if n == 1 else 'files'}: {note}")
-    for row in [row for row in rows if row.fault][:_SHOWN]:
-        console.warn(f"rejected {row.name}: {row.fault}")
-    if counts["rejected"] > _SHOWN:
-        console.warn(f"{counts['rejected'] - _SHOWN:,} more rejected files are in {path}.")
+        class_captions = (s.row.source.class_caption(c) for s in samples if self.cfg.preserve for c in s.row.captions)
+        return itertools.chain(captions, class_captions, (request.caption for request in requests)), samples

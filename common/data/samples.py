@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from reeltune.common import console
-from reeltune.common.data import cache, extras
-from reeltune.common.data.media import latents
+from reeltune.common.data import cache, extras, masks
+from reeltune.common.data.media import audio, latents, video
 from reeltune.common.data.rows import LATENT_COLUMNS, MediaInfo, Unusable, as_fault
+from reeltune.common.data.source import Source
 from reeltune.common.data.store import EncodeJob, Size, is_still, window_key
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Encoder
@@ -33,10 +34,17 @@ class ProbedRow(NamedTuple):
     fault: Unusable | None
     scene: str | None
     blocks: int | None
-    repeats: int
-    """How often an epoch visits it."""
+    source: Source
+    """The settings of its --data entry, with the flags' values filled in."""
     held_out: bool
     """Whether it comes from --val-data."""
+    mask: MediaInfo | None = None
+    """The weights of its loss. It is not among `media`, which decide the latents."""
+
+    @property
+    def repeats(self) -> int:
+        """How often an epoch visits it."""
+        return self.source.repeats
 
     def caption(self, draw: float) -> str:
         """One of the alternative captions, chosen by a number in [0, 1)."""
@@ -81,6 +89,7 @@ class Sample:
     cache_key: str | None = None
     """Where the result of `job` is cached. None for precomputed latents and for a prompt without a clip."""
     held_out: bool = field(kw_only=True)
+    mask: masks.Mask | None = field(default=None, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -139,9 +148,10 @@ def cut_groups(
     return samples, findings
 
 
-def cut_clip(row: ProbedRow, encoder: Encoder, size: Size, buckets: bool) -> tuple[list[Sample], list[Finding]]:
-    """The samples of one row. With `buckets` they keep its aspect ratio, and a long clip gives several."""
-    spec, media = encoder.spec, row.media
+def cut_clip(row: ProbedRow, encoder: Encoder) -> tuple[list[Sample], list[Finding]]:
+    """The samples of one row. With its source's `buckets` they keep its shape; with `windows` it may give several."""
+    spec, size, buckets, windows = encoder.spec, row.source.size, row.source.buckets, row.source.windows
+    media = {column: file for column, file in row.media.items() if column != audio.COLUMN}
     if "video" not in media and (spec.needs_image or encoder.required_media):
         raise Unusable("this model is conditioned on pixels, which the row does not have", "Give the clips themselves.")
     if not media:
@@ -162,7 +172,7 @@ def cut_clip(row: ProbedRow, encoder: Encoder, size: Size, buckets: bool) -> tup
     frames = min(frames, available - (available - 1) % spec.temporal_scale)
     if buckets:
         height, width = _nearest_shape(info.height, info.width, (height, width), spec.size_multiple)
-    starts = window_starts(available, frames) if buckets and frames == size[0] else [0]
+    starts = window_starts(available, frames) if windows and frames == size[0] else [0]
 
     notes = info.changes(height, width, spec.fps, hint="" if buckets else " (--buckets keeps the aspect ratio)")
     if available < length:
@@ -172,14 +182,23 @@ def cut_clip(row: ProbedRow, encoder: Encoder, size: Size, buckets: bool) -> tup
     elif frames < size[0] and info.stored_frames > 1:
         notes.append(f"shorter than --frames {size[0]}, so trained at {frames} of its {available} frames")
     elif available > frames:
-        hint = " (--buckets uses all of it)" if not buckets and len(window_starts(available, frames)) > 1 else ""
+        hint = (
+            " (--buckets uses all of it)"
+            if not (buckets or windows) and len(window_starts(available, frames)) > 1
+            else ""
+        )
         notes.append(f"only the first {frames} of {available} frames are used{hint}")
+
+    if audio.COLUMN in row.media:
+        sound, remarks = audio.attach(row.media, frames, spec.audio_rate)
+        media, notes = media | sound, notes + remarks
 
     bucket = Bucket(frames, height, width, tuple(media)[1:])
     samples = []
     for start in starts:
         key = window_key(encoder, media, bucket.size, start)
-        samples.append(Sample(row, bucket, media, key, start, cache_key=key, held_out=row.held_out))
+        mask = row.mask and masks.cut(row.mask, info, bucket.size, start, spec)
+        samples.append(Sample(row, bucket, media, key, start, cache_key=key, held_out=row.held_out, mask=mask))
     return samples, [Finding(row.number, notes)] if notes else []
 
 
@@ -194,7 +213,10 @@ def _precomputed(row: ProbedRow, column: str, encoder: Encoder) -> Sample:
             "Encode them with this model's VAE, or give the clips themselves.",
         )
     bucket = Bucket((frames - 1) * spec.temporal_scale + 1, height * spec.spatial_scale, width * spec.spatial_scale)
-    return Sample(row, bucket, {column: file}, cache.key(column, file.digest, file.info), held_out=row.held_out)
+    clip = video.VideoInfo(bucket.height, bucket.width, bucket.frames, bucket.frames / spec.fps)
+    mask = row.mask and masks.cut(row.mask, clip, bucket.size, 0, spec)
+    key = cache.key(column, file.digest, file.info)
+    return Sample(row, bucket, {column: file}, key, held_out=row.held_out, mask=mask)
 
 
 @functools.cache
@@ -229,13 +251,21 @@ def hold_out(samples: list[S], holdout: float) -> list[S]:
     """Mark the samples of --holdout. Whole clips are chosen, by content, so no window or copy of one is trained on."""
     if not holdout and not any(sample.held_out for sample in samples):
         return samples
-    contents = sorted({sample.content for sample in samples if not sample.held_out})
+    contents = sorted(
+        {sample.content for sample in samples if not sample.held_out and not sample.row.source.regularisation}
+    )
     if holdout and contents:
         count = int(holdout) if holdout >= 1 else max(1, round(holdout * len(contents)))
         if count >= len(contents):
             raise UserError(f"--holdout {holdout:g} leaves none of the {len(contents)} clips to train on. Lower it.")
         chosen = set(contents[:count])
-        return [replace(sample, held_out=True) if sample.content in chosen else sample for sample in samples]
+        samples = [replace(sample, held_out=True) if sample.content in chosen else sample for sample in samples]
+        if 2 * (held := sum(sample.held_out for sample in samples)) > len(samples):
+            console.warn(
+                f"--holdout {holdout:g} takes {held:,} of the {len(samples):,} samples, since it takes whole clips "
+                "with all their windows. Lower it, or name the held-out clips with --val-data."
+            )
+        return samples
     if both := set(contents) & {sample.content for sample in samples if sample.held_out}:
         console.warn(f"{len(both):,} clips of --val-data are also in --data, so their loss is not a held-out one.")
     return samples
@@ -243,11 +273,15 @@ def hold_out(samples: list[S], holdout: float) -> list[S]:
 
 def drop_failed(samples: Sequence[S], failed: Mapping[str, Unusable]) -> tuple[list[S], list[Finding]]:
     """Drop the samples that could not be encoded. A row that is left with none is rejected."""
-    kept = [sample for sample in samples if sample.cache_key not in failed]
+
+    def fault_of(sample: S) -> Unusable | None:
+        return failed.get(sample.cache_key or "") or failed.get(sample.mask.cache_key if sample.mask else "")
+
+    kept = [sample for sample in samples if fault_of(sample) is None]
     still_used = {sample.row.number for sample in kept}
     findings = []
     for sample in samples:
-        if fault := failed.get(sample.cache_key or ""):
+        if fault := fault_of(sample):
             note = f"the window from frame {sample.start} is left out: {fault.reason}"
             for row in sample.rows:
                 partly = sample.row.number in still_used
@@ -257,11 +291,17 @@ def drop_failed(samples: Sequence[S], failed: Mapping[str, Unusable]) -> tuple[l
 
 def fingerprint(samples: Sequence[Sample]) -> str:
     """A hash that changes when the training samples do, and not when they move or are stored in another layout."""
-    trained = [sample for sample in samples if not sample.held_out]
-    parts = [(sample.key, sample.row.captions, sample.row.repeats) for sample in trained]
-    if trained and trained[0].extra:
-        return cache.key(parts, [sample.extra_digest for sample in trained])
-    return cache.key(parts)
+    return samples_digest([sample for sample in samples if not sample.held_out])
+
+
+def samples_digest(samples: Sequence[Sample]) -> str:
+    """A hash of the samples' latents, captions, repeats, extra columns and masks."""
+    parts: list[object] = [[(sample.key, sample.row.captions, sample.row.repeats) for sample in samples]]
+    if samples and samples[0].extra:
+        parts.append([sample.extra_digest for sample in samples])
+    if any(sample.mask for sample in samples):
+        parts.append([sample.mask and sample.mask.cache_key for sample in samples])
+    return cache.key(*parts)
 
 
 def evenly_spaced(samples: Sequence[S], count: int) -> list[S]:
@@ -272,4 +312,5 @@ def evenly_spaced(samples: Sequence[S], count: int) -> list[S]:
 
 def evaluation_samples(samples: Sequence[S]) -> list[S]:
     """The samples of the evaluation loss: the held-out ones, or else a few training samples."""
-    return [sample for sample in samples if sample.held_out] or evenly_spaced(samples, _TRAINING_SAMPLES_EVALUATED)
+    subjects = [sample for sample in samples if not sample.row.source.regularisation] or samples
+    return [sample for sample in samples if sample.held_out] or evenly_spaced(subjects, _TRAINING_SAMPLES_EVALUATED)

@@ -17,7 +17,8 @@ from tqdm import tqdm
 
 from reeltune.common import console
 from reeltune.common.data import cache
-from reeltune.common.data.media import video
+from reeltune.common.data.masks import Mask
+from reeltune.common.data.media import audio, pictures, video
 from reeltune.common.data.rows import MediaInfo, Unusable, as_fault
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
@@ -59,6 +60,8 @@ class EncodeJob(NamedTuple):
         for column, file in media.items():
             follows_video = column == "image" or not is_still(column)  # a start image may be a frame of a clip
             columns[column] = (Segment(file, start if follows_video else 0, 1 if is_still(column) else size[0]),)
+            if column == "last_image":  # of a clip, the frame that ends the window
+                columns[column] = (Segment(file, start + size[0] - 1, 1),)
         return cls(columns, size)
 
     @classmethod
@@ -72,6 +75,10 @@ class EncodeJob(NamedTuple):
         wanted = frames or range(length)
         pixels = {} if "video" in self.columns else {"frames": torch.tensor(length)}
         for column, segments in self.columns.items():
+            if column == audio.COLUMN:
+                [(file, start, count)] = segments
+                pixels[column] = torch.from_numpy(audio.read(file.media, file.info, start / fps, count / fps))
+                continue
             parts, offset = [], 0
             for file, start, count in segments:
                 first, stop = max(0, wanted.start - offset), min(count, wanted.stop - offset)
@@ -81,16 +88,33 @@ class EncodeJob(NamedTuple):
             pixels[column] = torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
         return pixels
 
+    def check_unchanged(self) -> None:
+        """Refuse files that were edited since they were hashed: the result would be cached under the old hash."""
+        for segments in self.columns.values():
+            for segment in segments:
+                pictures.check_unchanged(segment.file.media, segment.file.info.stamp)
+
+    @property
+    def order(self) -> tuple[Size, str, int]:
+        """Sorts like sizes together, and the windows of a file from its start to its end."""
+        first = next(iter(self.columns.values()))[0]
+        return self.size, first.file.digest, first.start
+
+
+def _content(file: MediaInfo) -> str:
+    revision = getattr(file.info, "revision", 0)
+    return f"{file.digest} {revision}" if revision else file.digest
+
 
 def window_key(encoder: Encoder, media: Mapping[str, MediaInfo], size: Size, start: int = 0) -> str:
     """The cache key of `EncodeJob.window`. Users' caches depend on this formula."""
-    digests = sorted([(column, file.digest) for column, file in media.items()])
+    digests = sorted([(column, _content(file)) for column, file in media.items()])
     return cache.key("video", encoder.video_identity, encoder.spec.fps, digests, size, start)
 
 
 def joined_key(encoder: Encoder, segments: Sequence[Segment], height: int, width: int) -> str:
     """The cache key of `EncodeJob.joined`. Users' caches depend on this formula."""
-    parts = [(file.digest, start, frames) for file, start, frames in segments]
+    parts = [(_content(file), start, frames) for file, start, frames in segments]
     return cache.key("footage", encoder.video_identity, encoder.spec.fps, parts, height, width)
 
 
@@ -106,6 +130,7 @@ class Work(NamedTuple):
 
     captions: list[str]
     jobs: dict[str, EncodeJob]
+    masks: Sequence[Mask] = ()
 
 
 @dataclass(frozen=True)
@@ -124,15 +149,17 @@ class Store:
         """An encoded caption."""
         return self.cache.load(self._text_key(caption))
 
-    def find_work(self, captions: Iterable[str], clips: Mapping[str, Encodable]) -> Work:
-        """The captions, and the clips by cache key, that the cache lacks, with like sizes together."""
+    def find_work(self, captions: Iterable[str], clips: Mapping[str, Encodable], masks: Iterable[Mask] = ()) -> Work:
+        """The captions, the clips by cache key and the masks that the cache lacks."""
         texts = {self._text_key(caption): caption for caption in dict.fromkeys(captions)}
         memory = self._device_memory - devices.GIB  # free memory varies a little
-        missing = self.cache.missing([*texts, *clips], self.heartbeat, memory)
+        distinct_masks = {mask.cache_key: mask for mask in masks}
+        missing = self.cache.missing([*texts, *clips, *distinct_masks], self.heartbeat, memory)
         jobs = [(key, clip.job) for key, clip in clips.items() if key in missing]
         work = Work(
             sorted((caption for key, caption in texts.items() if key in missing), key=len),
-            dict(sorted(jobs, key=lambda item: item[1].size)),
+            dict(sorted(jobs, key=lambda item: item[1].order)),
+            [mask for key, mask in distinct_masks.items() if key in missing],
         )
         console.say(
             f"  to encode: {len(work.jobs):,} of {len(clips):,} clips and {len(work.captions):,} of {len(texts):,} "
@@ -142,16 +169,17 @@ class Store:
 
     def encode(self, work: Work) -> dict[str, Unusable]:
         """Encode this rank's share of the work. Every rank gets the errors of all failed jobs, by cache key."""
-        if not work.captions and not work.jobs:
+        if not any(work):
             return {}
         world = self.world
         share = slice(world.rank, None, world.size)
         self._encode_captions(work.captions[share])
-        own = self._encode_clips(dict(list(work.jobs.items())[share]))
+        own = self._pool_masks(work.masks[share]) | self._encode_clips(dict(list(work.jobs.items())[share]))
+        pictures.close_animations()
         failed = {key: fault for part in world.gather_objects(own, "encoding") for key, fault in part.items()}
 
-        keys = [*(work.jobs.keys() - failed.keys()), *map(self._text_key, work.captions)]
-        missing = self.cache.missing(keys, self.heartbeat)
+        keys = {*work.jobs, *map(self._text_key, work.captions), *(mask.cache_key for mask in work.masks)}
+        missing = self.cache.missing(keys - failed.keys(), self.heartbeat, just_written=True)
         if any(world.gather_objects(bool(missing), "checking the cache")):
             raise UserError(f"Not every process sees the cache {self.cache.root}. Put --cache on a shared file system.")
         return failed
@@ -179,6 +207,21 @@ class Store:
                 bar.update(len(batch))
                 self.world.heartbeat("encoding")
 
+    def _pool_masks(self, masks: Sequence[Mask]) -> dict[str, Unusable]:
+        failed: dict[str, Unusable] = {}
+
+        def pool(mask: Mask) -> None:
+            try:
+                self.cache.save(mask.cache_key, {"weights": mask.weights(self.encoder.spec)})
+            except Unusable as error:
+                failed[mask.cache_key] = as_fault(error)
+
+        with progress_bar("Reading masks", len(masks), "mask") as bar:
+            for _ in threaded_map(pool, masks, thread_count()):
+                bar.update()
+                self.world.heartbeat("encoding")
+        return failed
+
     @torch.no_grad()
     def _encode_clips(self, jobs: dict[str, EncodeJob]) -> dict[str, Unusable]:
         """Threads decode the next clips and write the last one while the device encodes."""
@@ -187,7 +230,9 @@ class Store:
 
         def decode(key: str) -> tuple[str, Tensors | None]:
             try:
-                return key, jobs[key].decode(self.encoder.spec.fps)
+                pixels = jobs[key].decode(self.encoder.spec.fps)
+                jobs[key].check_unchanged()
+                return key, pixels
             except (Unusable, OSError) as error:
                 failed[key] = as_fault(error)
                 return key, None

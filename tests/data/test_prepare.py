@@ -188,6 +188,7 @@ def test_latents_made_in_tiles_serve_only_runs_with_no_more_memory(tmp_path, fol
 
 
 def test_the_next_clip_is_decoded_while_one_is_encoded(tmp_path, folder, monkeypatch):
+    prepare(tmp_path, folder, dry_run=True)  # so that the contact sheet is made by now
     decoded, read = threading.Semaphore(0), video.read
     monkeypatch.setattr(video, "read", lambda *args: (read(*args), decoded.release())[0])
 

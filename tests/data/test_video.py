@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from reeltune.common.data.media import pictures, video, writer
+from reeltune.common.data.media import containers, pictures, video, writer
 from reeltune.common.data.rows import File, Unusable
 from tests.data.helpers import grey, write
 
@@ -297,7 +297,7 @@ def test_a_stream_that_grows_past_the_limit_is_not_decoded(tmp_path, monkeypatch
     ]
     (path := tmp_path / "a.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
     assert decode(path, (17, 32, 32)).shape == (17, 32, 32, 3)
-    monkeypatch.setattr(video, "MAX_PIXELS", 128 * 128)
+    monkeypatch.setattr(containers, "MAX_PIXELS", 128 * 128)
     with pytest.raises(Unusable):
         decode(path, (17, 32, 32))
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-from reeltune.common.data.media import pictures, video
+from reeltune.common.data.media import containers, pictures
 from reeltune.common.data.rows import Media, MediaInfo, Unusable
 
 COLUMN = "audio"
@@ -33,6 +33,8 @@ class AudioInfo(NamedTuple):
     seconds: float = 0.0
     problem: str = ""
     """Why there is no sound to train on, if there is none."""
+    stamp: str = ""
+    """The file's `pictures.stamp` when it was measured."""
 
 
 class Track(NamedTuple):
@@ -42,6 +44,7 @@ class Track(NamedTuple):
     """The timestamp in the track that goes with the clip's first frame."""
     rate: int
     """The model's samples a second."""
+    stamp: str = ""
 
 
 def columns(media: Mapping[str, Media]) -> dict[str, Media]:
@@ -86,7 +89,7 @@ def attach(media: Mapping[str, MediaInfo], frames: int, rate: int) -> tuple[dict
         return {}, ["no audio loss: its sound lies outside its frames"]
     short = heard < clip.info.seconds - _SHORTFALL
     notes = [f"its sound covers {heard:.1f} of its {clip.info.seconds:.1f} s; the rest is silence"] if short else []
-    return {COLUMN: file._replace(info=Track(origin, rate))}, notes
+    return {COLUMN: file._replace(info=Track(origin, rate, file.info.stamp))}, notes
 
 
 def read(media: Media, track: Track, start: float, seconds: float) -> np.ndarray:
@@ -118,7 +121,7 @@ def _open(media: Media) -> Iterator[tuple[Any, Any]]:
     try:
         with (
             media.open() as file,
-            av.open(video._Nameless(file), "r", options=options, metadata_errors="ignore") as container,
+            av.open(containers.Nameless(file), "r", options=options, metadata_errors="ignore") as container,
         ):
             streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
             default = [stream for stream in streams if stream.disposition & av.stream.Disposition.default]

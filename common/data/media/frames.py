@@ -42,16 +42,34 @@ def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
 
 
+def is_wide_gamut(primaries: int, transfer: int) -> bool:
+    """Whether colours with these tags are HDR or BT.2020, and so must be converted."""
+    return transfer in HDR or primaries == ColorPrimaries.BT2020
+
+
+def has_alpha(frame: av.VideoFrame) -> bool:
+    """Whether it has a channel for transparency."""
+    return any(component.is_alpha for component in frame.format.components)
+
+
 def to_rgb(
-    frame: av.VideoFrame, displayed: tuple[int, int], height: int, width: int, scaler: VideoReformatter
+    frame: av.VideoFrame,
+    displayed: tuple[int, int],
+    height: int,
+    width: int,
+    scaler: VideoReformatter,
+    background: int = 255,
 ) -> np.ndarray:
-    """uint8 [height, width, 3], scaled to cover and centre-cropped. `displayed` is its size on a screen."""
+    """uint8 [height, width, 3], scaled to cover and centre-cropped.
+
+    `displayed` is its size on a screen, and `background` the grey level behind what is transparent.
+    """
     transpose, mirror, flip = orientation(frame)
     if frame.interlaced_frame:
         frame = _one_field(frame)
     scale = max(height / displayed[0], width / displayed[1])
     tall, wide = max(height, round(displayed[0] * scale)), max(width, round(displayed[1] * scale))
-    wide_gamut = frame.color_trc in HDR or frame.color_primaries == ColorPrimaries.BT2020
+    wide_gamut, alpha = is_wide_gamut(frame.color_primaries, frame.color_trc), has_alpha(frame)
     matrix = None
     if frame.colorspace in _UNTAGGED and not frame.format.is_rgb:  # players go by the size
         high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
@@ -60,7 +78,7 @@ def to_rgb(
         frame,
         width=tall if transpose else wide,
         height=wide if transpose else tall,
-        format="rgb48le" if wide_gamut else "rgb24",
+        format=("rgba64le" if alpha else "rgb48le") if wide_gamut else "rgba" if alpha else "rgb24",
         src_colorspace=matrix,
         dst_color_range=ColorRange.JPEG,
         interpolation=SCALING,
@@ -69,11 +87,15 @@ def to_rgb(
     pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[:: -1 if flip else 1, :: -1 if mirror else 1]
     top, left = (tall - height) // 2, (wide - width) // 2
     pixels = pixels[top : top + height, left : left + width]
-    if not wide_gamut:
-        return pixels
-    # FFmpeg widens limited-range white to 255 << 8, not 65535. On the PQ curve that is 4% of the light.
-    white = 65535 if frame.format.is_rgb or frame.color_range == ColorRange.JPEG else 255 << 8
-    return _to_sdr(np.minimum(pixels / np.float32(white), 1), frame.color_trc, frame.color_primaries)
+    colour = pixels[..., :3]
+    if wide_gamut:
+        # FFmpeg widens limited-range white to 255 << 8, not 65535. On the PQ curve that is 4% of the light.
+        white = 65535 if frame.format.is_rgb or frame.color_range == ColorRange.JPEG else 255 << 8
+        colour = _to_sdr(np.minimum(colour / np.float32(white), 1), frame.color_trc, frame.color_primaries)
+    if not alpha:
+        return colour
+    opacity = pixels[..., 3:] / np.float32(np.iinfo(pixels.dtype).max)
+    return np.rint(colour * opacity + background * (1 - opacity)).astype(np.uint8)
 
 
 def _one_field(frame: av.VideoFrame) -> av.VideoFrame:

@@ -2,13 +2,11 @@
 
 import io
 import math
-import pickle
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load as load_safetensors
 
 from reeltune.common.data.rows import Cell, Media, Unusable
@@ -20,16 +18,11 @@ def load(media: Media) -> np.ndarray:
     """Read latents as fp32 [channels, frames, height, width]."""
     try:
         array = _cell(media) if isinstance(media, Cell) else _file(media)
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        EOFError,
-        SafetensorError,
-        pickle.UnpicklingError,
-    ) as error:
-        raise Unusable(f"it cannot be read as latents ({str(error).splitlines()[0][:100]})", _FIX) from None
+    except (Unusable, OSError):
+        raise
+    except Exception as error:  # an unpickler raises whatever a damaged file runs it into
+        cause = str(error).partition("\n")[0][:100] or type(error).__name__
+        raise Unusable(f"it cannot be read as latents ({cause})", _FIX) from None
     if array.ndim == 5 and len(array) == 1:
         array = array[0]
     if array.ndim != 4 or not array.size or array.dtype.kind != "f":
@@ -66,6 +59,8 @@ def _array(value: Any) -> np.ndarray:
 def _file(media: Media) -> np.ndarray:
     with media.open() as stream:
         raw = stream.read()
+    if not raw:
+        raise Unusable("it is empty", "Copy or save it again.")
     if raw.startswith(b"\x93NUMPY"):
         return np.asarray(np.load(io.BytesIO(raw), allow_pickle=False))
     stored = load_safetensors(raw) if raw[8:9] == b"{" else torch.load(io.BytesIO(raw), "cpu", weights_only=True)

@@ -1,17 +1,33 @@
 """Stills, GIF, animated WebP and folders of frames, read with Pillow."""
 
+import functools
 import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple
 
+import av
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, frame_files
+from reeltune.common.data import cache
+from reeltune.common.data.media import frames
+from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, file_stamp, frame_files
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")  # not EPS, which would start Ghostscript
 _MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
+# Primaries and transfer as ITU-T H.273 numbers them, in PNG's cICP chunk and AVIF's colr box. Pillow reads neither.
+_CODE_POINTS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}
+
+_LARGE = 2**23  # pixels. A larger picture is decoded by one thread at a time, and shrunk at once
+_decoding_large = threading.Lock()
+
+_MAX_PAUSED = 16
+_paused: list["_Paused"] = []
+_pausing = threading.Lock()
 
 
 def is_folder(media: Media) -> bool:
@@ -36,48 +52,194 @@ def check_frame(width: int, height: int) -> None:
         raise Unusable(f"its {width}x{height} frames have more than {MAX_PIXELS:,} pixels", "Scale it down.")
 
 
+def stamp(media: Media) -> str:
+    """A short string that changes whenever the content may have."""
+    return cache.key(media.stamp())
+
+
+def check_unchanged(media: Media, probed: str) -> None:
+    """Refuse a file whose `stamp` is no longer `probed`. A folder's frames are checked as they are read."""
+    if not is_folder(media) and stamp(media) != probed:
+        raise _edited()
+
+
+def _edited() -> Unusable:
+    return Unusable("it was changed after this run had checked it", "Run the same command again to use it.")
+
+
+class Picture(NamedTuple):
+    """A decoded picture, upright and with 8 bits a sample."""
+
+    image: Image.Image
+    displayed: tuple[int, int]
+    """Its height and width as stored. `image` may have been shrunk."""
+    wide_gamut: tuple[int, int] | None
+    """Its primaries and transfer curve, if it is HDR or BT.2020."""
+    rescaled: bool
+    """Whether it is stored with floating-point or 12-bit samples."""
+
+    def to_frame(self, background: int = 255) -> av.VideoFrame:
+        """It as an RGB frame, with this grey level behind what is transparent."""
+        image, profile = self.image, self.image.info.get("icc_profile")
+        if image.has_transparency_data:
+            behind = Image.new("RGBA", image.size, (background,) * 3)
+            image = Image.alpha_composite(behind, image.convert("RGBA")).convert("RGB")
+        if profile and image.mode in ("RGB", "CMYK") and not self.wide_gamut:
+            with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
+                srgb = ImageCms.createProfile("sRGB")
+                image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        frame = av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")))
+        if self.wide_gamut:
+            frame.color_primaries, frame.color_trc = self.wide_gamut
+        return frame
+
+
+Timed = tuple[float, float, Picture]
+"""A frame with its start and end in seconds."""
+
+
+def timed_frames(media: Media, fps: float, side: int | None = None) -> Generator[Timed]:
+    """Each frame in turn. A folder's are taken to be at `fps`. A large one may be shrunk, to no less than `side`."""
+    if isinstance(media, File) and is_folder(media):
+        for number, path in enumerate(frame_files(media.path)):
+            yield number / fps, (number + 1) / fps, _first_frame(File(path), side)
+        return
+    with _open(media) as (image, wide_gamut):
+        now = 0.0
+        animated = image.format in ("GIF", "WEBP", "PNG", "AVIF")  # a phone's JPEG has previews as further frames
+        count = getattr(image, "n_frames", 1) if animated else 1
+        for number in range(count):
+            image.seek(number)
+            picture = _decode(image, wide_gamut, side, last=number == count - 1)
+            milliseconds = image.info.get("duration") or 0
+            end = now + (milliseconds if milliseconds > 10 else 100) / 1000  # as browsers play a delay of 0 or 10
+            yield now, end, picture
+            now = end
+
+
+def folder_frames(folder: File, probed: str, numbers: Sequence[int], side: int) -> Iterator[Picture]:
+    """The frames with these numbers, and the last one for any beyond it. `probed` is the folder's `stamp`."""
+    listing, held, picture = _listing(folder, probed), None, None
+    for number in numbers:
+        path, before = listing[min(number, len(listing) - 1)]
+        if picture is None or path != held:
+            held, picture = path, _first_frame(File(path), side)
+            if file_stamp(path) != before:
+                raise _edited()
+        yield picture
+
+
+@functools.lru_cache(16)  # each window would list and stat the whole folder again
+def _listing(folder: File, probed: str) -> list[tuple[str, str]]:
+    listing = [(path, file_stamp(path)) for path in frame_files(folder.path)]
+    if stamp(folder) != probed:
+        raise _edited()
+    return listing
+
+
+class _Paused(NamedTuple):
+    """An animation that is left open where a window ended."""
+
+    key: tuple[str, int]
+    current: Timed
+    rest: Generator[Timed]
+
+
+def animation_frames(media: Media, probed: str, instants: Sequence[float], side: int) -> Iterator[Picture]:
+    """The frame on screen at each instant. `probed` is the file's `stamp`.
+
+    An animation decodes only from its start, so it is left open for a later window to go on from.
+    """
+    key = probed, side
+    with _pausing:
+        behind = [n for n, paused in enumerate(_paused) if paused.key == key and paused.current[0] <= instants[0]]
+        paused = _paused.pop(max(behind, key=lambda n: _paused[n].current[0])) if behind else None
+    rest = paused.rest if paused else timed_frames(media, 1, side)
+    current = paused.current if paused else next(rest)
+    for instant in instants:
+        while current[1] <= instant and (following := next(rest, None)):
+            current = following
+        yield current[2]
+    if current[0] > 0:
+        with _pausing:
+            _paused.append(_Paused(key, current, rest))
+            del _paused[:-_MAX_PAUSED]
+
+
+def close_animations() -> None:
+    """Close the animations that `animation_frames` left open."""
+    with _pausing:
+        _paused.clear()
+
+
 @contextmanager
-def _open(media: Media) -> Iterator[Image.Image]:
+def _open(media: Media) -> Iterator[tuple[Image.Image, tuple[int, int] | None]]:
     try:
-        with media.open() as stream, Image.open(stream, formats=_FORMATS) as image:
-            check_frame(*image.size)
-            yield image
+        with media.open() as stream:
+            header = stream.read(2**16)
+            with Image.open(stream, formats=_FORMATS) as image:
+                check_frame(*image.size)
+                pattern = _CODE_POINTS.get(image.format or "")
+                found = re.search(pattern, header, re.DOTALL) if pattern else None
+                tags = (ord(found[1]), ord(found[2])) if found else None
+                yield image, tags if tags and frames.is_wide_gamut(*tags) else None
     except Image.DecompressionBombError:
         raise Unusable(f"it has more than {MAX_PIXELS:,} pixels", "Scale it down.") from None
+    except UnidentifiedImageError:
+        reason = "the picture is damaged, or has samples of a type that cannot be read, such as floating-point colour"
+        raise Unusable(reason, "Export it again, with 8 or 16 bits a channel.") from None
     except Unusable:
         raise
     except Exception as error:  # Pillow's parsers raise whatever a damaged file runs them into
         raise Unusable(f"the picture is damaged ({error})", "Copy or export it again.") from None
 
 
-def timed_frames(media: Media, fps: float) -> Iterator[tuple[float, float, Image.Image]]:
-    """Each frame with its start and end in seconds. A folder's frames are taken to be at `fps`."""
-    if isinstance(media, File) and is_folder(media):
-        for number, path in enumerate(frame_files(media.path)):
-            with _open(File(path)) as image:
-                yield number / fps, (number + 1) / fps, ImageOps.exif_transpose(image)
-        return
-    with _open(media) as image:
-        now = 0.0
-        animated = image.format in ("GIF", "WEBP", "PNG", "AVIF")  # a phone's JPEG has previews as further frames
-        for number in range(getattr(image, "n_frames", 1) if animated else 1):
-            image.seek(number)
-            frame = ImageOps.exif_transpose(image)
-            milliseconds = image.info.get("duration") or 0
-            end = now + (milliseconds if milliseconds > 10 else 100) / 1000  # as browsers play a delay of 0 or 10
-            yield now, end, frame
-            now = end
+def _first_frame(media: Media, side: int | None) -> Picture:
+    with _open(media) as (image, wide_gamut):
+        return _decode(image, wide_gamut, side, last=True)
 
 
-def to_rgb(image: Image.Image) -> np.ndarray:
-    """A picture as uint8 sRGB, with white behind what is transparent."""
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    if profile and image.mode in ("RGB", "CMYK"):
-        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    return np.asarray(image.convert("RGB"))
+def _decode(image: Image.Image, wide_gamut: tuple[int, int] | None, side: int | None, last: bool) -> Picture:
+    """Decode the current frame. If it is the `last`, the file's own copy is freed."""
+    width, height = image.size
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    least = 2 * side if side and width * height > _LARGE else None  # the final scaling then hides the coarse one
+    with _decoding_large if least else nullcontext():
+        if least:
+            image.draft(None, (least, least))  # JPEG decodes straight to a fraction of its size
+        image.load()
+        if least and (factor := min(image.size) // least) > 1:
+            shown = _shrink(image, factor, bits)
+        else:
+            shown = _to_8_bits(image, bits).copy()
+        turn, rescaled = image.getexif().get(ExifTags.Base.Orientation, 1), image.mode == "F" or bits == 12
+        if last:
+            image.close()
+    shown.info = {name: shown.info[name] for name in ("icc_profile", "transparency") if name in shown.info}
+    shown.getexif()[ExifTags.Base.Orientation] = turn
+    ImageOps.exif_transpose(shown, in_place=True)
+    return Picture(shown, (width, height) if turn in (5, 6, 7, 8) else (height, width), wide_gamut, rescaled)
+
+
+def _shrink(image: Image.Image, factor: int, bits: int) -> Image.Image:
+    """Average squares of `factor` pixels, a strip at a time, so that no second full-size copy is made."""
+    mode = "RGBA" if image.has_transparency_data else "CMYK" if image.mode == "CMYK" else "RGB"
+    small = Image.new(mode, (-(-image.width // factor), -(-image.height // factor)))
+    for top in range(0, image.height, 32 * factor):
+        strip = image.crop((0, top, image.width, min(image.height, top + 32 * factor)))
+        small.paste(_to_8_bits(strip, bits).convert(mode).reduce(factor), (0, top // factor))
+    small.info["icc_profile"] = image.info.get("icc_profile")
+    return small
+
+
+def _to_8_bits(image: Image.Image, bits: int) -> Image.Image:
+    """Scale deep grey to 8 bits. Pillow would clip it."""
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
+    if image.mode not in ("F", "I"):
+        return image
+    values = np.asarray(image)
+    if image.mode == "F" and values.min() >= -0.01 and values.max() <= 1.01:  # filters overshoot a little
+        return Image.fromarray(np.rint(values.clip(0, 1) * 255).astype(np.uint8))
+    kind = "floating-point numbers outside 0 to 1" if image.mode == "F" else "signed or 32-bit integers"
+    raise Unusable(f"its samples are {kind}, so what is white is not known", "Export it with 8 or 16 bits a channel.")

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from reeltune.common.data import cache
-from reeltune.common.data.media import latents, pictures, video
+from reeltune.common.data.media import audio, latents, pictures, video
 from reeltune.common.data.rows import (
     LATENT_COLUMNS,
     File,
@@ -30,15 +30,15 @@ _Pending = tuple[str, str, Media]
 """A file that has not been probed before: its stamp, its column, and the file."""
 
 
-def probe(media: Media, fps: float, is_latents: bool = False) -> MediaInfo:
-    """Hash and measure one file."""
-    media.stamp()  # refuses pipes and devices
-    if is_latents:
+def probe(media: Media, fps: float, column: str = "video") -> MediaInfo:
+    """Hash and measure one file, as what its column holds: pixels, sound or latents."""
+    stamp = pictures.stamp(media)  # refuses pipes and devices
+    if column in LATENT_COLUMNS:
         array = np.ascontiguousarray(latents.load(media))
         if not np.isfinite(array).all():
             raise Unusable("its latents hold NaN or infinity", "Encode the clip again, in fp32 or bf16.")
         return MediaInfo(media, xxhash.xxh3_128_hexdigest(array.data), array.shape)
-    info = video.probe(media, fps)
+    info = audio.probe(media)._replace(stamp=stamp) if column == audio.COLUMN else video.probe(media, fps)
     parts = [media]
     if isinstance(media, File) and pictures.is_folder(media):
         parts = [File(path) for path in frame_files(media.path)]
@@ -80,9 +80,13 @@ def probe_rows(rows: Sequence[Row], source: str, store: Store) -> list[dict[str,
     ]
 
 
+def _info_type(column: str) -> Any:
+    return tuple if column in LATENT_COLUMNS else audio.AudioInfo if column == audio.COLUMN else video.VideoInfo
+
+
 def _stamps(row: Row) -> list[str] | Unusable:
     try:
-        return [cache.key(media.stamp(), column in LATENT_COLUMNS) for column, media in row.media.items()]
+        return [cache.key(media.stamp(), _info_type(column).__name__) for column, media in row.media.items()]
     except (Unusable, OSError) as error:
         return as_fault(error)
 
@@ -92,8 +96,10 @@ def _row_media(row: Row, stamps: list[str], results: dict[str, Any]) -> dict[str
     for stamp, (column, media) in zip(stamps, row.media.items(), strict=True):
         result = results[stamp]
         if isinstance(result, Unusable):
-            return result if column in ("video", *LATENT_COLUMNS) else result.about(f"its {column}")
-        info = tuple(result[1:]) if column in LATENT_COLUMNS else video.VideoInfo(*result[1:])
+            return (
+                result if column in ("video", *LATENT_COLUMNS) else result.about(f"its {column.removeprefix('loss_')}")
+            )
+        info = tuple(result[1:]) if column in LATENT_COLUMNS else _info_type(column)(*result[1:])
         probed[column] = MediaInfo(media, result[0], info)
     return probed
 
@@ -105,7 +111,7 @@ def _probe_pending(pending: list[_Pending], known: dict[str, Any], index_name: s
         results: dict[str, Any] = {}
         for stamp, column, media in chunk:
             try:
-                probed = probe(media, store.encoder.spec.fps, column in LATENT_COLUMNS)
+                probed = probe(media, store.encoder.spec.fps, column)
                 results[stamp] = [probed.digest, *probed.info]
             except (Unusable, OSError) as error:
                 results[stamp] = as_fault(error)

@@ -1,24 +1,24 @@
-"""Probing and decoding clips with PyAV. A clip is resampled by taking the frame on screen at each instant."""
+"""Probing and decoding clips. A clip is resampled by taking the frame on screen at each instant."""
 
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from reeltune.common.data.media import frames, pictures
-from reeltune.common.data.rows import MAX_PIXELS, Media, Unusable
+from reeltune.common.data.media import containers, frames, pictures
+from reeltune.common.data.rows import File, Media, Unusable
 
 MAX_ASPECT = 32
 MAX_SECONDS = 100 * 3600
 
-# Playlist formats (HLS, DASH, concat) open whatever they name, so only self-contained ones are allowed.
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf"
-_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+_SEEK_POINT_EVERY = 10  # seconds
+_HDR = "HDR, tone-mapped to SDR"
+_RESHAPED = "its frames change shape on the way; each is cropped to fit"
 
 
 class VideoInfo(NamedTuple):
@@ -35,6 +35,14 @@ class VideoInfo(NamedTuple):
     """When the last frame appears, from the first."""
     remarks: str = ""
     """What the report says about how it is decoded."""
+    revision: int = 0
+    """1 for the kinds of file that a release decoded wrongly. It is part of the cache key, so they are encoded anew."""
+    delay: float = 0.0
+    """How long the decoder holds a frame back to reorder it, in AVI, which stores only the times of decoding."""
+    seek_points: Sequence[Sequence[Any]] | None = None
+    """Where timestamps restart, and so cannot be sought: the time, byte position and timestamp offset of keyframes."""
+    stamp: str = ""
+    """The file's `pictures.stamp` when it was measured."""
 
     @property
     def tolerance(self) -> float:
@@ -59,71 +67,67 @@ class VideoInfo(NamedTuple):
         return notes
 
 
-@contextmanager
-def _open(media: Media) -> Iterator[tuple[Any, Any]]:
-    try:
-        with (
-            media.open() as file,
-            av.open(_Nameless(file), "r", options=_OPTIONS, metadata_errors="ignore") as container,
-        ):
-            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-            if not streams or streams[0].codec_context is None:
-                raise Unusable("it has no video stream that can be decoded", "Convert it to H.264 in an mp4 file.")
-            pictures.check_frame(streams[0].codec_context.width, streams[0].codec_context.height)
-            # The container's options do not reach its decoders, and a stream may change its size on the way.
-            streams[0].codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-            yield container, streams[0]
-    except av.FFmpegError as error:
-        reason = f"it is damaged, or not a video or picture ({error.strerror})"
-        raise Unusable(reason, "Copy or export it again.") from None
+class Frame(NamedTuple):
+    """A decoded frame, and when and at what size a player shows it."""
 
+    time: float
+    """Seconds from the first frame."""
+    decoded: av.VideoFrame
+    displayed: tuple[int, int]
 
-class _Nameless:
-    """Hides a file's name, so that FFmpeg goes by its content."""
-
-    def __init__(self, file: Any) -> None:
-        self.read, self.tell, self._seek = file.read, file.tell, file.seek
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        try:
-            return int(self._seek(offset, whence))
-        except (OSError, ValueError, OverflowError):  # a damaged file can point anywhere
-            return -1
+    def rgb(self, height: int, width: int, scaler: VideoReformatter, background: int = 255) -> np.ndarray:
+        """uint8 [height, width, 3], scaled to cover and centre-cropped. Use one `scaler` for all frames of a clip."""
+        return frames.to_rgb(self.decoded, self.displayed, height, width, scaler, background)
 
 
 def probe(media: Media, fps: float) -> VideoInfo:
     """Measure a video or a picture. `fps` is the rate of a folder of frames, which has none of its own."""
+    stamp = pictures.stamp(media)
     info = _probe_pictures(media, fps) if pictures.is_picture(media) else _probe_video(media)
     if max(info.height, info.width) > MAX_ASPECT * min(info.height, info.width):
         raise Unusable(f"at {info.width}x{info.height}, one side is over {MAX_ASPECT} times the other", "Crop it.")
     if info.seconds > MAX_SECONDS:
         raise Unusable(f"its timestamps span more than {MAX_SECONDS // 3600} hours", "Cut it, or export it again.")
-    return info
+    return info._replace(stamp=stamp)
 
 
 def _probe_pictures(media: Media, fps: float) -> VideoInfo:
-    info = None
-    for count, (start, end, image) in enumerate(pictures.timed_frames(media, fps), 1):
-        info = VideoInfo(image.height, image.width, count, end, last=start)
+    info, hdr, reshaped, revised = None, False, False, False
+    for count, (start, end, picture) in enumerate(pictures.timed_frames(media, fps, side=64), 1):
+        reshaped |= info is not None and _is_other_shape(picture.displayed, (info.height, info.width))
+        hdr |= picture.wide_gamut is not None and picture.wide_gamut[1] in frames.HDR
+        revised |= reshaped or picture.rescaled or picture.wide_gamut is not None
+        info = VideoInfo(*picture.displayed, count, end, last=start, revision=int(revised))
     if info is None:
         raise Unusable("it is a folder without pictures", "Name a video, or a folder of its frames.")
-    return info
+    return info._replace(remarks="; ".join([_HDR] * hdr + [_RESHAPED] * reshaped))
 
 
 def _probe_video(media: Media) -> VideoInfo:
-    with _open(media) as (container, stream):
-        frame, count, first, last, length, remarks = None, 0, math.inf, -math.inf, 0, []
+    with containers.open_video(media) as (container, stream):
+        decoder, tick, is_avi = containers.open_decoder(stream), float(stream.time_base), container.format.name == "avi"
+        shape = _Shape(stream, decoder)
+        frame, displayed, keyframe, remarks = None, (0, 0), None, []
+        count, corrupt, first, last, length, restarted = 0, 0, math.inf, -math.inf, 0, False
+        keyframes: list[tuple[int, int, int]] = []
         try:
-            for packet in container.demux(stream):
-                if frame is None:
-                    frame = next(iter(packet.decode()), None)
-                time = packet.dts if packet.pts is None or container.format.name == "avi" else packet.pts
+            for packet, offset in containers.packets(container, stream):
+                time = packet.dts if packet.pts is None or is_avi else packet.pts
+                if frame is None and (frame := next(iter(decoder.decode(packet)), None)):
+                    displayed = shape.of(frame)
+                elif count and packet.is_keyframe:
+                    keyframe = packet
+                corrupt += packet.is_corrupt
                 if packet.size and not packet.is_discard and not packet.is_corrupt:
                     count += 1
+                    restarted |= offset != 0
                     if time is not None:
                         first = min(first, time)
                         if time > last:
                             last, length = time, packet.duration or 0
+                        due = not keyframes or (time - keyframes[-1][0]) * tick >= _SEEK_POINT_EVERY
+                        if due and packet.is_keyframe and packet.pos is not None:
+                            keyframes.append((time, packet.pos, offset))
         except av.FFmpegError:
             if frame is None:
                 raise
@@ -131,82 +135,142 @@ def _probe_video(media: Media) -> VideoInfo:
         if frame is None or not count or first > last:
             raise Unusable("it has no frame that can be decoded", "Copy or export it again.")
         frames.check_matrix(frame)
-        tick = float(stream.time_base)
-        origin = first if frame.pts is None or container.format.name == "avi" else frame.pts
+        count += corrupt if restarted else 0  # MPEG-TS marks the intact packet before a joint as corrupt
+        origin = first if frame.pts is None or is_avi else frame.pts
         duration = length or (last - first) / max(count - 1, 1)
-        aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
-        height, width = frame.height, max(1, round(frame.width * aspect))
-        if frames.orientation(frame)[0]:
-            height, width = width, height
-        if frame.color_trc in frames.HDR:
-            remarks.append("HDR, tone-mapped to SDR")
-        if frame.interlaced_frame:
-            remarks.append("interlaced; one field of each frame is used")
+        delay = (frame.dts - first) * tick if is_avi and frame.dts is not None else 0.0
+        skips = is_avi and last - first >= count * duration > 0
+        streams, alpha = containers.video_streams(container), frames.has_alpha(frame)
+        reshaped = keyframe is not None and _is_other_shape(shape.of_keyframe(keyframe) or displayed, displayed)
+        found = {
+            _HDR: frame.color_trc in frames.HDR,
+            "interlaced; one field of each frame is used": frame.interlaced_frame,
+            "it has an alpha channel; what is transparent becomes white": alpha,
+            f"of its {len(streams)} video tracks, number {streams.index(stream) + 1} is used": len(streams) > 1,
+            "its timestamps restart or jump; the parts are joined end to end": restarted,
+            _RESHAPED: reshaped,
+        }
+        remarks += [remark for remark, applies in found.items() if applies]
+        revised = any((delay, skips, alpha, restarted, reshaped, stream is not streams[0]))
+        points = [((time - origin) * tick, *place) for time, *place in keyframes[1:]]
+        seek_points = None if not restarted else points if containers.is_broadcast(container) else []
         shown = (last - origin) * tick
-        return VideoInfo(height, width, count, shown + duration * tick, origin * tick, shown, "; ".join(remarks))
+        timing = count, shown + duration * tick, origin * tick, shown
+        return VideoInfo(*displayed, *timing, "; ".join(remarks), int(revised), delay, seek_points)
 
 
-def _timed_frames(media: Media, info: VideoInfo, start: float) -> Generator[tuple[float, Any]]:
-    """Decoded frames with their times, from one that is shown at or before `start`."""
-    for back in (0.0, 15.0, math.inf):  # some containers seek only roughly
-        with _open(media) as (container, stream):
-            stream.codec_context.thread_count = 2
-            stream.thread_type = "AUTO"
-            if seek := start > back:
-                container.seek(int((info.origin + start - back) / stream.time_base), stream=stream)
-            packets = container.demux(stream)
-            time, following = None, 0.0
-            if counted := container.format.name == "avi":  # it stores no presentation times: count from the keyframe
-                key = list(itertools.islice(packets, 1))
-                packets = itertools.chain(key, packets)
-                following = float((key[0].dts or 0) * stream.time_base) - info.origin if seek and key else 0.0
-            for frame in (frame for packet in packets for frame in packet.decode()):
-                now = following if counted or frame.time is None else frame.time - info.origin
-                if seek and time is None and (now > start + info.tolerance or (frame.time is None and not counted)):
-                    break
-                time, following = now, now + info.seconds / info.stored_frames
-                yield time, frame
-            if time is not None or not seek:
-                return
+class _Shape:
+    """The displayed size of a stream's frames. The container's pixel aspect holds until the codec names another."""
+
+    def __init__(self, stream: Any, decoder: Any) -> None:
+        self._decoder, self._first = decoder, stream.codec_context.sample_aspect_ratio or 1
+        self._aspect = stream.sample_aspect_ratio or self._first
+
+    def of(self, frame: av.VideoFrame) -> tuple[int, int]:
+        """The height and width of the frame that was decoded last."""
+        own = self._decoder.sample_aspect_ratio or 1
+        height, width = frame.height, max(1, round(frame.width * (self._aspect if own == self._first else own)))
+        return (width, height) if frames.orientation(frame)[0] else (height, width)
+
+    def of_keyframe(self, packet: Any) -> tuple[int, int] | None:
+        """The same for a keyframe from anywhere in the stream, if it decodes by itself."""
+        with suppress(av.FFmpegError):
+            self._decoder.flush_buffers()
+            for frame in [*self._decoder.decode(packet), *self._decoder.decode(None)]:
+                return self.of(frame)
+        return None
 
 
-def read(media: Media, info: VideoInfo, size: tuple[int, int, int], fps: float, start: int = 0) -> np.ndarray:
-    """uint8 [frames, height, width, 3]: what is on screen at (start + k) / fps, scaled to cover and centre-cropped."""
+def _is_other_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    return abs(math.log(one[0] * other[1] / (one[1] * other[0]))) > 0.01
+
+
+def timed_frames(media: Media, info: VideoInfo, start: float = 0.0) -> Generator[Frame]:
+    """Every frame in the order shown, from one that is on screen at or before `start` seconds."""
+    if pictures.is_picture(media):
+        for time, end, picture in pictures.timed_frames(media, info.stored_frames / info.seconds):
+            if end > start:
+                yield Frame(time, picture.to_frame(), picture.displayed)
+        return
+    for back in (0.0, 2.0, 15.0):  # some containers seek only roughly
+        if start > back:
+            with closing(_decode(media, info, start - back)) as decoded:
+                if (first := next(decoded, None)) and first.time <= start + info.tolerance:
+                    yield from itertools.chain([first], decoded)
+                    return
+    yield from _decode(media, info, 0.0)
+
+
+def _decode(media: Media, info: VideoInfo, seek: float) -> Generator[Frame]:
+    """Decode from about `seek` seconds on. Yields nothing if the first frame after a seek has no time."""
+    with containers.open_video(media) as (container, stream):
+        decoder, is_avi = containers.open_decoder(stream), container.format.name == "avi"
+        decoder.thread_count, decoder.thread_type = 2, "AUTO"
+        shape, offset = _Shape(stream, decoder), 0
+        if info.seek_points is None:
+            if seek:
+                container.seek(int((info.origin + seek) / stream.time_base), stream=stream)
+        elif before := [point for point in info.seek_points if point[0] <= seek]:
+            _, position, offset = before[-1]
+            container.seek(position, unsupported_byte_offset=True)
+        following = None if seek else 0.0
+        for packet, _ in containers.packets(container, stream, offset):
+            for frame in decoder.decode(packet):
+                # In AVI a frame is shown when it leaves the decoder: its dts is that of the packet that pushed it out.
+                ticks = frame.dts if is_avi else frame.pts
+                time = following if ticks is None else float(ticks * stream.time_base) - info.origin - info.delay
+                if time is None:
+                    return
+                following = time + info.seconds / info.stored_frames
+                yield Frame(time, frame, shape.of(frame))
+
+
+def read(
+    media: Media, info: VideoInfo, size: tuple[int, int, int], fps: float, start: float = 0, background: int = 255
+) -> np.ndarray:
+    """uint8 [frames, height, width, 3]: what is on screen at (start + k) / fps, scaled to cover and centre-cropped.
+
+    `background` is the grey level behind what is transparent.
+    """
     count, height, width = size
     clip = np.empty((count, height, width, 3), np.uint8)
-    timed: Generator[tuple[float, Any]]
-    if pictures.is_picture(media):
-        timed = ((time, image) for time, _, image in pictures.timed_frames(media, fps))
+    instants = [(start + k) / fps + info.tolerance for k in range(count)]
+    shown: Iterator[Frame | pictures.Picture]
+    if isinstance(media, File) and pictures.is_folder(media):
+        numbers = [int(instant * info.stored_frames / info.seconds) for instant in instants]
+        shown = pictures.folder_frames(media, info.stamp, numbers, max(height, width))
+    elif pictures.is_picture(media):
+        shown = pictures.animation_frames(media, info.stamp, instants, max(height, width))
     else:
-        timed = _timed_frames(media, info, start / fps)
+        shown = _resample(timed_frames(media, info, start / fps), instants, info)
     scaler, previous = VideoReformatter(), None
-    with closing(timed):
-        for k, frame in enumerate(_resample(timed, [(start + k) / fps + info.tolerance for k in range(count)], info)):
-            if frame is previous:
-                clip[k] = clip[k - 1]
-            else:
-                decoded = (
-                    frame if isinstance(frame, av.VideoFrame) else av.VideoFrame.from_ndarray(pictures.to_rgb(frame))
-                )
-                clip[k] = frames.to_rgb(decoded, (info.height, info.width), height, width, scaler)
-            previous = frame
-            if getattr(frame, "is_corrupt", False):  # the decoder has painted over what it could not read
-                raise Unusable(f"it is damaged at {(start + k) / fps:.1f} s", "Copy or export it again.")
+    for k, frame in enumerate(shown):
+        if frame is previous:
+            clip[k] = clip[k - 1]
+        elif isinstance(frame, pictures.Picture):
+            clip[k] = frames.to_rgb(frame.to_frame(background), frame.displayed, height, width, scaler)
+        elif frame.decoded.is_corrupt:  # the decoder has painted over what it could not read
+            raise Unusable(f"it is damaged at {(start + k) / fps:.1f} s", "Copy or export it again.")
+        else:
+            clip[k] = frame.rgb(height, width, scaler, background)
+        previous = frame
     return clip
 
 
-def _resample(timed: Iterable[tuple[float, Any]], instants: list[float], info: VideoInfo) -> Iterator[Any]:
+def _resample(timed: Generator[Frame], instants: list[float], info: VideoInfo) -> Iterator[Frame]:
     """The frame that is on screen at each of the instants."""
-    done, held, since = 0, None, 0.0
-    for time, frame in timed:
-        while held is not None and instants[done] < time:
-            yield held
-            done += 1
-            if done == len(instants):
-                return
-        held, since = frame, time
-        if since >= info.last - info.tolerance:
-            break
+    done, held = 0, None
+    with closing(timed):
+        for frame in timed:
+            while held is not None and instants[done] < frame.time:
+                yield held
+                done += 1
+                if done == len(instants):
+                    return
+            held = frame
+            if held.time >= info.last - info.tolerance:
+                break
+    since = held.time if held else 0.0
     if held is None or since < min(info.last, instants[-1]) - 2.5 * info.seconds / info.stored_frames:
         raise Unusable(f"it cannot be decoded beyond {since:.1f} s", "Copy or export it again.")
     yield from [held] * (len(instants) - done)

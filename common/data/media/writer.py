@@ -16,24 +16,42 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from torch import Tensor
 
 from reeltune.common import files
+from reeltune.common.data.media import audio
 from reeltune.common.data.media.frames import SCALING
+from reeltune.common.errors import UserError
+from reeltune.common.models.sound import VideoWithSound
+
+MAX_SIDE = 16384  # x264's limit
+
+
+def check_video_size(height: int, width: int) -> None:
+    """Refuse a size that `write_video` cannot write. Call it before sampling."""
+    if max(height, width) > MAX_SIDE:
+        raise UserError(
+            f"A video {height} high and {width} wide cannot be saved: H.264 takes at most {MAX_SIDE} pixels a side. "
+            "Use a smaller height or width."
+        )
 
 
 def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> None:
     """Write an H.264 file that browsers play.
 
-    `frames` is uint8 [frames, height, width, 3], a tensor or an array, or an iterator of such chunks, which are
-    encoded as they come. `quick` searches less and works on several frames at once, to keep up with a GPU.
+    `frames` is uint8 [frames, height, width, 3], a tensor or an array; or an iterator of such chunks, which are
+    encoded as they come; or a `VideoWithSound`. `quick` searches less and works on several frames at once, to keep up
+    with a GPU.
     """
+    frames, sound, rate = frames if isinstance(frames, VideoWithSound) else (frames, None, 0)
     chunks = frames if isinstance(frames, Iterator) else [frames]
     pixels = (picture for chunk in chunks for picture in np.asarray(chunk.cpu() if hasattr(chunk, "cpu") else chunk))
     first = next(pixels)
+    check_video_size(*first.shape[:2])
     # Without `file:`, FFmpeg would take a folder such as `exp:1` for a protocol.
     with (
         files.atomic(Path(path)) as draft,
         av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "faststart"}) as container,
     ):
         options = {"crf": "16", "preset": "veryfast" if quick else "medium"}
+        options["x264-params"] = "mbtree=0"  # with it, equal frames now and then give different files
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
         if quick:
             stream.thread_type = "FRAME"
@@ -42,6 +60,8 @@ def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> Non
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = 1  # BT.709
         context.color_range = ColorRange.MPEG
+        if sound is not None:
+            audio.write(container, sound.cpu().numpy(), rate)
         scaler = VideoReformatter()
         for picture in itertools.chain([first], pixels):
             frame = scaler.reformat(

@@ -1,0 +1,50 @@
+"""Quick tests of footage for black frames, black bars and cuts. All take uint8 RGB of any size; small is enough."""
+
+import numpy as np
+
+BLACK = 24
+"""The brightest level, of 255, that counts as black. Compression and film grain lift black a little."""
+
+_CUT = 25  # the mean change between two frames, of 255, below which there is no cut
+_GRID = 32
+
+
+def is_black(frame: np.ndarray) -> bool:
+    """Whether a frame [height, width, 3] is black, but for a thousandth of it."""
+    return bool((frame.max(-1) > BLACK).mean() <= 0.001)
+
+
+def bars(frames: np.ndarray) -> tuple[int, int, int, int]:
+    """The black bars of frames [frames, height, width, 3], in pixels: top, bottom, left, right.
+
+    A bar is black in every frame, has a like one opposite, and ends in a straight edge. The last two tell it from a
+    night sky, or from an object on a black ground.
+    """
+    lit = (frames.max(-1) > BLACK).any(0)
+    return *_bar_pair(lit.mean(1)), *_bar_pair(lit.mean(0))
+
+
+def _bar_pair(lit: np.ndarray) -> tuple[int, int]:
+    """The bars at both ends, from the share of each line that is ever lit."""
+    lines = np.flatnonzero(lit > 0.02)
+    if not len(lines):
+        return 0, 0
+    before, after = int(lines[0]), len(lit) - 1 - int(lines[-1])
+    alike = abs(before - after) <= 1 + 0.03 * len(lit) and min(before, after) > 0
+    picture = lit[before : len(lit) - after]
+    margin = 2 + len(lit) // 100  # scaling blurs the edge
+    straight = max(picture[:margin].max(), picture[-margin:].max()) > 0.5 * picture.max() and picture.max() > 0.4
+    return (before, after) if alike and straight else (0, 0)
+
+
+def cuts(frames: np.ndarray) -> list[int]:
+    """The frames of [frames, height, width, 3] that follow a hard cut: a change far above those around it."""
+    step_y, step_x = (max(1, side // _GRID) for side in frames.shape[1:3])
+    small = frames[:, ::step_y, ::step_x].astype(np.int16)
+    changes = np.abs(np.diff(small, axis=0)).mean((1, 2, 3))
+    found = []
+    for n, change in enumerate(changes):
+        around = np.delete(changes[max(0, n - 3) : n + 4], min(n, 3))
+        if change > _CUT and len(around) and change > 2.5 * around.max():
+            found.append(n + 1)
+    return found

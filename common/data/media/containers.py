@@ -1,0 +1,93 @@
+"""Opening a video file with PyAV: the stream that a player would pick, and its packets on one timeline."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import av
+
+from reeltune.common.data.media import pictures
+from reeltune.common.data.rows import MAX_PIXELS, Media, Unusable
+
+# Playlist formats (HLS, DASH, concat) open whatever they name, so only self-contained ones are allowed.
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf"
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave out WebM's alpha
+_JUMP = 10  # seconds: in a broadcast format, a longer gap is a new clock and not a pause
+
+
+@contextmanager
+def open_video(media: Media) -> Iterator[tuple[Any, Any]]:
+    """The container and its main video stream: the default one, or else the largest. Errors become `Unusable`."""
+    try:
+        with (
+            media.open() as file,
+            av.open(Nameless(file), "r", options=_OPTIONS, metadata_errors="ignore") as container,
+        ):
+            streams = [stream for stream in video_streams(container) if stream.codec_context is not None]
+            if not streams:
+                raise Unusable("it has no video stream that can be decoded", "Convert it to H.264 in an mp4 file.")
+            default = av.stream.Disposition.default
+            stream = max(streams, key=lambda s: (bool(s.disposition & default), s.width * s.height))
+            pictures.check_frame(stream.width, stream.height)
+            yield container, stream
+    except av.FFmpegError as error:
+        reason = f"it is damaged, or not a video or picture ({error.strerror})"
+        raise Unusable(reason, "Copy or export it again.") from None
+
+
+def video_streams(container: Any) -> list[Any]:
+    """The video streams, without cover art."""
+    return [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+
+
+def open_decoder(stream: Any) -> Any:
+    """The codec context that decodes a stream's packets."""
+    decoder = stream.codec_context
+    if decoder.name in _ALPHA_DECODERS and any(
+        k.lower() == "alpha_mode" and v == "1" for k, v in stream.metadata.items()
+    ):
+        own, decoder = decoder, av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
+        for tag in ("colorspace", "color_range", "color_primaries", "color_trc"):
+            setattr(decoder, tag, getattr(own, tag))
+    # The container's options do not reach its decoders, and a stream may change its size on the way.
+    decoder.options = {"max_pixels": str(MAX_PIXELS)}
+    return decoder
+
+
+def is_broadcast(container: Any) -> bool:
+    """Whether it is MPEG-TS or the like, whose clock may jump and which can be read from any byte."""
+    return bool(container.format.flags & av.format.Flags.ts_discont.value)
+
+
+def packets(container: Any, stream: Any, offset: int = 0) -> Iterator[tuple[Any, int]]:
+    """Each packet, and the offset that was added to its timestamps so that they go on where they would restart."""
+    if container.format.name == "avi":  # it only numbers its packets
+        yield from ((packet, 0) for packet in container.demux(stream))
+        return
+    jump = _JUMP / stream.time_base if is_broadcast(container) else float("inf")
+    usual = round(1 / (stream.guessed_rate or 25) / stream.time_base)
+    latest, length = None, 0
+    for packet in container.demux(stream):
+        if packet.pts is not None and not packet.is_discard:
+            ahead = 0 if latest is None else packet.pts + offset - latest
+            if abs(ahead) > jump or (packet.is_keyframe and ahead < 0):  # a keyframe is shown after all before it
+                offset += length - ahead
+            if latest is None or packet.pts + offset > latest:
+                latest, length = packet.pts + offset, packet.duration or usual
+        if offset:
+            packet.pts, packet.dts = (None if time is None else time + offset for time in (packet.pts, packet.dts))
+        yield packet, offset
+
+
+class Nameless:
+    """Hides a file's name, so that FFmpeg goes by its content."""
+
+    def __init__(self, file: Any) -> None:
+        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return int(self._seek(offset, whence))
+        except (OSError, ValueError, OverflowError):  # a damaged file can point anywhere
+            return -1
