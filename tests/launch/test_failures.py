@@ -53,14 +53,14 @@ def test_a_non_finite_update_on_one_rank_is_skipped_on_all(
 
 @pytest.mark.parametrize("layout", ["zero2", *map(slow, ("zero3", "zero3_offload", "fsdp2", "fsdp1", "ddp"))])
 def test_a_non_finite_gradient_in_a_module_skips_the_transformer_too(bench, tmp_path, layout):
-    recipe = RECIPES["plug_ins"]
-    bench.launch(recipe, tmp_path / "one", hook=partial(faults.poison, "loss", {2}, 0)).succeed()
-    bench.launch(recipe, tmp_path / "two", LAYOUTS[layout], hook=partial(faults.poison, "head", {2}, 1)).succeed()
-    assert [line.get("skipped", 0) for line in compare.metrics(tmp_path / "two")] == [0, 1, 0]
-    first, second, third = map(compare.state, compare.checkpoints(tmp_path / "two"))
-    assert all(torch.equal(first[key], second[key]) for key in first)
+    launch = partial(bench.launch, RECIPES["plug_ins"], flags="--steps 4")  # its step 2 does not reach the head
+    launch(tmp_path / "one", hook=partial(faults.poison, "loss", {3}, 0)).succeed()
+    launch(tmp_path / "two", LAYOUTS[layout], hook=partial(faults.poison, "head", {3}, 1)).succeed()
+    assert [line.get("skipped", 0) for line in compare.metrics(tmp_path / "two")] == [0, 0, 1, 0]
+    _, before, skipped, after = map(compare.state, compare.checkpoints(tmp_path / "two"))
+    assert all(torch.equal(before[key], skipped[key]) for key in before)
     wanted = compare.state(compare.checkpoints(tmp_path / "one")[-1])
-    assert all(compare.distance(third[key], wanted[key], wanted[key]) < 1e-5 for key in wanted)
+    assert all(compare.distance(after[key], wanted[key], wanted[key]) < 1e-5 for key in wanted)
 
 
 def test_three_in_a_row_end_the_run_naming_samples_and_timesteps(bench, tmp_path):
