@@ -1,15 +1,16 @@
-"""Sample a video from a run, the way that it was trained, or from any model with or without LoRA files.
+"""Sample videos from a run, the way that it was trained, or from any model with or without LoRA files.
 
 python recipes/generate.py --run runs/default --prompt "a red square moving left" --output out.mp4
 python recipes/generate.py --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --lora style.safetensors --prompt "..."
+python recipes/generate.py --run runs/mine --prompt "a fox" "an owl" --seed 1 2 --checkpoints all --output compare/
 python recipes/generate.py --high-noise-run runs/motion --low-noise-run runs/look --prompt "..."
 python recipes/generate.py --run runs/causal --prompt "first shot" --then "second shot" --frames 961
 """
 
-import json
-import os
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import cycle, product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,28 +18,29 @@ import torch
 
 from reeltune.common import console, data, distill, rng
 from reeltune.common.attention import Backend
-from reeltune.common.causal import multishot, stages, stream
+from reeltune.common.causal import multishot, origins, stages, stream
 from reeltune.common.errors import UserError
-from reeltune.common.flags import Range, check_ranges
+from reeltune.common.flags import Range, check_ranges, flag
 from reeltune.common.memory import devices
-from reeltune.common.models import families, inference, lora, user_code, wan
-from reeltune.common.models.config import ModelConfig
+from reeltune.common.models import config, families, inference, lora, wan
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.quant import Precision, describe
 from reeltune.common.run import launch
 from reeltune.common.run.finished import read_run
 from reeltune.common.weights import lora_files
+from reeltune.tools import comparison, run_code
+from reeltune.tools.comparison import listed
 
 
 @dataclass(frozen=True)
-class Config(stream.StreamFlags):
-    """Sample one video."""
+class Config(stream.StreamFlags, config.ModelFiles):
+    """Sample one video, or several with a page that compares them."""
 
-    prompt: str
-    """What the video should show."""
+    prompt: str | tuple[str, ...]
+    """What the video should show, in quotes. Several prompts give a video each."""
     output: Path = Path("out.mp4")
-    """The video to write."""
+    """The video to write. Several go into a folder of this name, without the .mp4."""
     run: Path | None = None
     """A run folder, or one of its checkpoints. It supplies the model, the trained weights and the sizes."""
     model: str | None = None
@@ -47,8 +49,8 @@ class Config(stream.StreamFlags):
     """With a single file as --model: the diffusers folder or Hub id that has its VAE and text encoder."""
     lora: tuple[Path, ...] = ()
     """LoRA files, in any format that convert_lora.py reads. They add up, and add to a run's."""
-    strength: Annotated[float, Range()] = 1.0
-    """Multiplies the effect of every LoRA."""
+    strength: Annotated[float | tuple[float, ...], Range()] = 1.0
+    """Multiplies the LoRAs' effect: one value for all, or one each for the run, --lora and the experts' LoRAs."""
     image: Path | None = None
     """The first frame, for image-to-video models and TI2V-5B."""
     negative_prompt: str | None = None
@@ -61,8 +63,8 @@ class Config(stream.StreamFlags):
     """Solver steps. Default: the model's."""
     guidance: Annotated[float | None, Range(at_least=1)] = None
     """Guidance scale, as in diffusers: 1 is none. Default: the model's."""
-    seed: int = 0
-    """Picks the starting noise."""
+    seed: int | tuple[int, ...] = 0
+    """Picks the starting noise. Several seeds give a video each."""
     attention: Backend = "auto"
     """The dense attention kernel; auto takes the fastest present."""
     base_precision: Precision | None = None
@@ -87,20 +89,46 @@ class Config(stream.StreamFlags):
     """Values for the columns that the run is conditioned on, each NAME=VALUE, such as "action=[1, 0]"."""
     code: tuple[Path, ...] = ()
     """Python files with the run's own model code, if they have moved or changed; or with the family of --model."""
+    shift: Annotated[float | None, Range(above=0)] = None
+    """The timestep shift: a larger one spends more steps at high noise. Default: the model's."""
+    checkpoints: tuple[str, ...] = ()
+    """Compare these steps of --run: numbers, or `all` for every step that still has weights."""
+    compare_strengths: Annotated[tuple[float, ...], Range()] = ()
+    """Compare these strengths of the first LoRA, which is the run's if there is one. 0 shows the model without it."""
+    last_image: Path | None = None
+    """The last frame, for Wan's image-to-video models."""
 
     @property
     def any_run(self) -> Path | None:
         """The run that supplies the settings."""
         return self.run or self.high_noise_run or self.low_noise_run
 
+    def loras(self) -> list[tuple[str, float]]:
+        """The flag that gives each LoRA, and its strength."""
+        runs = {name: read_run(run) for name in ("run", "high_noise_run", "low_noise_run") if (run := vars(self)[name])}
+        names = [name for name, run in runs.items() if run.has_weights and not run.settings["full"]]
+        names += [name for name in ("lora", "high_noise_lora", "low_noise_lora") for _ in vars(self)[name]]
+        if (given := len(listed(self.strength))) not in (1, len(names) or 1):
+            sources = ", ".join(map(flag, names)) or "there is none"
+            raise UserError(f"--strength has {given} values. Give one, or one for each LoRA: {sources}.")
+        return list(zip(names, cycle(listed(self.strength)), strict=False))
+
+    def strengths(self, *names: str) -> tuple[float, ...]:
+        """The strengths of the LoRAs that these flags give."""
+        return tuple(strength for name, strength in self.loras() if name in names)
+
     def check(self) -> None:
         """Refuse bad flags before anything is loaded."""
         check_ranges(self)
-        if self.output.suffix.lower() != ".mp4" or self.output.is_dir():
-            raise UserError(f"--output {self.output} must name an .mp4 file.")
-        above = next(folder for folder in self.output.absolute().parents if folder.exists())
-        if not (above.is_dir() and os.access(above, os.W_OK)):
-            raise UserError(f"--output {self.output} cannot be written: {above} is no writable folder. Pick another.")
+        if not self.loras() and self.compare_strengths:
+            raise UserError("--compare-strengths needs a LoRA. Pass --lora, or a --run that trained one.")
+        if len(listed(self.prompt)) > 1 and not any(" " in prompt for prompt in listed(self.prompt)):
+            console.warn(f"each word of --prompt {' '.join(self.prompt)} is a prompt. Quote them to make one.")
+        if self.checkpoints and (not self.run or self.high_noise_run or self.low_noise_run):
+            raise UserError("--checkpoints compares the steps of one run. Name it with --run alone.")
+        for path in self.lora:
+            if (path / "extras").is_dir():
+                console.warn(f"--lora {path} takes only that run's LoRA. For the modules in its extras/, pass --run.")
 
 
 def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
@@ -108,7 +136,7 @@ def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
     if folder is None:
         return cfg
     run = read_run(folder)
-    names = ("frames", "height", "width", "negative_prompt", "base_precision")
+    names = ("frames", "height", "width", "negative_prompt", "base_precision", *["origin"] * (not run.settings["full"]))
     from_run: dict[str, Any] = {name: run.settings.get(name) for name in names if getattr(cfg, name) is None}
     cfg = replace(cfg, **from_run)
     weights = run.weights if trained and run.has_weights else None
@@ -118,6 +146,7 @@ def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
         return replace(cfg, model=str(weights), base_model=None)
     if cfg.model is None:
         cfg = replace(cfg, model=run.settings["model"], base_model=run.settings["base_model"])
+        cfg = replace(cfg, **cfg.files_from(run.settings))
     return replace(cfg, lora=(weights, *cfg.lora)) if weights else cfg
 
 
@@ -132,101 +161,26 @@ def for_expert(cfg: Config, which: str) -> Config:
         if not wan.has_expert_loras(path):
             raise UserError(f"{path} fits either expert. Pass it as --high-noise-lora or as --low-noise-lora.")
     paths = [*map(expert.own_lora, own.lora), *(expert.own_lora(path) or path for path in loras)]
-    return replace(own, lora=tuple(path for path in paths if path))
-
-
-def recorded_code(cfg: Config) -> dict[str, Any]:
-    """Where the run's own family and conditioning modules are defined, if it has any."""
-    code = read_run(cfg.any_run).about.get("code", {}) if cfg.any_run else {}
-    if cfg.code and cfg.any_run and not code:
-        raise UserError(f"The run {cfg.any_run} has no model code of its own. Leave out --code.")
-    return code
-
-
-def recorded_source(cfg: Config, entry: dict[str, str]) -> user_code.Source:
-    """A source from run.json. A file that could have come with the run is imported only if --code names it."""
-    assert cfg.any_run
-    source, root = user_code.Source(**entry), read_run(cfg.any_run).folder
-    root = root.parent.parent if root.parent.name in ("checkpoints", "exports") else root
-    path = Path(source.file)
-    if not cfg.code and (not path.is_absolute() or path.resolve().is_relative_to(root)):
-        raise UserError(f"The run's code, {path}, may have come with the run. If you trust it, pass --code {path}")
-    return source
+    strengths = cfg.strengths(f"{which}_noise_run" if run else "run", "lora", f"{which}_noise_lora")
+    strengths = tuple(strength for strength, path in zip(strengths, paths, strict=True) if path)
+    return replace(own, lora=tuple(path for path in paths if path), strength=strengths)
 
 
 def find_family(cfg: Config) -> families.Family[Any]:
     """The model's family: the one that the run recorded, the one in --code, or a built-in one."""
-    if source := recorded_code(cfg).get("family"):
-        return families.from_source(recorded_source(cfg, source), cfg.code)
-    if cfg.code and not cfg.any_run:
-        if len(cfg.code) > 1:
-            raise UserError("Without --run, --code takes one file: the one that defines the family of --model.")
-        return families.from_file(cfg.code[0])
+    if family := run_code.own_family(cfg.any_run, cfg.code):
+        return family
+    if cfg.model is None and cfg.any_run and read_run(cfg.any_run).about.get("recipe") == "hunyuan_lora":
+        return families.named("hunyuan")  # its bundled toy
     return families.of(cfg.model, cfg.base_model)
-
-
-def load_conditioners(cfg: Config) -> list[user_code.Conditioner]:
-    """The modules that the run trained to turn dataset columns into conditioning, with their weights."""
-    for path in cfg.lora:
-        if (path / "extras").is_dir():
-            console.warn(f"--lora {path} takes only that run's LoRA. To use the modules in its extras/, pass --run.")
-    modules = []
-    for name, entry in recorded_code(cfg).get("conditioners", {}).items():
-        assert cfg.any_run
-        module = recorded_source(cfg, entry["source"]).load(cfg.code)(*entry["args"], **entry["kwargs"])
-        modules.append(read_run(cfg.any_run).load_extra(name, module))
-    return modules
-
-
-def parse_extra(assignments: Sequence[str], columns: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any]:
-    """Parse `--extra NAME=VALUE ...` into a batch of one, with a value for each of `columns`."""
-    extra: dict[str, Any] = {}
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        if not equals:
-            raise UserError(f'--extra {assignment} is not NAME=VALUE. Quote a value with spaces: "action=[1, 0]".')
-        if name not in columns:
-            known = f"It takes: {', '.join(columns)}." if columns else "It needs a --run that trained a Conditioner."
-            raise UserError(f"--extra {name}: the model has no such input. {known}")
-        if name in extra:
-            raise UserError(f"--extra gives {name} twice. Keep one.")
-        shape = columns[name]
-        extra[name] = [text] if shape is None else parse_numbers(name, text, shape)[None]
-    for name, shape in columns.items():
-        if name not in extra:
-            raise UserError(f"This run was trained with the input `{name}`. Pass it as {example_flag(name, shape)}.")
-    return extra
-
-
-def parse_numbers(name: str, text: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """One --extra value as a tensor of this shape: fp32, like a column in training."""
-    try:
-        value = torch.tensor(json.loads(text), dtype=torch.float32)
-    except (ValueError, TypeError, OverflowError, RuntimeError):
-        raise UserError(
-            f"--extra {name}={text} is not a number or a list of numbers. Write {example_flag(name, shape)}."
-        ) from None
-    if value.shape != shape:
-        raise UserError(
-            f"--extra {name}={text} has the shape {list(value.shape)}, and the run was trained with {list(shape)}. "
-            f"Write {example_flag(name, shape)}."
-        )
-    if not value.isfinite().all():
-        raise UserError(f"--extra {name}={text} holds NaN or infinity. Give finite numbers.")
-    return value
-
-
-def example_flag(name: str, shape: tuple[int, ...] | None) -> str:
-    """The flag with a value of the right kind, for error messages."""
-    if shape is None:
-        return f'--extra "{name}=TEXT"'
-    zeros = str(torch.zeros(shape, dtype=torch.int).tolist())
-    return f'--extra "{name}={zeros}"' if len(zeros) < 40 else f'--extra "{name}=[...]" with the shape {list(shape)}'
 
 
 def read_spec(cfg: Config, experts: bool) -> Any:
     """Describe the model. With `experts`, a Wan model with one transformer uses it as both."""
-    spec = find_family(cfg).read_spec(cfg.model, cfg.base_model, cfg.image is not None)
+    spec = config.read_spec(find_family(cfg), cfg, cfg.image is not None, cfg.last_image is not None)
+    spec = origins.with_weights(spec, cfg.origin)
+    if cfg.shift:
+        spec = replace(spec, **{name: cfg.shift for name in ("shift", "large_shift") if hasattr(spec, name)})
     return wan.with_experts(spec) if experts else spec
 
 
@@ -237,12 +191,14 @@ def best_device() -> torch.device:
 
 def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[str, Any]]:
     """Build a transformer with its LoRAs on the meta device. Also returns its `metadata_of`."""
-    dit = find_family(cfg).build(spec, ModelConfig(full=True, attention=cfg.attention), component)
+    dit = find_family(cfg).build(spec, config.ModelConfig(full=True, attention=cfg.attention), component)
     dit.requires_grad_(False)
-    for index, path in enumerate(cfg.lora):
-        lora.apply(dit, path, cfg.strength, f"lora{index}")
+    for index, (path, strength) in enumerate(zip(cfg.lora, cycle(listed(cfg.strength)), strict=False)):
+        lora.apply(dit, path, strength, f"lora{index}")
     metadata = metadata_of(cfg, dit)
     dit.use_sparsity(metadata.get("sparsity") if cfg.sparsity is None else cfg.sparsity)
+    if isinstance(dit, wan.WanTransformer):
+        dit.sparse_neighbours = metadata.get("sparse_neighbours", False)
     device = best_device()
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     dit.configure(device, dtype, base_precision=cfg.base_precision or "bf16")
@@ -254,7 +210,7 @@ def metadata_of(cfg: Config, dit: Transformer) -> dict[str, Any]:
     metadata = dict(dit.files().metadata)
     for path in cfg.lora:
         metadata |= lora_files.read_metadata(path)
-    return metadata
+    return origins.complete(metadata, cfg, dit)
 
 
 def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[float] | None]:
@@ -272,17 +228,18 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     timesteps, *others = (metadata.get("timesteps") for _, metadata in built.values())
     if any(other != timesteps for other in others):
         raise UserError("The two experts were not distilled for the same timesteps. Take both from one run.")
-    if timesteps and (cfg.steps, cfg.guidance, flags.negative_prompt) != (None, None, None):
+    if timesteps and (cfg.steps, cfg.guidance, cfg.shift, flags.negative_prompt) != (None,) * 4:
         raise UserError(
             f"This student always takes {len(timesteps)} steps, unguided. "
-            "Leave out --steps, --guidance and --negative-prompt."
+            "Leave out --steps, --guidance, --shift and --negative-prompt."
         )
     return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
 
 
 def is_causal(cfg: Config) -> bool:
     """Whether the model is causal, as far as the flags and local files show before anything is downloaded."""
-    if cfg.block_frames is not None or (cfg.run and "block_frames" in read_run(cfg.run).settings):
+    trained_causal = cfg.run and "block_frames" in read_run(cfg.run).settings
+    if trained_causal or cfg.block_frames is not None or cfg.origin in origins.STREAMING:
         return True
     headers = [lora_files.read_metadata(path) for path in cfg.lora if not wan.has_expert_loras(path)]
     if cfg.model and Path(cfg.model).expanduser().exists():
@@ -292,79 +249,126 @@ def is_causal(cfg: Config) -> bool:
     return any(map(stream.StreamingConfig.from_metadata, headers))
 
 
-def write_stream(cfg: Config, spec: Any, dit: Any, streaming: stream.StreamingConfig, frames_given: bool) -> None:
-    """Sample a causal model block by block, in constant memory."""
-    device = best_device()
-    shots = stream.prompt_from_flags(cfg, spec, streaming, frames_given)
-    stream.check_memory(dit, streaming, shots.size, device)
-    prompt = multishot.encode_multishot_prompt(
-        shots, streaming.blocks, streaming.scene_cut_prefix, cfg.negative_prompt or "", wan.Encoder(spec), device
-    )
-    sampler = stream.load_sampler(dit, streaming, shots.size, device)
-    stream.write_video(cfg.output, prompt, shots.size[0], cfg.seed, sampler)
+@dataclass(frozen=True)
+class Model:
+    """One set of weights, checked and ready to load."""
+
+    cfg: Any
+    spec: Any
+    dits: dict[str, Any]
+    timesteps: list[float] | None
+    streaming: stream.StreamingConfig | None
 
 
-def encode_prompt(cfg: Config, spec: Spec) -> data.Prompt[Any]:
-    """Encode the prompt, the negative prompt, and any start image or control video."""
-    (prompt,) = data.encode_prompts(
-        find_family(cfg).Encoder(spec),
-        best_device(),
-        [cfg.prompt],
-        frames=spec.frames if cfg.frames is None else cfg.frames,
-        height=spec.height if cfg.height is None else cfg.height,
-        width=spec.width if cfg.width is None else cfg.width,
-        negative_prompt=cfg.negative_prompt or "",
-        media={"image": cfg.image, "control_video": cfg.control_video, "reference_image": cfg.reference_image},
-    )
-    return prompt
-
-
-def write_clip(
-    cfg: Config, spec: Spec, dits: dict[str, Transformer], timesteps: list[float] | None, prompt: data.Prompt[Any]
-) -> None:
-    """Sample all frames at once, with the family's solver or a distilled student's few steps."""
-    inference.load(list(dits.values()), prompt.latent_shape, best_device())
-    sampler = find_family(cfg).Sampler(spec, *dits.values())
-    if timesteps:
-        sampler = distill.FewStepSampler(lambda sigma: dits[spec.component_at(sigma)], timesteps, sampler)
-    generator = rng.generator(cfg.seed, "sample", 0)
-    latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, generator, cfg.steps, cfg.guidance)
-    data.write_video(cfg.output, sampler.decode(latents), spec.fps)
-
-
-def main(flags: Config) -> None:
-    flags.check()
-    conditioners = load_conditioners(flags)
-    columns = {name: shape for module in conditioners for name, shape in module.columns.items()}
-    extra = parse_extra(flags.extra, columns)
+def prepare(flags: Config) -> Model:
+    """Build the transformers without their weights, and refuse flags that do not suit them."""
     # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
     cfg, spec, dits, timesteps = build_all(replace(flags, image=None) if flags.image and is_causal(flags) else flags)
-    cfg = replace(cfg, image=flags.image)
+    complete: Any = replace(cfg, image=flags.image)
     metadata = metadata_of(cfg, dits["transformer"]) if dits.keys() == {"transformer"} else {}
-    streaming = stream.resolve_config(cfg, metadata)
+    if streaming := stream.resolve_config(complete, metadata):
+        stages.check_model(spec)
+        if cfg.shift and streaming.sigmas:
+            raise UserError("This student has its own timesteps. Leave out --shift.")
+        if flags.negative_prompt and streaming.guidance_scale(spec) <= 1:
+            console.warn("--negative-prompt has no effect, since this stream is not guided.")
+        streaming = replace(streaming, shift=cfg.shift or streaming.shift)
+    elif not (cfg.origin or cfg.timesteps):
+        origins.warn_if_unnamed(cfg.model, *cfg.lora)
+    return Model(complete, spec, dits, timesteps, streaming)
 
-    device = best_device()
-    if device.type == "cuda" and cfg.memory_gb:
-        devices.cap(device, cfg.memory_gb)
+
+def encode(model: Model, flags: Config) -> tuple[list[data.Prompt[Any]], stream.VideoSize]:
+    """Encode the prompts, the negative prompt and any pictures. Also returns the videos' frames, height and width."""
+    cfg, spec, streaming = model.cfg, model.spec, model.streaming
+    encoder, negative = find_family(cfg).Encoder(spec), cfg.negative_prompt or ""
+    if streaming:
+        flags_of_each = (replace(cfg, prompt=prompt) for prompt in listed(cfg.prompt))
+        scenes = [stream.prompt_from_flags(one, spec, streaming, flags.frames is not None) for one in flags_of_each]
+        stream.check_memory(model.dits["transformer"], streaming, scenes[0].size, best_device())
+        rest = streaming.blocks, streaming.scene_cut_prefix, negative, encoder, best_device()
+        return [multishot.encode_multishot_prompt(scene, *rest) for scene in scenes], scenes[0].size
+    size = {name: getattr(spec if vars(cfg)[name] is None else cfg, name) for name in ("frames", "height", "width")}
+    media = {name: vars(cfg)[name] for name in ("image", "last_image", "control_video", "reference_image")}
+    prompts = data.encode_prompts(
+        encoder, best_device(), listed(cfg.prompt), **size, negative_prompt=negative, media=media
+    )
+    return prompts, (size["frames"], size["height"], size["width"])
+
+
+def load(model: Model, size: stream.VideoSize) -> Callable[[Path, data.Prompt[Any], int], None]:
+    """Load the weights. Returns a function that writes the video for a prompt and a seed."""
+    cfg, spec, dits, device = model.cfg, model.spec, model.dits, best_device()
     for component, dit in dits.items():
         attention = f"{dit.dense(device)} attention" if dit.sparsity is None else f"sparsity {dit.sparsity:g}"
         console.say(f"{component}: on {device} in {dit.compute_dtype}, with {attention}.")
         if dit.base_precision != "bf16":
             console.say(f"{component}: {describe(dit.block_list())}")
+    if model.streaming:  # block by block, in constant memory
+        streamer = stream.load_sampler(dits["transformer"], model.streaming, size, device)
+        return lambda path, prompt, seed: stream.write_video(path, prompt, size[0], seed, streamer)
 
-    if streaming:
-        stages.check_model(spec)
-        if conditioners:
+    inference.load(list(dits.values()), spec.latent_shape(*size), device)
+    sampler = find_family(cfg).Sampler(spec, *dits.values())
+    if model.timesteps:
+        sampler = distill.FewStepSampler(lambda sigma: dits[spec.component_at(sigma)], model.timesteps, sampler)
+
+    def write(path: Path, prompt: data.Prompt[Any], seed: int) -> None:
+        generator = rng.generator(seed, "sample", 0)
+        latents = sampler(prompt.conditioning, prompt.negative, prompt.latent_shape, generator, cfg.steps, cfg.guidance)
+        data.write_video(path, sampler.decode(latents), spec.fps)
+
+    return write
+
+
+def variants(flags: Config) -> dict[str, Config]:
+    """The flags for each checkpoint and strength to compare, by its heading on the page."""
+    found = {"": flags}
+    if flags.run and flags.checkpoints:
+        steps = comparison.saved_steps(flags.run, flags.checkpoints)
+        found = {f"step {step}": replace(flags, run=folder) for step, folder in steps.items()}
+    if flags.compare_strengths:
+        _, *others = (strength for _, strength in flags.loras())
+        found = {
+            f"{name}, strength {strength:g}".removeprefix(", "): replace(own, strength=(strength, *others))
+            for (name, own), strength in product(found.items(), flags.compare_strengths)
+        }
+    return found
+
+
+def main(flags: Config) -> None:
+    flags.check()
+    columns, seeds = variants(flags), list(dict.fromkeys(listed(flags.seed)))
+    outputs = comparison.Outputs(flags.output, listed(flags.prompt), seeds, list(columns))
+    if best_device().type == "cuda" and flags.memory_gb:
+        devices.cap(best_device(), flags.memory_gb)
+    loaded: dict[str, Transformer] = {}
+    write: Any = None
+    for column, own in columns.items():
+        conditioners = run_code.load_conditioners(own.any_run, own.code)
+        inputs = {name: shape for module in conditioners for name, shape in module.columns.items()}
+        extra, model = run_code.parse_extra(own.extra, inputs), prepare(own)
+        if model.streaming and conditioners:
             raise UserError("generate.py cannot stream a causal model that has a Conditioner. Sample it in its recipe.")
-        if flags.negative_prompt and streaming.guidance_scale(spec) <= 1:
-            console.warn("--negative-prompt has no effect, since this stream is not guided.")
-        write_stream(cfg, spec, dits["transformer"], streaming, flags.frames is not None)
-    else:
-        prompt = replace(encode_prompt(cfg, spec), extra=extra)
-        for module in conditioners:
-            prompt = module.condition(prompt)
-        write_clip(cfg, spec, dits, timesteps, prompt)
-    console.say(f"Wrote {cfg.output}")
+        if not loaded:
+            prompts, size = encode(model, flags)
+        if not comparison.swap_adapters(loaded, model.dits):
+            if loaded:
+                console.say(f"Loading the transformer again: {column} differs in more than LoRA matrices.")
+                del loaded, write
+                gc.collect()
+            if len(columns) > 1:
+                comparison.keep_adapters_on_device(model.dits.values())
+            loaded, write = model.dits, load(model, size)
+        for (index, prompt), seed in product(enumerate(prompts), seeds):
+            prompt = replace(prompt, extra=extra)
+            for module in conditioners:
+                prompt = module.condition(prompt)
+            write(outputs.path(index, seed, column), prompt, seed)
+            outputs.add(index, seed, column)
+            console.say(f"Wrote {outputs.path(index, seed, column)}")
+    if outputs.count > 1:
+        console.say(f"Compare the {outputs.count} videos in {outputs.page}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from reeltune.common.errors import UserError
 from reeltune.common.models import user_code, wan
 from reeltune.common.models.wan.encoder import Vae
 from reeltune.common.run import cli
+from reeltune.tools import run_code
 from tests import tiny
 from tests.examples import scratch_family
 from tests.launch import compare
@@ -133,11 +134,11 @@ def test_a_model_without_a_conditioner_refuses_an_extra(sample):
 
 
 def test_a_text_column_stays_text():
-    assert generate.parse_extra(["label=001=a"], {"label": None}) == {"label": ["001=a"]}
+    assert run_code.parse_extra(["label=001=a"], {"label": None}) == {"label": ["001=a"]}
 
 
 def test_whole_numbers_have_the_dtype_that_they_had_in_training():
-    extra = generate.parse_extra(["action=[1, 0]", "on=true"], {"action": (2,), "on": ()})
+    extra = run_code.parse_extra(["action=[1, 0]", "on=true"], {"action": (2,), "on": ()})
     torch.testing.assert_close(extra, {"action": torch.tensor([[1.0, 0.0]]), "on": torch.tensor([1.0])})
 
 

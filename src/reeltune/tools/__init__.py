@@ -1,0 +1,1 @@
+"""The parts of generate.py and prepare_clips.py that training does not need."""

@@ -1,0 +1,97 @@
+"""Sampling the run of an edited recipe: its own model family, its conditioning modules, and their --extra inputs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reeltune.common.errors import UserError
+from reeltune.common.models import families, user_code
+from reeltune.common.run.finished import read_run
+
+
+def own_family(run: Path | None, files: Sequence[Path]) -> families.Family[Any] | None:
+    """The family that the run recorded or that the --code `files` define. None if it is a built-in one."""
+    if run:
+        source = _recorded(run, files).get("family")
+        return families.from_source(_trusted(run, files, source), files) if source else None
+    if len(files) > 1:
+        raise UserError("Without --run, --code takes one file: the one that defines the family of --model.")
+    return families.from_file(files[0]) if files else None
+
+
+def load_conditioners(run: Path | None, files: Sequence[Path]) -> list[user_code.Conditioner]:
+    """The modules that the run trained to turn dataset columns into conditioning, with their weights."""
+    if run is None:
+        return []
+    modules = []
+    for name, entry in _recorded(run, files).get("conditioners", {}).items():
+        module = _trusted(run, files, entry["source"]).load(files)(*entry["args"], **entry["kwargs"])
+        modules.append(read_run(run).load_extra(name, module))
+    return modules
+
+
+def _recorded(run: Path, files: Sequence[Path]) -> dict[str, Any]:
+    """Where the run's own family and conditioning modules are defined, if it has any."""
+    code = read_run(run).about.get("code", {})
+    if files and not code:
+        raise UserError(f"The run {run} has no model code of its own. Leave out --code.")
+    return code
+
+
+def _trusted(run: Path, files: Sequence[Path], entry: dict[str, str]) -> user_code.Source:
+    """A source from run.json. A file that could have come with the run is imported only if --code names it."""
+    source, root = user_code.Source(**entry), read_run(run).folder
+    root = root.parent.parent if root.parent.name in ("checkpoints", "exports") else root
+    path = Path(source.file)
+    if not files and (not path.is_absolute() or path.resolve().is_relative_to(root)):
+        raise UserError(f"The run's code, {path}, may have come with the run. If you trust it, pass --code {path}")
+    return source
+
+
+def parse_extra(assignments: Sequence[str], columns: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any]:
+    """Parse `--extra NAME=VALUE ...` into a batch of one, with a value for each of `columns`."""
+    extra: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f'--extra {assignment} is not NAME=VALUE. Quote a value with spaces: "action=[1, 0]".')
+        if name not in columns:
+            known = f"It takes: {', '.join(columns)}." if columns else "It needs a --run that trained a Conditioner."
+            raise UserError(f"--extra {name}: the model has no such input. {known}")
+        if name in extra:
+            raise UserError(f"--extra gives {name} twice. Keep one.")
+        shape = columns[name]
+        extra[name] = [text] if shape is None else _parse_numbers(name, text, shape)[None]
+    for name, shape in columns.items():
+        if name not in extra:
+            raise UserError(f"This run was trained with the input `{name}`. Pass it as {_example_flag(name, shape)}.")
+    return extra
+
+
+def _parse_numbers(name: str, text: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """One --extra value as a tensor of this shape: fp32, like a column in training."""
+    try:
+        value = torch.tensor(json.loads(text), dtype=torch.float32)
+    except (ValueError, TypeError, OverflowError, RuntimeError):
+        raise UserError(
+            f"--extra {name}={text} is not a number or a list of numbers. Write {_example_flag(name, shape)}."
+        ) from None
+    if value.shape != shape:
+        raise UserError(
+            f"--extra {name}={text} has the shape {list(value.shape)}, and the run was trained with {list(shape)}. "
+            f"Write {_example_flag(name, shape)}."
+        )
+    if not value.isfinite().all():
+        raise UserError(f"--extra {name}={text} holds NaN or infinity. Give finite numbers.")
+    return value
+
+
+def _example_flag(name: str, shape: tuple[int, ...] | None) -> str:
+    """The flag with a value of the right kind, for error messages."""
+    if shape is None:
+        return f'--extra "{name}=TEXT"'
+    zeros = str(torch.zeros(shape, dtype=torch.int).tolist())
+    return f'--extra "{name}={zeros}"' if len(zeros) < 40 else f'--extra "{name}=[...]" with the shape {list(shape)}'
