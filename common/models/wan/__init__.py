@@ -39,6 +39,7 @@ def build(spec: WanSpec, cfg: ModelConfig, component: str = "transformer") -> Wa
     if isinstance(cfg, SparseConfig):
         cfg.check_sparsity()
         model.use_sparsity(cfg.sparsity)
+        model.sparse_neighbours = cfg.sparse_neighbours
     if not spec.is_on_hub(component):
         model.add_optional_layers(model.files())
         model.check_files()
