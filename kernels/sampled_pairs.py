@@ -82,7 +82,7 @@ def _choose(
     row, total = tl.program_id(0), tl.num_programs(0)
     head = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
     column = tl.arange(0, BLOCK)
-    drawn = (column < tiles) & (row < tiles)
+    drawn = column < tl.where(row < tiles, tiles, 0)
     mass = tl.load(Mass + (head * tiles + row) * tiles + column, drawn, other=0.0) + 1e-30
     mass = tl.where(drawn, (1 - UNIFORM) * mass / tl.sum(tl.where(column < tiles, mass, 0.0), 0) + UNIFORM / tiles, 0.0)
     k = budget

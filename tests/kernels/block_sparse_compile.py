@@ -1,6 +1,7 @@
-"""Compile the sparse kernels for a GPU that is not there, with the arguments that their launchers really pass.
+"""Compile the sparse or the sampled kernels for a GPU that is not there, with the arguments that launchers pass.
 
-Run as a script, because Triton decides at import whether it interprets: `python THIS HEAD_SIZE CAPABILITY...`.
+Run as a script, because Triton decides at import whether it interprets:
+`python THIS sparse|sampled HEAD_SIZE CAPABILITY...`.
 """
 
 import json
@@ -13,7 +14,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from reeltune.kernels import block_sparse, block_sparse_tiles
+from reeltune.kernels import block_sparse, block_sparse_tiles, launch, sampled_backward
 
 
 @contextmanager
@@ -33,15 +34,14 @@ def compiling(capability):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    tunings = block_sparse.HOPPER if capability == 90 else block_sparse.OTHERS
     with (
         mock.patch.object(JITFunction, "__getitem__", launcher),
-        mock.patch.object(block_sparse, "_tunings", lambda device: tunings),
+        mock.patch.object(launch, "nvidia_capability", lambda device: divmod(capability, 10)),
     ):
         yield compiled
 
 
-def both_directions(head_size):
+def sparse(head_size):
     tiles = block_sparse_tiles.cut((5, 6, 7), torch.device("cpu"))
     x = torch.zeros(1, 210, 2, head_size, dtype=torch.bfloat16, requires_grad=True)
     chosen = torch.zeros(1, 2, len(tiles), 1, dtype=torch.int64)
@@ -50,11 +50,16 @@ def both_directions(head_size):
     out.backward(torch.zeros_like(out))
 
 
+def sampled(head_size):
+    x, draws = torch.zeros(1, 210, 2, head_size, dtype=torch.bfloat16), torch.zeros(1, 2, 4, dtype=torch.int32)
+    sampled_backward.gradients(x, x, x, x, x[..., 0].float(), x, (5, 6, 7), draws, 0.5)
+
+
 if __name__ == "__main__":
     report = {}
-    for capability in map(int, sys.argv[2:]):
+    for capability in map(int, sys.argv[3:]):
         with compiling(capability) as kernels:
-            both_directions(int(sys.argv[1]))
+            {"sparse": sparse, "sampled": sampled}[sys.argv[1]](int(sys.argv[2]))
         report[capability] = {
             name: {
                 "shared": kernel.metadata.shared,

@@ -70,7 +70,7 @@ def test_kernels_in_the_interpreter(marks):
     ],
 )
 def test_kernels_compile_and_fit_each_gpu(head_size, capabilities):
-    report = json.loads(python(HERE / "block_sparse_compile.py", head_size, *capabilities, interpret=False))
+    report = json.loads(python(HERE / "block_sparse_compile.py", "sparse", head_size, *capabilities, interpret=False))
     for capability in capabilities:
         kernels, limit = report[str(capability)], SHARED_KIB[capability]
         assert max(kernel["shared"] for kernel in kernels.values()) <= limit * 1024, (capability, kernels)
