@@ -15,6 +15,7 @@ from reeltune.common.distributed.ddp import BUCKET, ReplicatedModule
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import global_rng
+from reeltune.common.run.attention_backward import AttentionBackward, Replay
 from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.optimizers import ELEMENTWISE, OptimizerPlan, OptimizerState, scaled_rates
 
@@ -47,7 +48,9 @@ class TrainingState:
     roles: list["Role"] = field(default_factory=list)
     kept: dict[str, Stateful] = field(default_factory=dict)
     probing: bool = False
-    """Whether the current step is the memory probe, whose updates are discarded."""
+    """Whether the current step's updates are discarded: it is the memory probe, or a replay."""
+    replay: Replay | None = None
+    """The current step, if it is run again for --attention-backward auto."""
 
     @property
     def module_roles(self) -> list["Role"]:
@@ -63,6 +66,15 @@ class TrainingState:
         """Undo what forward passes have done to the buffers since `copy_buffers`."""
         for (module, name), values in copies.items():
             module.get_buffer(name).detach().copy_(values)
+
+    def replays(self) -> Iterator[int]:
+        """The earlier steps that --attention-backward auto wants to be run again and discarded. Mostly none."""
+        try:
+            for role in self.roles:
+                for self.replay in role.attention_backward.measure(role.updates):
+                    yield self.replay.step
+        finally:
+            self.replay = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +108,11 @@ class Role:
         self.updates = 0
         """How many updates were applied. Skipped ones do not count."""
         self._ema = {flat: flat.detach().clone() for flat in self.weights.flats} if ema_decay else {}
-        self._skipped: list[str] = []
+        self.skipped: list[str] = []
+        """The faults of the updates skipped since the last that was applied."""
+        self.attention_backward = AttentionBackward(
+            name, cfg, self._world, getattr(backend.raw, "sampled_backward", None)
+        )
 
     @classmethod
     def unloaded(cls, name: str, model: nn.Module, plan: OptimizerPlan, ema_decay: float) -> "Role":
@@ -137,8 +153,11 @@ class Role:
 
         `losses` should be lazy: each loss's backward pass runs before the next is asked for. The plain modules in
         `also` are stepped from the same backward pass, or skipped with it; each role is clipped by its own norm.
-        Returns `loss`, `grad_norm` and `lr`, and `NAME_grad_norm` for each of `also`.
+        Returns `loss`, `grad_norm` and `lr`, `NAME_grad_norm` for each of `also`, and with --attention-backward,
+        `attention_share` and auto's `added_variance`.
         """
+        if (replay := self._training.replay) and replay.role != self.name:
+            return dict.fromkeys(["loss", "grad_norm", "lr", *(f"{role.name}_grad_norm" for role in also)], 0.0)
         phase = f"step {step}, updating {self.name}"
         roles, modules = [self, *also], self._training.module_roles
         if len(set(roles)) < len(roles) or not all(role in modules for role in also):
@@ -168,14 +187,14 @@ class Role:
                 self._report_skip(step, detached, values, phase)
             return stats | {"skipped": 1}
 
-        self._skipped.clear()
+        self.skipped.clear()
         for role in roles:
             role.updates += 1
             role._update_ema(step)
         for role in modules:
             assert isinstance(role.backend, ReplicatedModule)
             role.backend.sync_buffers()
-        return stats
+        return stats | self.attention_backward.after_update(step, self.updates)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -226,10 +245,11 @@ class Role:
     def _micro_batches(self, step: int) -> Iterator[int]:
         """Their indices. Dropout in plain modules is seeded by the position in the global batch, as all noise is."""
         for index in range(self._cfg.grad_accum):
+            position = index * self._world.dp_size + self._world.dp_rank
             if self._training.module_roles:
-                position = index * self._world.dp_size + self._world.dp_rank
                 global_rng.seed(self._world.device, self._cfg.seed, self.name, step, position)
-            yield index
+            with self.attention_backward.micro_batch(step, position, self.probing, self._training.replay):
+                yield index
 
     def _step(self, step: int, also: Sequence["Role"]) -> dict["Role", float]:
         """Step all optimizers or none. Returns each role's gradient norm, which is the same on all ranks."""
@@ -237,7 +257,10 @@ class Role:
         norms = {role: role.backend.reduce_gradients(role.weights) for role in also}
         apply = not self.probing and all(map(math.isfinite, norms.values()))
         with self._stepping(step):
-            norms[self] = self.backend.step(self.weights, apply)
+            if replay := self._training.replay:
+                norms[self] = replay.record(self.backend, self.weights, sum(map(math.prod, self.plan.shapes.values())))
+            else:
+                norms[self] = self.backend.step(self.weights, apply)
         for role in also:
             with role._stepping(step):
                 role.backend.finish_step(role.weights, norms[role], apply and math.isfinite(norms[self]))
@@ -301,12 +324,13 @@ class Role:
         more = f" and {len(suspects) - 8} more" if len(suspects) > 8 else ""
         what = "loss" if not_finite else "gradient"
         fault = f"step {step}: the {what} is not finite on {'; '.join(suspects[:8])}{more}"
-        self._skipped.append(fault)
-        if len(self._skipped) >= MAX_SKIPS:
+        self.skipped.append(fault)
+        if len(self.skipped) >= MAX_SKIPS:
             raise UserError(
                 f"{MAX_SKIPS} updates of {self.name} in a row were not finite, and none was applied:\n  "
-                + "\n  ".join(self._skipped)
-                + "\nCheck those samples, or lower --lr. The same command resumes from the last checkpoint."
+                + "\n  ".join(self.skipped)
+                + "\nCheck those samples, or lower --lr. The same command resumes from the last checkpoint; if the "
+                "weights have diverged, first delete the checkpoints since then."
             )
         console.warn(f"{fault}. Skipping this update of {self.name}.")
 
