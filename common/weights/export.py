@@ -2,11 +2,9 @@
 
 import json
 import math
-import os
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,7 +19,6 @@ from reeltune.common.weights.weight_files import KeyMap, KeyMapEntry, Shapes, op
 
 _ADAPTER_KEY = re.compile(r"(?P<layer>.+)\.lora_[AB]\.(?P<adapter>[^.]+)\.weight")
 _SHARD_ELEMENTS = 2**30  # 4 GiB in fp32; one shard is in memory at a time
-_LINK_BYTES = 2**26  # smaller files are copied, so that editing an exported config leaves the original alone
 
 
 class Spec(hub.Model, Protocol):
@@ -170,20 +167,11 @@ def write_pipeline(
         for other in spec.transformers.keys() - {component}:
             source = spec.transformers[other]
             if source == spec.folder / other:
-                shutil.copytree(hub.fetch(spec, other), draft / other, copy_function=share)
+                shutil.copytree(hub.fetch(spec, other), draft / other, copy_function=files.link_or_copy)
             else:
                 base = open_weights(source, key_map)
                 _write_transformer(draft / other, spec, base.shapes, base.__getitem__, base.metadata)
         _write_encoders(draft, spec)
-
-
-def share(source: str, target: str, links: Sequence[Callable[[str, str], None]] = (os.link, os.symlink)) -> None:
-    """Link a large file instead of copying it: by a hard link if the file system allows, or else a symbolic one."""
-    source = os.path.realpath(source)
-    for link in links if os.path.getsize(source) >= _LINK_BYTES else ():
-        with suppress(OSError):
-            return link(source, target)
-    shutil.copyfile(source, target)
 
 
 def _collect(model: Any, weights: Mapping[str, Tensor], adapters: tuple[str, ...], metadata: dict[str, Any]) -> Lora:
@@ -254,7 +242,7 @@ def _write_encoders(folder: Path, spec: Spec) -> None:
     index = _model_index(spec)
     for name, entry in index.items():
         if isinstance(entry, list) and entry[0] and name not in hub.TRANSFORMERS:
-            shutil.copytree(_component_folder(spec, name), folder / name, copy_function=share)
+            shutil.copytree(_component_folder(spec, name), folder / name, copy_function=files.link_or_copy)
     for name in set(hub.TRANSFORMERS) & (index.keys() | spec.transformers.keys()):
         index[name] = _transformer_entry(spec) if name in spec.transformers else [None, None]
     _write_json(folder / "model_index.json", index | spec.index_entries())

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import re
 import sys
 from importlib.util import find_spec
@@ -150,3 +151,15 @@ def as_comfyui_holds_hunyuans_vae(state, stages=4):
             name = name.replace(old, new)
         result[name] = tensor
     return result
+
+
+def sparse_file(path, shapes):
+    """A safetensors file of zeros with a true header, which takes no room on disk."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return path

@@ -7,6 +7,7 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline
 
+from reeltune.common import files
 from reeltune.common.errors import UserError
 from reeltune.common.models import families, lora, wan
 from reeltune.common.models.config import ModelConfig
@@ -137,7 +138,7 @@ def test_each_experts_lora_has_its_own_folder(folders, tmp_path):
     [pytest.param("t2v", marks=pytest.mark.exhaustive), pytest.param("hunyuan", marks=pytest.mark.exhaustive), "moe"],
 )
 def test_a_full_export_is_a_pipeline_that_outlives_its_base(folders, tmp_path, monkeypatch, variant):
-    monkeypatch.setattr(export, "_LINK_BYTES", 2**12)
+    monkeypatch.setattr(files, "_LINK_BYTES", 2**12)
     monkeypatch.setattr(export, "_SHARD_ELEMENTS", 2**14)
     base = shutil.copytree(folders(variant), tmp_path / "base")
     models = [build(base, component, full=True) for component in build(base).spec.transformers]
