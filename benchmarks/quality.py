@@ -1,6 +1,6 @@
 """Does each recipe learn? Trains the bundled toys, samples them with fixed seeds and judges the pixels.
 
-    python -m benchmarks.quality              # every row but causal, which needs a GPU
+    python -m benchmarks.quality              # every row but causal and streams, which need a GPU
     python -m benchmarks.quality toy lora
 
 The exit status is 1 if a target is missed. To add a recipe, write a function that yields its lines and put it in ROWS.
@@ -21,7 +21,7 @@ import torch
 import tyro
 from torch import Tensor
 
-from benchmarks import quality_causal, quality_dmd, quality_precision
+from benchmarks import quality_causal, quality_controls, quality_dmd, quality_precision, quality_streams
 from recipes import generate
 from reeltune import ASSETS
 from reeltune.common import data, distill, rng
@@ -37,6 +37,12 @@ LARGE_FINE_TUNE = (
     "--full --steps 5000 --batch-size 48 --lr 3e-3 --warmup-steps 30 --betas 0.9 0.98 --timestep-sampling logit-normal "
     "--shift 4 --sample-every 0 --eval-every 0 --save-every 0"
 )
+LARGE_LORA = (
+    "--steps 2500 --batch-size 32 --lr 3e-3 --warmup-steps 30 --betas 0.9 0.98 --timestep-sampling logit-normal "
+    "--shift 4 --sample-every 0 --eval-every 0 --save-every 0"
+)
+SPARSE_LORA = "--sparse-neighbours"
+GPU_ROWS = ("causal", "streams")
 
 
 class Line(NamedTuple):
@@ -49,7 +55,7 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Config:
     rows: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Which rows to measure. Default: all but `causal`."""
+    """Which rows to measure. Default: all but `causal` and `streams`."""
     samples: int = 144
     """Clips in each score."""
     runs: Path | None = None
@@ -152,12 +158,12 @@ def experts(bench: Bench) -> Iterator[Line]:
     yield at_least("concept after", bench.stock(bench.wan, bench.concept, run / "lora"), 0.8)
 
 
-def large_fine_tune(bench: Bench, name: str, *flags: str) -> Score:
+def large_fine_tune(bench: Bench, name: str, *flags: str, settings: str = LARGE_FINE_TUNE) -> Score:
     """Learn the concept at a size where sparse attention has tiles to choose among."""
     folder, frames, size = bench.folder / "large-clips", LARGE["frames"], LARGE["size"]
     if not folder.exists():
         make.write_demo(folder, **LARGE)
-    shared = f"--frames {frames} --height {size} --width {size} {LARGE_FINE_TUNE}"
+    shared = f"--frames {frames} --height {size} --width {size} {settings}"
     run = bench.train(name, "wan_lora", bench.wan, f"--data={folder}", *shared.split(), *flags)
     return bench.ours(run, bench.concept, **LARGE)
 
@@ -168,6 +174,14 @@ def sparse(bench: Bench) -> Iterator[Line]:
     yield at_least("sparsity 0.75", large_fine_tune(bench, "sparse", "--sparsity=0.75"), dense.follows - 0.05)
 
 
+def sparse_lora(bench: Bench) -> Iterator[Line]:
+    dense = large_fine_tune(bench, "dense-lora", settings=LARGE_LORA)
+    yield at_least("dense, 49x128x128", dense, 0.8)
+    yield Line("sparsity 0.75 alone", large_fine_tune(bench, "plain-lora", "--sparsity=0.75", settings=LARGE_LORA))
+    helped = large_fine_tune(bench, "sparse-lora", "--sparsity=0.75", *SPARSE_LORA.split(), settings=LARGE_LORA)
+    yield at_least(f"sparsity 0.75 with {SPARSE_LORA}", helped, dense.follows - 0.05)
+
+
 def dmd(bench: Bench) -> Iterator[Line]:
     return (Line(*line) for line in quality_dmd.lines(bench))
 
@@ -176,12 +190,25 @@ def precision(bench: Bench) -> Iterator[Line]:
     yield from (at_least(*line) for line in quality_precision.lines(bench))
 
 
+def masks(bench: Bench) -> Iterator[Line]:
+    return (Line(*row) for row in quality_controls.masks(bench))
+
+
+def preservation(bench: Bench) -> Iterator[Line]:
+    return (Line(*row) for row in quality_controls.preservation(bench))
+
+
 def causal(bench: Bench) -> Iterator[Line]:
     return (Line(*row) for row in quality_causal.causal(bench))
 
 
+def streams(bench: Bench) -> Iterator[Line]:
+    return (Line(*row) for row in quality_streams.streams(bench))
+
+
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
-    row.__name__: row for row in (toy, lora, hunyuan, experts, sparse, dmd, precision, causal)
+    row.__name__: row
+    for row in (toy, lora, hunyuan, experts, masks, preservation, sparse, sparse_lora, dmd, precision, causal, streams)
 }
 
 
@@ -194,7 +221,7 @@ def main(cfg: Config) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(cfg, cfg.runs or Path(scratch))
         bench.folder.mkdir(parents=True, exist_ok=True)
-        for name in cfg.rows or [name for name in ROWS if name != "causal"]:
+        for name in cfg.rows or [name for name in ROWS if name not in GPU_ROWS]:
             for what, measured, target, met in ROWS[name](bench):
                 verdict = ("ok" if met else "MISS") if target else ""
                 print(f"{verdict:<4} {name}, {what}: {measured}" + (f"  [{target}]" if target else ""), flush=True)
