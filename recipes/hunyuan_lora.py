@@ -4,6 +4,7 @@ accelerate launch recipes/hunyuan_lora.py    # the bundled toy and its demo clip
 accelerate launch recipes/hunyuan_lora.py --model hunyuanvideo-community/HunyuanVideo --data clips/
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from reeltune.common.run import Loss, Run, TrainConfig, launch
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig):
+class Config(TrainConfig, data.LossConfig):
     """Fine-tune HunyuanVideo on captioned clips."""
 
     timestep_sampling: schedulers.Density = "uniform"
@@ -34,11 +35,23 @@ def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor, guidance: float)
     noise = batch.normal("noise")
     conditioning = batch.conditioning | {"guidance": torch.full_like(sigma, guidance)}
     velocity = dit(schedulers.add_noise(batch.latents, noise, sigma), sigma, conditioning)
-    return Loss(F.mse_loss(velocity, noise - batch.latents), batch.names, sigma)
+    error = F.mse_loss(velocity, noise - batch.latents, reduction="none")
+    if batch.loss_mask is not None:
+        error = error * batch.loss_mask
+    return Loss(error.mean(), batch.names, sigma)
+
+
+def preservation_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor, guidance: float, weight: float) -> Loss:
+    """On the same noisy clip, hold the prediction for the class word to that of the model without its LoRA."""
+    noisy = schedulers.add_noise(batch.latents, batch.normal("noise"), sigma)
+    conditioning = (batch.class_conditioning or {}) | {"guidance": torch.full_like(sigma, guidance)}
+    with torch.no_grad():
+        base = dit(noisy, sigma, conditioning, adapters=())
+    return Loss(weight * F.mse_loss(dit(noisy, sigma, conditioning), base), batch.names, sigma)
 
 
 def main(cfg: Config) -> None:
-    spec = hunyuan.read_spec(cfg.model, cfg.base_model)
+    spec = hunyuan.read_spec(cfg.model, cfg.base_model, files=cfg)
     cfg = cfg.for_model(spec)
     shift, guidance = spec.shift if cfg.shift is None else cfg.shift, cfg.train_guidance
     model = hunyuan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
@@ -51,14 +64,17 @@ def main(cfg: Config) -> None:
         role = run.train("transformer", model, optimizer=adamw)
         sampler = hunyuan.Sampler(spec, role.model)
 
-        def draw_sigma(batch: data.Batch) -> Tensor:
-            return schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
+        def step_losses(step: int) -> Iterator[Loss]:
+            for batch in clips.at(step):
+                sigma = schedulers.draw_sigma(batch.uniform("sigma"), cfg.timestep_sampling, shift)
+                yield flow_loss(role.model, batch, sigma, guidance)
+                if cfg.preserve:  # a term with its own backward pass, so it takes no more memory
+                    yield preservation_loss(role.model, batch, sigma, guidance, cfg.preserve)
 
         # A discarded step probes memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
         for step in run.steps(clips):
             if step > 0:
-                losses = (flow_loss(role.model, batch, draw_sigma(batch), guidance) for batch in clips.at(step))
-                run.log(step, role.update(step, losses))
+                run.log(step, role.update(step, step_losses(step), terms=2 if cfg.preserve else 1))
             if run.due(step, cfg.eval_every):
                 with role.evaluating():
                     losses = (flow_loss(role.model, batch, sigma, guidance) for batch, sigma in clips.at_fixed_noise())

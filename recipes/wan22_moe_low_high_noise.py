@@ -8,6 +8,7 @@
 Each expert learns only the noise levels that it serves when sampling, with its own adapter and optimizer.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
@@ -26,7 +27,7 @@ from reeltune.common.run import Loss, Run, TrainConfig, launch
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, sparse.SparseConfig):
+class Config(TrainConfig, data.LossConfig, sparse.SparseConfig):
     """Fine-tune one or both experts of a Wan 2.2 A14B model on captioned clips."""
 
     experts: Literal["both", "high", "low"] = "both"
@@ -39,8 +40,10 @@ class Config(TrainConfig, sparse.SparseConfig):
     """Above 1, training favours noisier inputs. Default: the model's sampling shift."""
     start_image: bool = False
     """Train Fun-Control with each clip's first frame given, as well as its control video."""
+    last_frame: bool = False
+    """Give an image-to-video model each clip's last frame as well as its first."""
 
-    fixed: ClassVar = (*TrainConfig.fixed, "experts", "sparsity")
+    fixed: ClassVar = (*TrainConfig.fixed, "experts", "sparsity", "sparse_neighbours")
 
 
 def draw_sigma(cfg: Config, spec: wan.WanSpec, expert: wan.Expert, uniform: Tensor) -> Tensor:
@@ -53,7 +56,18 @@ def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor) -> Loss:
     """Regress the velocity along the line from a clip (sigma 0) to noise (sigma 1)."""
     noise = batch.normal("noise")
     velocity = dit(schedulers.add_noise(batch.latents, noise, sigma), sigma, batch.conditioning)
-    return Loss(F.mse_loss(velocity, noise - batch.latents), batch.names, sigma)
+    error = F.mse_loss(velocity, noise - batch.latents, reduction="none")
+    if batch.loss_mask is not None:
+        error = error * batch.loss_mask
+    return Loss(error.mean(), batch.names, sigma)
+
+
+def preservation_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor, weight: float) -> Loss:
+    """On the same noisy clip, hold the prediction for the class word to that of the model without its LoRA."""
+    noisy = schedulers.add_noise(batch.latents, batch.normal("noise"), sigma)
+    with torch.no_grad():
+        base = dit(noisy, sigma, batch.class_conditioning, adapters=())
+    return Loss(weight * F.mse_loss(dit(noisy, sigma, batch.class_conditioning), base), batch.names, sigma)
 
 
 def build(cfg: Config, spec: wan.WanSpec, expert: wan.Expert, trains: bool) -> wan.WanTransformer:
@@ -72,7 +86,8 @@ def build(cfg: Config, spec: wan.WanSpec, expert: wan.Expert, trains: bool) -> w
 
 
 def main(cfg: Config) -> None:
-    spec = wan.with_experts(wan.read_spec(cfg.model, cfg.base_model, cfg.start_image))
+    spec = wan.read_spec(cfg.model, cfg.base_model, cfg.start_image, files=cfg, last_image=cfg.last_frame)
+    spec = wan.with_experts(spec)
     cfg = cfg.for_model(spec, "wan22_moe_low_high_noise")
     trained = [expert for key, expert in wan.EXPERTS.items() if cfg.experts in (key, "both")]
     shift = spec.training_shift(cfg.shift, cfg.clip_size(spec))
@@ -92,18 +107,21 @@ def main(cfg: Config) -> None:
         roles = {e: run.train(e.name, models[e], optimizer=adamw, takes_turns=swap) for e in trained}
         dits = [roles[e].model if e in roles else run.frozen(e.name, models[e], takes_turns=swap) for e in needed]
 
+        def step_losses(step: int, expert: wan.Expert) -> Iterator[Loss]:
+            for batch in clips.at(step):
+                sigma = draw_sigma(cfg, spec, expert, batch.uniform("sigma"))
+                yield flow_loss(roles[expert].model, batch, sigma)
+                if cfg.preserve:  # a term with its own backward pass, so it takes no more memory
+                    yield preservation_loss(roles[expert].model, batch, sigma, cfg.preserve)
+
         # Discarded steps probe memory first. Then the loop goes on from the newest checkpoint; step 0 only evaluates.
         for step in run.steps(clips, probe_steps=(1, cfg.switch_every + 1)[: len(trained)]):
             for role in roles.values():
                 role.model.sparsity = cfg.sparsity_at(step)
-            run.metadata = sparse.metadata(cfg.sparsity_at(step))
+            run.metadata = cfg.sparse_metadata(step)
             if step > 0:
                 expert = trained[(step - 1) // cfg.switch_every % len(trained)]
-                losses = (
-                    flow_loss(roles[expert].model, batch, draw_sigma(cfg, spec, expert, batch.uniform("sigma")))
-                    for batch in clips.at(step)
-                )
-                stats = roles[expert].update(step, losses)
+                stats = roles[expert].update(step, step_losses(step, expert), terms=2 if cfg.preserve else 1)
                 run.log(step, stats | {f"{expert.name}_loss": stats["loss"]})
             if run.due(step, cfg.eval_every):
                 for expert, role in roles.items():

@@ -129,7 +129,8 @@ def encode_prompts(
 
 
 def _required_media(encoder: Encoder) -> list[str]:
-    return ["image"] * encoder.spec.needs_image + list(encoder.required_media)
+    spec = encoder.spec
+    return ["image"] * spec.needs_image + ["last_image"] * spec.needs_last_image + list(encoder.required_media)
 
 
 def accepted_media(encoder: Encoder) -> list[str]:
@@ -213,6 +214,8 @@ def _from_sample(sample: Sample, encoder: Encoder, size: Size) -> ClipPrompt:
     frames = size[0] if all(map(is_still, media)) else sample.bucket.frames
     if encoder.spec.needs_image:
         media["image"] = sample.media["video"]
+    if encoder.spec.needs_last_image:
+        media["last_image"] = sample.media["video"]
     return ClipPrompt(caption, (frames, *sample.bucket.size[1:]), media, sample.start, extra=sample.extra)
 
 

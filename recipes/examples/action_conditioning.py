@@ -55,7 +55,7 @@ def flow_loss(dit: nn.Module, embedding: nn.Module, batch: data.Batch, sigma: Te
 
 
 def main(cfg: Config) -> None:
-    spec = wan.read_spec(cfg.model, cfg.base_model)
+    spec = wan.read_spec(cfg.model, cfg.base_model, files=cfg)
     if len(spec.transformers) > 1:
         raise UserError(f"--model {cfg.model} has two experts. This example trains a model with one transformer.")
     cfg = cfg.for_model(spec)

@@ -46,7 +46,7 @@ def losses(cfg: Config, dit: nn.Module, head: nn.Module, batch: data.Batch, sigm
 
 
 def main(cfg: Config) -> None:
-    spec = wan.read_spec(cfg.model, cfg.base_model)
+    spec = wan.read_spec(cfg.model, cfg.base_model, files=cfg)
     cfg = cfg.for_model(spec)
     shift = spec.training_shift(None, cfg.clip_size(spec))
     model = wan.build(spec, cfg)
