@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from reeltune.common import data, schedulers
 from reeltune.common.flags import Range
 from reeltune.common.models import hunyuan
-from reeltune.common.run import Loss, Run, TrainConfig, launch
+from reeltune.common.run import FineTuneConfig, Loss, Run, launch
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, data.LossConfig):
+class Config(FineTuneConfig):
     """Fine-tune HunyuanVideo on captioned clips."""
 
     timestep_sampling: schedulers.Density = "uniform"
@@ -56,12 +56,14 @@ def main(cfg: Config) -> None:
     shift, guidance = spec.shift if cfg.shift is None else cfg.shift, cfg.train_guidance
     model = hunyuan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
 
-    def adamw(named: dict[str, Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(named.values(), cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
+    def optimizer(named: dict[str, Tensor]) -> torch.optim.Optimizer:
+        """AdamW, or what --optimizer names. Any other torch optimizer can take its place."""
+        settings = {"lr": cfg.lr, "betas": cfg.betas, "eps": cfg.eps, "weight_decay": cfg.weight_decay}
+        return cfg.optimizer_class(named.values(), **settings)
 
     with Run(cfg, spec, recipe="hunyuan_lora") as run:
         clips = data.prepare(cfg, hunyuan.Encoder(spec), run.world)
-        role = run.train("transformer", model, optimizer=adamw)
+        role = run.train("transformer", model, optimizer=optimizer)
         sampler = hunyuan.Sampler(spec, role.model)
 
         def step_losses(step: int) -> Iterator[Loss]:

@@ -23,11 +23,11 @@ from reeltune.common.errors import UserError
 from reeltune.common.flags import Range
 from reeltune.common.models import wan
 from reeltune.common.models.config import ModelConfig
-from reeltune.common.run import Loss, Run, TrainConfig, launch
+from reeltune.common.run import FineTuneConfig, Loss, Run, launch
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, data.LossConfig, sparse.SparseConfig):
+class Config(FineTuneConfig, sparse.SparseConfig):
     """Fine-tune one or both experts of a Wan 2.2 A14B model on captioned clips."""
 
     experts: Literal["both", "high", "low"] = "both"
@@ -43,7 +43,7 @@ class Config(TrainConfig, data.LossConfig, sparse.SparseConfig):
     last_frame: bool = False
     """Give an image-to-video model each clip's last frame as well as its first."""
 
-    fixed: ClassVar = (*TrainConfig.fixed, "experts", "sparsity", "sparse_neighbours")
+    fixed: ClassVar = (*FineTuneConfig.fixed, "experts", "sparsity", "sparse_neighbours")
 
 
 def draw_sigma(cfg: Config, spec: wan.WanSpec, expert: wan.Expert, uniform: Tensor) -> Tensor:
@@ -96,15 +96,17 @@ def main(cfg: Config) -> None:
     needed = list(wan.EXPERTS.values()) if cfg.sample_every else trained
     models = {expert: build(cfg, spec, expert, expert in trained) for expert in needed}
 
-    def adamw(named: dict[str, Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(named.values(), cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
+    def optimizer(named: dict[str, Tensor]) -> torch.optim.Optimizer:
+        """AdamW, or what --optimizer names. Any other torch optimizer can take its place."""
+        settings = {"lr": cfg.lr, "betas": cfg.betas, "eps": cfg.eps, "weight_decay": cfg.weight_decay}
+        return cfg.optimizer_class(named.values(), **settings)
 
     with Run(cfg, spec, recipe="wan22_moe_low_high_noise") as run:
         same = ", and both start from the model's one transformer" if len(set(spec.transformers.values())) == 1 else ""
         console.say(f"The experts meet at sigma {spec.boundary}{same}. Noise levels are shifted by {shift:g}.")
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
         swap = len(needed) == 2  # if the GPU is too small for both, the idle one is offloaded
-        roles = {e: run.train(e.name, models[e], optimizer=adamw, takes_turns=swap) for e in trained}
+        roles = {e: run.train(e.name, models[e], optimizer=optimizer, takes_turns=swap) for e in trained}
         dits = [roles[e].model if e in roles else run.frozen(e.name, models[e], takes_turns=swap) for e in needed]
 
         def step_losses(step: int, expert: wan.Expert) -> Iterator[Loss]:

@@ -17,11 +17,11 @@ from reeltune.common.attention import sparse
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range
 from reeltune.common.models import wan
-from reeltune.common.run import Loss, Run, TrainConfig, launch
+from reeltune.common.run import FineTuneConfig, Loss, Run, launch
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, data.LossConfig, sparse.SparseConfig):
+class Config(FineTuneConfig, sparse.SparseConfig):
     """Fine-tune a Wan model on captioned clips."""
 
     timestep_sampling: schedulers.Density = "uniform"
@@ -35,7 +35,7 @@ class Config(TrainConfig, data.LossConfig, sparse.SparseConfig):
     imitate_steps: Annotated[int, Range(at_least=0)] = 0
     """With --sparsity: for this many steps the LoRA learns to match the dense model, and only then your clips."""
 
-    fixed: ClassVar = (*TrainConfig.fixed, "sparsity", "sparse_neighbours")
+    fixed: ClassVar = (*FineTuneConfig.fixed, "sparsity", "sparse_neighbours")
 
 
 def flow_loss(dit: nn.Module, batch: data.Batch, sigma: Tensor) -> Loss:
@@ -76,12 +76,14 @@ def main(cfg: Config) -> None:
     shift = spec.training_shift(cfg.shift, cfg.clip_size(spec))
     model = wan.build(spec, cfg)  # checks the flags against the architecture; loads no weights
 
-    def adamw(named: dict[str, Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(named.values(), cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
+    def optimizer(named: dict[str, Tensor]) -> torch.optim.Optimizer:
+        """AdamW, or what --optimizer names. Any other torch optimizer can take its place."""
+        settings = {"lr": cfg.lr, "betas": cfg.betas, "eps": cfg.eps, "weight_decay": cfg.weight_decay}
+        return cfg.optimizer_class(named.values(), **settings)
 
     with Run(cfg, spec, recipe="wan_lora") as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
-        role = run.train("transformer", model, optimizer=adamw)
+        role = run.train("transformer", model, optimizer=optimizer)
         sampler = wan.Sampler(spec, role.model)
 
         def step_losses(step: int) -> Iterator[Loss]:
