@@ -7,3 +7,7 @@ frames: 49
 rank: 32
 lr: 0.0001
 steps: 2000
+sample_every: 500
+sample_steps: 15
+eval_every: 500
+attention_backward: auto

@@ -12,3 +12,7 @@ grad_accum: 4
 lr: 0.00008
 train_guidance: 1.0
 shift: 1.0  # FastVideo draws its noise levels unshifted
+sample_every: 500
+sample_steps: 15
+eval_every: 500
+attention_backward: auto

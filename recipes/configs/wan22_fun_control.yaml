@@ -6,3 +6,9 @@ height: 480
 width: 832
 steps: 2000  # 1000 for each expert
 sample_every: 1000
+sample_steps: 15
+eval_every: 500
+attention_backward: auto
+negative_prompt: >-
+  blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
+  warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

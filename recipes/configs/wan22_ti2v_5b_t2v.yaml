@@ -8,3 +8,9 @@ rank: 32
 lr: 0.0001
 steps: 2000
 sample_every: 500
+sample_steps: 15
+eval_every: 500
+attention_backward: auto
+negative_prompt: >-
+  blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
+  warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered
