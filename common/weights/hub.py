@@ -132,8 +132,8 @@ def _download(hub_id: str, snapshot: Path, component: str) -> None:
         raise UserError(
             f"Downloading {component} of {hub_id} failed ({_cause(error)}). Run again to resume. {advice}"
         ) from None
-    if [path.name for path in (snapshot / component).glob("*")] == ["config.json"]:
-        raise UserError(f"The Hub's cache has no weights for {component} of {hub_id}. {advice}")
+    if [path.name for path in (snapshot / component).glob("*")] in (["config.json"], ["tokenizer_config.json"]):
+        raise UserError(f"The Hub's cache has only the config of {component} of {hub_id}. {advice}")
 
 
 def _refuse_gated(hub_id: str, error: BaseException) -> None:
