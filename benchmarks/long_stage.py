@@ -36,6 +36,8 @@ def main(cfg: Config) -> None:
         folder = Path(scratch)
         (folder / "prompts.txt").write_text("a street\na harbour\n")
         paths = {"model": model, "data": folder / "prompts.txt", "output": folder / "run", "cache": folder / "cache"}
+        paths["critic"] = folder / "bidirectional"  # a second copy, as beside a student whose own weights were trained
+        paths["critic"].symlink_to(model.resolve())
         flags = f"""--stage long --window 12 --sink 3 --shift 5 --generator-every 1 --sample-every 0 --eval-every 0
         --steps {cfg.steps} --memory-gb {cfg.memory_gb}"""
         words = [*flags.split(), *(f"--{name}={path}" for name, path in paths.items())]

@@ -126,6 +126,10 @@ class FewStepSampler:
         """Decode one clip's latents to uint8 [frames, height, width, 3]."""
         return self.family.decode(latents)
 
+    def preview(self, latents: Tensor) -> Tensor:
+        """`decode` in bf16, for the samples of a run that trains in it."""
+        return getattr(self.family, "preview", self.family.decode)(latents)
+
 
 def motion(frames: Tensor) -> dict[str, float]:
     """A motion metric: the mean change of a pixel between uint8 frames, in grey levels. DMD tends to lower it."""

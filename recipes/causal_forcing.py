@@ -24,7 +24,6 @@ from reeltune.common import console, distill, rng, schedulers
 from reeltune.common.causal import forcing, long, origins, rollout, stages, trajectories
 from reeltune.common.causal.batches import MultiShotBatch, MultiShotClips, prepare_multishot
 from reeltune.common.causal.config import RolloutConfig, StreamingConfig
-from reeltune.common.causal.kv_cache import Window
 from reeltune.common.causal.recycling import ErrorBuffer, Inputs, RecyclingConfig
 from reeltune.common.causal.shots import video_frames
 from reeltune.common.causal.stream import CausalSampler
@@ -81,11 +80,6 @@ def adamw(cfg: Config, lr: float, named: dict[str, Tensor]) -> torch.optim.Optim
     return torch.optim.AdamW(named.values(), lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
 
-def forced_window(cfg: Config, streaming: StreamingConfig, clips: MultiShotClips) -> Window | None:
-    """The window of teacher-forced passes, or None if they see a whole clip."""
-    return None if cfg.full_context or streaming.window.frames >= clips.shape[1] else streaming.window
-
-
 class Teacher:
     """Flow matching for each block at its own noise level, given the blocks before it."""
 
@@ -104,7 +98,7 @@ class Teacher:
     def velocity(self, batch: MultiShotBatch, sigma: Tensor, inputs: Inputs) -> Tensor:
         conditioning = batch.block_conditioning
         noisy = schedulers.add_noise(inputs.latents, inputs.noise, conditioning.per_frame(sigma))
-        window = forced_window(self.cfg, self.streaming, self.clips)
+        window = self.cfg.forced_window(self.streaming, self.clips.sizes)
         if self.cfg.forcing == "diffusion":
             return forcing.diffusion_forced(self.student.model, noisy, sigma, conditioning, window)
         return forcing.teacher_forced(self.student.model, noisy, sigma, conditioning, inputs.context, window)
@@ -142,7 +136,8 @@ class FewStepStart:
         self, cfg: Config, streaming: StreamingConfig, run: Run, clips: MultiShotClips, *models: wan.WanTransformer
     ) -> None:
         student, teacher = models
-        self.cfg, self.streaming, self.clips, self.window = cfg, streaming, clips, forced_window(cfg, streaming, clips)
+        self.cfg, self.streaming, self.clips = cfg, streaming, clips
+        self.window = cfg.forced_window(streaming, clips.sizes)
         self.student = run.train("student", student, optimizer=partial(adamw, cfg, cfg.lr))
         self.teacher = partial(run.frozen("teacher", teacher), adapters=("start",))
 
@@ -308,7 +303,7 @@ def stream_chunks(cfg: Config, spec: wan.WanSpec) -> int:
 
 def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
     """Fill in the unset flags from --origin, from --init and from the model, and check them."""
-    cfg = stages.with_origin(stages.with_saved_context(cfg))
+    cfg, earlier, own_model = stages.with_origin(stages.with_saved_context(cfg)), None, cfg.model is not None
     if cfg.init and cfg.init.expanduser().is_file():
         cfg = stages.init_from_file(cfg)
     elif cfg.init:
@@ -322,6 +317,8 @@ def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
 
     spec = origins.with_weights(wan.read_spec(cfg.model, cfg.base_model, files=cfg), cfg.origin)
     stages.check_model(spec)
+    if earlier:
+        earlier.check_model(spec, chosen=own_model)
     if cfg.frames is None and "frames" not in spec.defaults and cfg.block_frames > 0:
         sizes = cfg.blocks.covering(spec.frames + 1, spec)  # the model's usual length, cut to whole blocks
         cfg = replace(cfg, frames=video_frames(sum(sizes[:-1] or sizes), spec))
@@ -345,11 +342,7 @@ def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
 def streaming_config(cfg: Config, spec: wan.WanSpec) -> StreamingConfig:
     """How this stage's model is rolled out and sampled. Its exports record this for generate.py."""
     streaming = cfg.streaming(spec)
-    if cfg.stage != "teacher":
-        return streaming
-    return replace(
-        streaming, sigmas=(), first_sigmas=(), noisy_cache=False, steps=cfg.solver_steps, guidance=cfg.guidance
-    )
+    return streaming.as_teacher(cfg.solver_steps, cfg.guidance) if cfg.stage == "teacher" else streaming
 
 
 def main(cfg: Config) -> None:

@@ -44,8 +44,6 @@ class Config(TrainConfig, sparse.SparseConfig, dmd_models.DMDConfig):
     """The teacher's guidance scale, as in diffusers: 1 is none. FastVideo's number is 1 less."""
     style_lora: Path | None = None
     """A LoRA file or run to add to the teacher. Unless --teacher is given, the exported student includes it."""
-    export_every: Annotated[int, Range(at_least=0)] = 0
-    """Steps between copies of the student alone in exports/, which are never deleted; 0 makes none."""
 
     fixed: ClassVar = (*TrainConfig.fixed, "timesteps", "sparsity", "sparse_neighbours")
 
@@ -217,8 +215,6 @@ def main(cfg: Config) -> None:
                     for role in student.roles.values():
                         stack.enter_context(role.evaluating())
                     run.sample(step, sampler, clips.prompts, distill.motion)
-            if run.due(step, cfg.export_every):
-                run.export(step)
             if run.due(step, cfg.save_every):
                 run.save(step)
 

@@ -20,6 +20,7 @@ from reeltune.common.causal.multishot import MultiShotPrompt, MultiShotSample
 from reeltune.common.causal.shots import ShotConfig, block_captions, halo_window, video_frames
 from reeltune.common.data import extras
 from reeltune.common.data.batch import Batch, uniform
+from reeltune.common.data.captions import for_sampling
 from reeltune.common.data.loader import Loader
 from reeltune.common.data.preparation import Pipeline, open_store
 from reeltune.common.data.prompts import Prompt
@@ -75,7 +76,9 @@ class _ScenePipeline(Pipeline[MultiShotSample, MultiShotPrompt]):
         return video_frames(sum(sizes), spec), height, width
 
     def read_prompts(self, path: Path) -> list[MultiShotPrompt]:
-        return multishot.read_prompts(path, self.store, self.sample_size, self.cfg.start_image, self.columns)
+        found = multishot.read_prompts(path, self.store, self.sample_size, self.cfg.start_image, self.columns)
+        shots = iter(for_sampling([shot for prompt in found for shot in prompt.shots], self.cfg.triggers()))
+        return [replace(prompt, shots=tuple(next(shots) for _ in prompt.shots)) for prompt in found]
 
     def cut(self, rows: list[ProbedRow]) -> tuple[list[MultiShotSample], list[Finding]]:
         return multishot.cut_scenes(rows, self.cfg, self.store.encoder, self.prompts_only_ok, self.store.heartbeat)

@@ -1,6 +1,6 @@
 """How a causal model is rolled out: the training flags that say so, and the record that its exports keep."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -54,6 +54,10 @@ class StreamingConfig:
     def levels(self) -> tuple[float, ...]:
         """Every noise level at which a student is called, from the highest down."""
         return tuple(sorted({*self.sigmas, *self.first_sigmas}, reverse=True))
+
+    def as_teacher(self, steps: int, guidance: float | None) -> "StreamingConfig":
+        """The same blocks and window for a model that is sampled by its solver, with guidance."""
+        return replace(self, sigmas=(), first_sigmas=(), noisy_cache=False, steps=steps, guidance=guidance)
 
     def guidance_scale(self, spec: wan.WanSpec) -> float:
         """The scale of classifier-free guidance, where 1 is none. A few-step student is never guided."""
@@ -150,6 +154,10 @@ class RolloutConfig(ShotConfig):
     """At a change of prompt, compute the window's keys and values again under the new one."""
     full_context: bool = False
     """In teacher forcing, a block sees all earlier ones: --window applies to rollouts only."""
+
+    def forced_window(self, streaming: StreamingConfig, sizes: Sequence[int]) -> Window | None:
+        """The window of teacher-forced passes on blocks of these sizes, or None if they see the whole clip."""
+        return None if self.full_context or streaming.window.frames >= sum(sizes) else streaming.window
 
     def streaming(self, spec: wan.WanSpec) -> StreamingConfig:
         """How a few-step student with these flags is rolled out."""

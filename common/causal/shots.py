@@ -82,6 +82,9 @@ class ShotConfig(DataConfig):
             raise UserError("With --start-image, a clip of one frame leaves nothing to learn. Raise --frames.")
         if self.buckets:
             raise UserError("A causal run trains at one size, and cuts long clips into windows anyway. Drop --buckets.")
+        for source in self.source_list():
+            if (own := self.resolve(source, spec)).size != self.clip_size(spec) or own.buckets:
+                raise UserError(f"A causal run trains at one size, and {source.path} sets its own. Leave that out.")
 
 
 class ShotSegment(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Protocol
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from reeltune.common import console, rng, schedulers
 from reeltune.common.causal.conditioning import BlockConditioning
@@ -24,7 +23,7 @@ from reeltune.common.distill import check_timesteps
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range, check_ranges, flag
 from reeltune.common.memory import devices
-from reeltune.common.models import inference, wan
+from reeltune.common.models import inference, pipeline, wan
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.encoder import Vae
 from reeltune.common.models.wan.sampling import make_solver
@@ -54,7 +53,13 @@ class CausalSampler:
         steps: int | None = None,
     ) -> Tensor:
         """The whole clip's latents [batch, channels, frames, height, width]."""
-        return torch.cat(list(self.blocks(conditioning, negative, latent_shape, generator, steps)), 2)
+        blocks = []
+        with console.progress("sampling", len(conditioning.sizes), "block") as advance:
+            for block in self.blocks(conditioning, negative, latent_shape, generator, steps):
+                blocks.append(block)
+                advance()
+                pipeline.step_done()
+        return torch.cat(blocks, 2)
 
     @torch.no_grad()
     def blocks(
@@ -92,6 +97,7 @@ class CausalSampler:
 
     def decode(self, latents: Tensor) -> Tensor:
         """Decode one clip's latents to uint8 [frames, height, width, 3], on the host."""
+        pipeline.check_finite(latents)
         blocks = latents.reshape(1, *latents.shape[-4:]).split(self.streaming.blocks.frames, 2)
         return torch.cat([frames[0].cpu() for frames in self.frames(blocks)])
 
@@ -128,6 +134,14 @@ def load_sampler(
     return CausalSampler(dit.spec, dit, streaming, graphs=resident and device.type == "cuda")
 
 
+def _checked(blocks: Iterable[Tensor], count: int) -> Iterator[Tensor]:
+    """Refuse a stream that is not finite. A check waits for the GPU, and NaN spreads through the cache to the end."""
+    for number, block in enumerate(blocks):
+        if number in (0, count - 1):
+            pipeline.check_finite(block)
+        yield block
+
+
 def write_video(path: Path, prompt: Prompt[BlockConditioning], frames: int, seed: int, sampler: CausalSampler) -> None:
     """Sample a video of `frames` frames, and write each block to `path` as soon as it is decoded."""
     block_frames, window = sampler.streaming.blocks.frames, sampler.streaming.window
@@ -141,12 +155,12 @@ def write_video(path: Path, prompt: Prompt[BlockConditioning], frames: int, seed
 
     def chunks() -> Iterator[Tensor]:
         nonlocal remaining
-        with tqdm(total=frames, unit="frame", disable=None) as bar:
-            for batch in sampler.frames(blocks):
+        with console.progress("streaming", frames, "frame") as advance:
+            for batch in sampler.frames(_checked(blocks, len(prompt.conditioning.sizes))):
                 chunk = batch[0, :remaining]
                 yield chunk
                 remaining -= len(chunk)
-                bar.update(len(chunk))
+                advance(len(chunk))
 
     try:
         write_stream(path, chunks(), sampler.spec.fps)

@@ -1,4 +1,5 @@
 # Causal Forcing's first stage: Wan 2.1 1.3B as a causal teacher.
+# Its authors' config has a global batch of 8.
 #   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
 #       --config recipes/configs/causal_1.3b_teacher.yaml --data clips/ --output runs/teacher
 model: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
@@ -12,3 +13,7 @@ shift: 5.0
 lr: 0.000002
 betas: [0.0, 0.999]
 max_grad_norm: 10.0
+sample_steps: 15
+negative_prompt: >-
+  blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
+  warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

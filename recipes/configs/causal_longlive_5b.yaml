@@ -1,4 +1,5 @@
 # LongLive 2.0's teacher-forcing settings: all weights of TI2V-5B, on 16-second multi-shot clips split over four GPUs.
+# Its authors use one clip for each four GPUs.
 #   accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 8 recipes/causal_forcing.py \
 #       --config recipes/configs/causal_longlive_5b.yaml --data scenes/
 model: Wan-AI/Wan2.2-TI2V-5B-Diffusers
@@ -24,3 +25,7 @@ solver_steps: 50
 guidance: 3.0
 window: 32
 sink: 8
+full_context: true  # as they train it: the window is for samples only
+negative_prompt: >-
+  blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
+  warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

@@ -1,5 +1,6 @@
 """generate.py on causal weights without their run, the memory that a stream asks for, and its file."""
 
+import signal
 from dataclasses import replace
 
 import av
@@ -113,3 +114,29 @@ def test_generate_replays_graphs_and_writes_what_it_would_without(three_heads, t
     monkeypatch.setattr(stream.inference, "load", lambda *args: not load(*args))
     assert np.array_equal(ours, run(tmp_path / "b.mp4", flags))
     assert len(replays) == (4 * 3 - 1) * (1 + guided)  # four blocks on a full window; the last is not committed
+
+
+def test_sigterm_during_a_stream_leaves_a_playable_file(three_heads, tmp_path, monkeypatch, capsys):
+    flags = f"{exported(three_heads, tmp_path, STUDENT, False)} --frames 401 --output {tmp_path}/out.mp4"
+    commit = Rollout.commit
+
+    def signalled(rollout, *args):
+        if rollout.block == 2:
+            assert callable(signal.getsignal(signal.SIGTERM)), "the signal would end the tests"
+            signal.raise_signal(signal.SIGTERM)
+        commit(rollout, *args)
+
+    monkeypatch.setattr(Rollout, "commit", signalled)
+    monkeypatch.setattr("sys.argv", f"generate.py --prompt red --height 32 --width 32 {flags}".split())
+    with pytest.raises(SystemExit) as stop:
+        cli.launch(generate.main, generate.Config)
+    assert stop.value.code == 143 and len(frames(tmp_path / "out.mp4")) == 21
+    assert "21 of 401" in capsys.readouterr().out and not list(tmp_path.glob(".draft*"))
+
+
+def test_a_stream_that_is_not_finite_writes_no_video(three_heads, tmp_path, monkeypatch):
+    flags = exported(three_heads, tmp_path, STUDENT, False)
+    monkeypatch.setattr(Rollout, "velocity", lambda _, noisy, sigma: noisy * torch.nan)
+    with pytest.raises(UserError, match=r"finite|NaN"):
+        run(tmp_path / "out.mp4", f"{flags} --frames 5")
+    assert not (tmp_path / "out.mp4").exists()

@@ -63,7 +63,7 @@ def build(
 ) -> DMDModels:
     """Build the three models. `teacher` and `critic` name other models; None means the student's base, `spec`.
 
-    With LoRA, all that start from that base share one frozen copy of it. `style` is a LoRA for the teacher, which the
+    With LoRA, all that start from one model share a frozen copy of it. `style` is a LoRA for the teacher, which the
     student and the critic get too if they start from the teacher's weights.
     """
     teacher_spec, critic_spec = _read_spec(teacher, "--teacher", spec), _read_spec(critic, "--critic", spec)
@@ -89,7 +89,10 @@ def build(
         critics = _frozen(critic_spec, dense_cfg, critic_style) if critic else students
         for model in critics.values():
             lora.make_trainable(model, dense_cfg, "critic")
-    teachers = _frozen(teacher_spec, dense_cfg, style) if teacher or cfg.full else students
+    if cfg.full or teacher not in (None, critic):
+        teachers = _frozen(teacher_spec, dense_cfg, style)
+    else:
+        teachers = critics if teacher else students
     return DMDModels(
         student=DMDModel(spec, students, ("style", "default")),
         critic=DMDModel(critic_spec, critics, ("style", "critic")),
