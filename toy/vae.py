@@ -63,7 +63,7 @@ def train(codec: Codec, steps: int, seed: int, device: torch.device, lr: float =
         scenes = clips.anything(count, frames, size, rng.generator(seed, step)).to(device)
         pixels, target = to_pixels(clips.render(scenes)), guide(scenes)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            latents = codec.encode(_as_if_compressed(pixels, noise)).float()
+            latents = codec.encode(as_if_compressed(pixels, noise)).float()
             # Half of the batch decodes the guide itself, so the decoder need not wait for the encoder.
             given = torch.cat([latents[: count // 2], target[count // 2 :]])
             gain, level = torch.rand(2, count, 1, 1, 1, 1, generator=noise, device=device)
@@ -80,7 +80,7 @@ def train(codec: Codec, steps: int, seed: int, device: torch.device, lr: float =
             console.say(f"VAE step {step}/{steps}: PSNR {psnr:.1f} dB, latent error {latent_error.detach():.5f}")
 
 
-def _as_if_compressed(pixels: Tensor, noise: torch.Generator) -> Tensor:
+def as_if_compressed(pixels: Tensor, noise: torch.Generator | None) -> Tensor:
     """Clips come from mp4 files, with colour at half the resolution, a little noise and slightly shifted levels."""
     count, device = len(pixels), pixels.device
     blur, level = torch.rand(2, count, 1, 1, 1, 1, generator=noise, device=device)

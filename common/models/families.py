@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from torch import nn
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import hunyuan, spec, user_code, wan
+from reeltune.common.models import hunyuan, ltx2, spec, user_code, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.weights import hub
@@ -20,7 +20,7 @@ SpecT = TypeVar("SpecT", bound=spec.Spec)
 class Family(Protocol[SpecT]):
     """All that recipes and generate.py need to know about one kind of model. A module or an object can implement it.
 
-    The packages `wan` and `hunyuan` do. `DiffusersFamily` implements it around a stock diffusers transformer, and is
+    The built-in packages do. `DiffusersFamily` implements it around a stock diffusers transformer, and is
     the short way to a new family. A family that is written from scratch sets `Spec.source`, so that its runs find it:
     `Source.of_file(__file__)` for a module, or `Source.of_class(type(self))` for a class that takes no arguments.
     """
@@ -40,8 +40,12 @@ class Family(Protocol[SpecT]):
         """Makes the sampler for a loaded transformer."""
 
 
-_BUILT_IN: dict[str, Family[Any]] = {"wan": wan, "hunyuan": hunyuan}
-_BY_CLASS = {"WanTransformer3DModel": "wan", "HunyuanVideoTransformer3DModel": "hunyuan"}
+_BUILT_IN: dict[str, Family[Any]] = {"wan": wan, "hunyuan": hunyuan, "ltx2": ltx2}
+_BY_CLASS = {
+    "WanTransformer3DModel": "wan",
+    "HunyuanVideoTransformer3DModel": "hunyuan",
+    "LTX2VideoTransformer3DModel": "ltx2",
+}
 
 
 def named(family: str) -> Family[Any]:
@@ -60,7 +64,7 @@ def of(model: str | None, base_model: str | None = None) -> Family[Any]:
         if pipeline.transformers(class_name):
             return named(family)
     raise UserError(
-        f"{name} is a {pipeline.model_index.get('_class_name')}. Use a Wan 2.1, Wan 2.2 or HunyuanVideo model, or pass "
+        f"{name} is a {pipeline.model_index.get('_class_name')}. Use a Wan, HunyuanVideo or LTX-2 model, or pass "
         "the file that defines this model's family as --code FILE (see docs/editing.md)."
     )
 

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.ltx2 import models
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """A function from a version to its tiny pipeline, made once."""
+    root = tmp_path_factory.mktemp("ltx2")
+    return lambda name: root / name if (root / name).exists() else models.pipeline_folder(root / name, name)
+
+
+@pytest.fixture(scope="session")
+def sound_clips(tmp_path_factory):
+    return models.clip_folder(tmp_path_factory.mktemp("sound") / "clips")
