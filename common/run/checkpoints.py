@@ -15,7 +15,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from reeltune.common import console
 from reeltune.common.distributed.backend import ParameterShard
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
+from reeltune.common.run.attention_backward import Choice
 from reeltune.common.run.checksums import Checksums, first_fault, write_verified
 from reeltune.common.run.optimizers import OptimizerPlan, moved
 from reeltune.common.run.role import Role, TrainingState, state_kind
@@ -85,6 +86,7 @@ class Checkpoint:
         for role in training.roles:
             _restore_role(role, reader, rest[role.name], world)
             role.updates = saved[role.name]["updates"]
+            role.attention_backward.choice = Choice(**saved[role.name].get("attention_backward", {}))
         reader.close()
         for role in training.module_roles:
             untrained = rest[role.name]["untrained"]
@@ -263,7 +265,8 @@ def _format_1_state(role: Mapping[str, Any]) -> dict[str, Any]:
 
 def _describe(role: Role) -> dict[str, Any]:
     optimizer = {"name": role.plan.name, "state": role.plan.state_keys, "groups": len(role.plan.groups)}
-    return {"updates": role.updates, "shapes": role.plan.shapes, "optimizer": optimizer}
+    choice = asdict(role.attention_backward.choice)
+    return {"updates": role.updates, "shapes": role.plan.shapes, "optimizer": optimizer, "attention_backward": choice}
 
 
 def _gather_optimizer(role: Role, world: World, phase: str) -> dict[str, Any]:

@@ -105,8 +105,8 @@ class RunFolder:
             read_json(self._path / "data_report.json"),
             read_json(self._path / exports.BEST / exports.BEST_FILE),
         )
-        self._data_report = {key: report.get(key) for key in ("fingerprint", "held_out_fingerprint")}
-        comparable = best.get("held_out") == self._data_report["held_out_fingerprint"]
+        self._data_report = {key: report.get(key) for key in ("fingerprint", "evaluation_fingerprint")}
+        comparable = best.get("held_out") == self._data_report["evaluation_fingerprint"]
         loss = best["val_loss"] if comparable and isinstance(best.get("val_loss"), float) else math.inf
         self._best_loss = self._world.gather_objects(loss, "preparing the run folder")[0]
         if self.resumed:
@@ -121,7 +121,7 @@ class RunFolder:
         """Of what is asked for, that which the folder lacks."""
         best = None
         if held_out_loss is not None and held_out_loss < self._best_loss:
-            held_out = self._data_report["held_out_fingerprint"]
+            held_out = self._data_report["evaluation_fingerprint"]
             best = {"format": FORMAT, "step": step, "val_loss": held_out_loss, "held_out": held_out}
         return Wanted(checkpoint and step != self.saved, export and step != self._exported, best)
 
@@ -131,7 +131,7 @@ class RunFolder:
         After a skipped update the weights may have diverged, so they replace nothing until an update succeeds.
         """
         cfg, name, phase = self._cfg, checkpoints.step_name(step), f"saving step {step}"
-        healthy = not any(getattr(role, "skipped", None) for role in training.roles)
+        healthy = not any(role.skipped for role in training.roles)
         publish = (wanted.checkpoint or wanted.export) and (healthy or step == cfg.steps)
         if wanted.checkpoint and healthy and cfg.full and cfg.keep_checkpoints > 1:
             self.on_first_rank("removing old checkpoints", partial(self._prune, cfg.keep_checkpoints - 1))

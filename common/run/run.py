@@ -116,6 +116,7 @@ class Run:
         Nothing is applied, logged or saved, and modules' buffers and objects given to `keep` are put back afterwards.
         Any other state that the body changes stays changed: give it to `keep`, or test `run.probing`. If a stop cut a
         step's samples short, the resume runs that step in the same way, except that it does make the samples.
+        --attention-backward auto now and then runs a few earlier steps again in this way too, on their own batches.
         """
         self._clock.switch("loading")
         for model, name in self._builder.transformers.items():  # a module may have been attached since `train`
@@ -143,6 +144,10 @@ class Run:
                 yield from self._finish_samples(clips, self._files.saved)
             self._clock.switch("steps")
             for step in steps:
+                for earlier in self._training.replays():
+                    with self._clock.phase("measuring variance"), self._discarding():
+                        global_rng.seed_default(self.world.device, self.cfg.seed, "step", earlier, self.world.dp_rank)
+                        yield earlier
                 global_rng.seed_default(self.world.device, self.cfg.seed, "step", step, self.world.dp_rank)
                 self.world.heartbeat(f"step {step}")
                 self._started = time.perf_counter()
@@ -153,7 +158,7 @@ class Run:
     def due(self, step: int, every: int) -> bool:
         """Whether to act at `step`: at multiples of `every`, 0 among them, and at the last; never if `every` is 0."""
         if self.probing and not self._samples.finishing:  # a new run evaluates and samples at step 0 anyway
-            return every > 0 and self._files.resumed is not None
+            return every > 0 and self._files.resumed is not None and not self._training.replay
         return every > 0 and (step % every == 0 or step == self.cfg.steps)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
@@ -224,6 +229,8 @@ class Run:
                 attention.choose(cfg.attention, head_dim, setup.dtype, self.world.device)
             self._placement = Placement(setup, cfg)
             console.say(f"{self.recipe}: {self._placement.describe()}")
+            if downloads := hub.download_summary(self.spec):
+                console.say(downloads)
             if cfg.model and not cfg.data and "demo" not in self.spec.defaults:
                 console.warn(f"there is no --data, so {cfg.model} trains on the bundled demo of moving shapes")
             stack.enter_context(locked(self.folder, self.world))
@@ -252,8 +259,6 @@ class Run:
                     self._metrics.close()
             self.world.watchdog.stop()  # the tracker may upload for a long time
         if cfg.dry_run:
-            if downloads := hub.download_summary(self.spec):
-                console.say(downloads)
             console.say("Dry run: no weights were loaded, and nothing was trained.")
         elif self._metrics:
             console.say(timing.summary(self._clock.totals()))
