@@ -15,7 +15,7 @@ from accelerate.utils import parse_flag_from_env
 from reeltune.common import console
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
-from reeltune.common.memory import devices
+from reeltune.common.memory import devices, preflight
 
 Kind = Literal["replicated", "fsdp1", "fsdp2", "deepspeed"]
 
@@ -40,6 +40,9 @@ class LaunchConfig(Protocol):
     @property
     def timeout(self) -> float: ...
 
+    @property
+    def dry_run(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -56,6 +59,8 @@ def start(cfg: LaunchConfig) -> Setup:
     """Connect this process to the others that `accelerate launch` started, if there are any."""
     kind, size = _requested_kind(), int(os.environ.get("WORLD_SIZE", "1"))
     _check_request(cfg, size)
+    if not cfg.dry_run:
+        preflight.refuse_unusable_gpu()
     try:
         accelerator = _accelerator(kind, cfg)
         if accelerator.num_processes < size:
@@ -63,6 +68,7 @@ def start(cfg: LaunchConfig) -> Setup:
         device = accelerator.device
         if device.type == "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
+            preflight.check_gpu(device)
             devices.cap(device, cfg.memory_gb)
         connected = accelerator.num_processes > 1
         world = World.connect(device, cfg.sp_size, cfg.timeout) if connected else World.single(device)
@@ -180,6 +186,6 @@ def _launcher_dropped_processes() -> bool:
 def _compute_dtype(cfg: LaunchConfig, device: torch.device) -> torch.dtype:
     if cfg.precision == "fp32" or (cfg.precision == "auto" and device.type != "cuda"):
         return torch.float32
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+    if device.type == "cuda" and not preflight.has_bf16(device):
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Pass --precision fp32.")
     return torch.bfloat16

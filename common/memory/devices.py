@@ -1,9 +1,9 @@
 """Measuring and capping the memory of the GPU and the host, and fitting the encoders into it."""
 
 import os
+import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -12,6 +12,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 from reeltune.common import console
+from reeltune.common.memory import cgroups
 
 GIB = 2**30
 USABLE = 0.92
@@ -20,8 +21,18 @@ USABLE = 0.92
 
 def avoid_fragmentation() -> None:
     """Turn on expandable segments, so that clips of changing size do not fragment memory. Call it before using CUDA."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+    if not has_allocator_settings() and not is_wsl():  # there they can fail: pytorch/pytorch#192330
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def has_allocator_settings() -> bool:
+    """Whether the environment configures PyTorch's CUDA allocator."""
+    return bool({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys())
+
+
+def is_wsl() -> bool:
+    """Whether this is Linux under Windows."""
+    return "microsoft" in platform.release().lower()
 
 
 def in_use() -> torch.device:
@@ -61,13 +72,8 @@ def host_limit() -> int:
 
 
 def host_free() -> int:
-    """The bytes of host memory that can still be taken, within the container's limit if there is one."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):
-        group = Path("/sys/fs/cgroup")
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((group / "memory.max").read_text()) - int(used))
-    return free
+    """The bytes of host memory that can still be taken, within the limits of a container or a cluster's job."""
+    return max(0, min([psutil.virtual_memory().available, *cgroups.free_bytes()]))
 
 
 def place_encoder(model: nn.Module, device: torch.device) -> None:

@@ -6,12 +6,14 @@ views stay valid, and only reading it while it is offloaded is an error. Copies 
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from reeltune.common import console
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
 
@@ -248,10 +250,37 @@ def _pinned(size: int, device: torch.device) -> Tensor:
         raise UserError(f"The host has too little free memory for what the GPU cannot hold. {_ADVICE}")
     host = torch.zeros(size, dtype=torch.uint8)  # touches the pages on all cores; pinning would do it one by one
     if device.type == "cuda":
-        if code := int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), size, 0)):
-            raise UserError(f"Pinning host memory failed (CUDA error {code}). {_ADVICE}")
-        weakref.finalize(host, _unpin, host.untyped_storage(), device).atexit = False
+        _pinner(device).pin(host)
     return host
+
+
+class _Pinner:
+    """Pins host tensors until the system refuses, as WSL2 may at about 1 GiB. From then on none is pinned."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._refused = device, False
+        self._unpinners: list[weakref.finalize] = []
+
+    def pin(self, host: Tensor) -> None:
+        if self._refused:
+            return
+        if not (code := int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), 0))):
+            self._unpinners = [unpin for unpin in self._unpinners if unpin.alive]
+            self._unpinners.append(weakref.finalize(host, _unpin, host.untyped_storage(), self._device))
+            self._unpinners[-1].atexit = False
+            return
+        self._refused = True
+        with suppress(RuntimeError):  # CUDA would report the error again after the next kernel
+            torch.ones(1, device=self._device)
+        for unpin in self._unpinners:  # batches need a little pinned memory too
+            unpin()
+        console.warn(
+            f"The system pins no more host memory (CUDA error {code}). Offloading goes on without, which is slower. "
+            "A narrower --base-precision offloads less."
+        )
+
+
+_pinner = cache(_Pinner)
 
 
 def _unpin(storage: torch.UntypedStorage, device: torch.device) -> None:

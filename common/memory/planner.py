@@ -76,6 +76,11 @@ class Plan:
         """Whether everything stays on the device."""
         return self.mode == "keep" and not self.takes_turns
 
+    @property
+    def cpu_bytes(self) -> int:
+        """What a step adds to the process's memory if the device is the CPU."""
+        return self.device_bytes + self.host_bytes - _HOST_OVERHEAD
+
     def __str__(self) -> str:
         estimate = f"about {self.device_bytes / GIB:.1f} GiB of GPU and {self.host_bytes / GIB:.0f} GiB of host memory"
         return f"Memory plan {self.mode}: {self.summary}. A step takes {estimate}."

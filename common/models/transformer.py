@@ -27,6 +27,7 @@ from reeltune.common.memory.checkpointing import ActivationSizes, CheckpointPoli
 from reeltune.common.memory.cuda_graphs import CudaGraphs, GraphMemory, max_tokens
 from reeltune.common.models.layers import Adapters
 from reeltune.common.models.spec import Spec, Tensors
+from reeltune.common.models.stock import Stock
 from reeltune.common.weights import hub, weight_files
 from reeltune.common.weights.weight_files import KeyMap
 
@@ -56,6 +57,8 @@ class Transformer(_Module):
     """Layers that a LoRA adapts whatever --lora-targets says."""
     fp32_weights: ClassVar[tuple[str, ...]] = ()
     """Frozen weights with one of these as a part of their name stay in fp32."""
+    stock_class: ClassVar[type[Stock] | None] = None
+    """How stock diffusers runs this model, for --verify."""
 
     config: Any
     spec: Spec

@@ -1,6 +1,7 @@
 """Loading a run's transformers onto the devices, and choosing and applying its memory plan."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,9 +12,12 @@ from reeltune.common.distributed.backend import Backend
 from reeltune.common.distributed.startup import Setup
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices, offload, planner
+from reeltune.common.memory.checkpointing import MemoryMode
 from reeltune.common.memory.cuda_graphs import GraphMemory
 from reeltune.common.memory.devices import GIB
-from reeltune.common.models import inference
+from reeltune.common.models import families, inference
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.run.config import TrainConfig
 
@@ -92,6 +96,7 @@ class RunPlanner:
         elif cfg.dry_run and cfg.memory_gb:  # plan for a GPU of that size
             limit = int(cfg.memory_gb * GIB)
         else:  # on a CPU there is nowhere to offload to
+            self.check_host(estimates)
             return planner.choose(estimates, self.host_room // 2, self.host_room, mode or "keep")
         rooms = self._world.gather_objects((int(devices.USABLE * limit), self.host_room), "measuring memory")
         room, host_room = (min(sizes) for sizes in zip(*rooms, strict=True))
@@ -104,6 +109,18 @@ class RunPlanner:
             sizes = f"{limit / GIB:.1f} GiB of GPU and {host_room / GIB:.1f} GiB of host memory"
             console.warn(f"The plan may not fit: there are {sizes}.")
         return plan
+
+    def check_host(self, estimates: Sequence[planner.Estimate]) -> None:
+        """Refuse a run on the CPU that exceeds the host's memory even if it recomputes all that it can."""
+        mode: MemoryMode = "lean" if self._cfg.memory_plan == "lean" else "recompute"
+        needed = planner.choose(estimates, 0, self.host_room, mode).cpu_bytes
+        if needed <= self.host_room:
+            return
+        problem = f"On the CPU a step takes at least {_size(needed)}, and the host has {_size(self.host_room)} free."
+        if not self._cfg.dry_run:
+            ways = ["use a GPU", *self._precision_advice(), "lower --frames, --height, --width or --batch-size"]
+            raise UserError(f"{problem} To fit, {', or '.join(ways)}.")
+        console.warn(f"{problem} --memory-gb plans for a GPU of that size.")
 
     def ways_out(self) -> list[str]:
         """Advice for when the GPU runs out of memory. It depends on the phase: encoding, loading or training."""
@@ -174,6 +191,20 @@ class Placement:
             f"global batch {cfg.batch_size * cfg.grad_accum * world.dp_size}",
         ]
         return "; ".join(parts)
+
+    def check_host(self, spec: Spec) -> None:
+        """On a CPU, check one transformer of a built-in family against the host's memory, before any download."""
+        setup, cfg = self._setup, self._cfg
+        if setup.world.device.type != "cpu" or setup.kind != "replicated" or cfg.dry_run or spec.source:
+            return
+        model = families.named(spec.family).build(spec, ModelConfig(full=True)).requires_grad_(cfg.full)
+        model.configure(setup.world.device, setup.dtype, base_precision=cfg.base_precision, master_weights=cfg.full)
+        frames, height, width = cfg.clip_size(spec)
+        shape = cfg.batch_size, *spec.latent_shape(1 if cfg.buckets else frames, height, width)
+        gradients = sum(_FP32 * p.numel() for p in model.parameters() if p.requires_grad)
+        estimate = model.estimate_memory(shape)
+        tokens = -(-estimate.token_bytes // cfg.sp_size)
+        self._planner.check_host([replace(estimate, trains=True, gradients=gradients, token_bytes=tokens)])
 
     def meta_model(self, model: Transformer) -> Transformer:
         """`model` without weights or a backend's wrappers: itself, until it is placed."""

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from reeltune.common.attention import Dense
 from reeltune.common.models.hunyuan.block import EPS, BlockContext, DualBlock, SingleBlock
 from reeltune.common.models.hunyuan.key_map import KEY_MAP
+from reeltune.common.models.hunyuan.stock import HunyuanStock
 from reeltune.common.models.layers import Adapters, linear, linears, rope_table
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import FusedTransformer, WithFeatures
@@ -31,6 +32,7 @@ class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
     naming = KEY_MAP
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
     supports_cuda_graphs = True
+    stock_class = HunyuanStock
 
     x_embedder: Any
     context_embedder: Any
