@@ -20,6 +20,7 @@ from diffusers.models.embeddings import Timesteps
 from torch import Tensor, nn
 
 from reeltune.common import attention, quant
+from reeltune.common.attention.sampled import SampledBackward
 from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.errors import UserError
 from reeltune.common.memory import checkpointing, hooks, planner
@@ -65,6 +66,7 @@ class Transformer(_Module):
     component: str
     """Which of the pipeline's transformers this is."""
     attention_backend: attention.Backend
+    sampled_backward: SampledBackward
     files: Callable[[], weight_files.Weights]
     """Opens the base weights, downloading them first if need be."""
     initial_values: dict[str, Callable[[], Tensor]]
@@ -101,6 +103,7 @@ class Transformer(_Module):
         model.spec, model.component, model.attention_backend = spec, component, backend
         model.files = files or cache(partial(_open, spec, component, cls.naming))
         model.initial_values, model._rounding_seeds = {}, quant.RoundingSeeds()
+        model.sampled_backward = SampledBackward()
         model.patch_architecture()
         model._own_parameters = frozenset(name for name, _ in model.named_parameters())
         return model.requires_grad_(False)
@@ -197,6 +200,12 @@ class Transformer(_Module):
     def dense(self, device: torch.device) -> attention.Dense:
         """The dense attention kernel that the model uses on `device`."""
         return attention.Dense()
+
+    def draw_tiles(self, batch: int, grid: attention.Grid, device: torch.device) -> Tensor | None:
+        """A pass's draws for `sampled_backward.attention`, for this rank's heads. None if its backward is exact."""
+        shape = batch, len(self.block_list()), self.config.num_attention_heads, self.config.attention_head_dim
+        draws = self.sampled_backward.draw(shape, grid, self.compute_dtype, device)
+        return None if draws is None else self.sequence.split(draws, 2)
 
     def set_default_adapters(self, names: Iterable[str]) -> None:
         """Choose the adapters that act in calls that name none."""

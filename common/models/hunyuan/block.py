@@ -3,6 +3,7 @@
 Both take video and text as two tensors. Under sequence parallelism a rank has its slice of the video and all the text.
 """
 
+import math
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from diffusers.models.transformers.transformer_hunyuan_video import (
 )
 from torch import Tensor, nn
 
-from reeltune.common.attention import Dense
+from reeltune.common.attention import Attention, Grid
 from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.memory import checkpointing
 from reeltune.common.memory.checkpointing import ActivationSizes, CheckpointPolicy, SelectiveCheckpoint
@@ -30,13 +31,14 @@ EPS = 1e-6
 class BlockContext(SimpleNamespace):
     """The arguments that all blocks of one forward pass share. In a dataclass or tuple, FSDP would cast `rope`."""
 
-    video_tokens: int
-    """The length of the whole clip, on all ranks together."""
+    grid: Grid
+    """Of the whole clip, on all ranks together."""
     rope: Tensor
     """The RoPE table of this rank's video tokens."""
     captions: list[tuple[int, int]]
     """The batch as runs of samples with equally long captions: (samples, text tokens)."""
-    dense: Dense
+    attention: list[Attention]
+    """One for each of those runs."""
     sequence: SequenceGroup
     adapters: Adapters
 
@@ -142,16 +144,17 @@ def _joint_attention(
     sac: SelectiveCheckpoint, video: tuple[Tensor, ...], text: tuple[Tensor, ...], context: BlockContext
 ) -> tuple[Tensor, Tensor]:
     """Attention over [video, text]. Each run of samples has its padded keys cut off, so no kernel needs a mask."""
+    length, calls = math.prod(context.grid), [partial(call, grid=context.grid) for call in context.attention]
 
     def attend(*qkv: Tensor) -> Tensor:
-        if len(context.captions) == 1:
-            return sac("attention", context.dense, *qkv)
+        if len(calls) == 1:
+            return sac("attention", calls[0], *qkv)
         runs = zip(*(x.split([samples for samples, _ in context.captions]) for x in qkv), strict=True)
-        ends = [context.video_tokens + tokens for _, tokens in context.captions]
+        ends = [length + tokens for _, tokens in context.captions]
         parts = [(q, k[:, :end], v[:, :end]) for (q, k, v), end in zip(runs, ends, strict=True)]
-        return torch.cat([sac("attention", context.dense, *part) for part in parts])
+        return torch.cat([sac("attention", call, *part) for call, part in zip(calls, parts, strict=True)])
 
-    for_video, for_text = context.sequence.attend(attend, *video, length=context.video_tokens, replicated=text)
+    for_video, for_text = context.sequence.attend(attend, *video, length=length, replicated=text)
     return for_video.flatten(2), for_text.flatten(2)
 
 

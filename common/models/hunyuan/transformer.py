@@ -12,7 +12,7 @@ from diffusers import HunyuanVideoTransformer3DModel
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from reeltune.common.attention import Dense
+from reeltune.common.attention import Dense, Grid
 from reeltune.common.models.hunyuan.block import EPS, BlockContext, DualBlock, SingleBlock
 from reeltune.common.models.hunyuan.key_map import KEY_MAP
 from reeltune.common.models.hunyuan.stock import HunyuanStock
@@ -73,19 +73,20 @@ class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
         inputs = [latents, sigma, guidance, conditioning["text"][:, : max(lengths)], conditioning["pooled"]]
         with torch.autocast(latents.device.type, enabled=False):
             if lengths == sorted(lengths):
-                velocity, hidden = self._forward_sorted(inputs, lengths, adapters, indices)
+                velocity, hidden = self._forward_sorted(inputs, lengths, adapters, indices, slice(None))
             else:  # samples with equally long captions share their attention calls, so they are put side by side
                 order = torch.tensor(lengths).argsort(stable=True).to(latents.device)
-                velocity, hidden = self._forward_sorted([x[order] for x in inputs], sorted(lengths), adapters, indices)
+                velocity, hidden = self._forward_sorted(inputs, sorted(lengths), adapters, indices, order)
                 inverse = order.argsort()
                 velocity, hidden = velocity[inverse], tuple(x[inverse] for x in hidden)
         return velocity if features is None else (velocity, hidden)
 
     def _forward_sorted(
-        self, inputs: list[Tensor], lengths: list[int], adapters: Adapters, features: tuple[int, ...]
-    ) -> WithFeatures:
-        """The forward pass of a batch that is sorted by caption length."""
-        latents, sigma, guidance, text, pooled = inputs
+        self, inputs: list[Tensor], lengths: list[int], adapters: Adapters, features: tuple[int, ...],
+        order: Tensor | slice,
+    ) -> WithFeatures:  # fmt: skip
+        """The forward pass of the batch in `order`, which sorts it by caption length."""
+        latents, sigma, guidance, text, pooled = (x[order] for x in inputs)
         patches = self._patchify(latents.to(self.compute_dtype))
         grid = patches.shape[1], patches.shape[2], patches.shape[3]
         weight, bias = self.x_embedder.proj.weight.flatten(1), self.x_embedder.proj.bias
@@ -97,14 +98,16 @@ class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
 
         angles = rope_table(grid, tuple(self.config.rope_axes_dim), self.config.rope_theta, video.device)
         angles, tokens = self.sequence.split(angles, 0), math.prod(grid)
-        if self.cuda_graphs and self.cuda_graphs.takes(video):
+        draws = self.draw_tiles(len(video), grid, video.device)
+        if draws is None and self.cuda_graphs and self.cuda_graphs.takes(video):
             text, bias = _padded_text(text, lengths, tokens)
-            run_blocks = partial(self._run_blocks, tokens, [(len(text), text.shape[1])], adapters, features)
+            run_blocks = partial(self._run_blocks, grid, None, [(len(text), text.shape[1])], adapters, features)
             key, count = (tuple(adapters), features), 1 + len(features)
             video, *outputs = self.cuda_graphs(run_blocks, key, video, text, time, angles, bias, outputs=count)
         else:
             captions = [(len(list(run)), length) for length, run in groupby(lengths)]
-            video, *outputs = self._run_blocks(tokens, captions, adapters, features, video, text, time, angles, None)
+            run_blocks = partial(self._run_blocks, grid, None if draws is None else draws[order], captions)
+            video, *outputs = run_blocks(adapters, features, video, text, time, angles, None)
 
         scale, shift = linear(time, self.norm_out.linear, adapters).float().chunk(2, -1)
         video = linear(norm_modulate(video, 1 + scale, shift, EPS), self.proj_out, adapters)
@@ -113,23 +116,23 @@ class HunyuanTransformer(FusedTransformer, HunyuanVideoTransformer3DModel):
         return velocity, self.gather_features(outputs, tokens)
 
     def _run_blocks(
-        self, tokens: int, captions: list[tuple[int, int]], adapters: Adapters, features: tuple[int, ...],
+        self, grid: Grid, draws: Tensor | None, captions: list[tuple[int, int]], adapters: Adapters,
+        features: tuple[int, ...],
         video: Tensor, text: Tensor, time: Tensor, angles: Tensor, bias: Tensor | None,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         """The video's tokens after the last block, and then after the blocks `features`."""
         dense = self.dense(video.device)
-        context = BlockContext(
-            video_tokens=tokens,
-            rope=angles,
-            captions=captions,
-            dense=dense if bias is None else partial(_masked_attention, dense, bias),
-            sequence=self.sequence,
-            adapters=adapters,
+        context = partial(
+            BlockContext, grid=grid, rope=angles, captions=captions, sequence=self.sequence, adapters=adapters
         )
+        runs = [None] * len(captions) if draws is None else draws.split([samples for samples, _ in captions])
         policies = self.checkpoint_policies(len(video) * (video.shape[1] + text.shape[1]), features)
         outputs = {}
         for index, (block, policy) in enumerate(zip(self.block_list(), policies, strict=True)):
-            video, text = block(video, text, time, context, policy)
+            attention = [self.sampled_backward.attention(dense, run, index) for run in runs]
+            if bias is not None:
+                attention = [partial(_masked_attention, dense, bias)]
+            video, text = block(video, text, time, context(attention=attention), policy)
             if index in features:
                 outputs[index] = video
         return video, *(outputs[index] for index in features)
@@ -189,7 +192,7 @@ def _padded_text(text: Tensor, lengths: list[int], video_tokens: int) -> tuple[T
     return text, torch.where(padding, -math.inf, 0.0).to(text.device, text.dtype, non_blocking=True)
 
 
-def _masked_attention(dense: Dense, bias: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _masked_attention(dense: Dense, bias: Tensor, q: Tensor, k: Tensor, v: Tensor, *, grid: Grid) -> Tensor:
     if len(bias) == 1:
         return dense(q, k, v, bias=bias[0])
     return torch.cat(
