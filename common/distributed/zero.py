@@ -116,6 +116,7 @@ class ZeRO(Backend):
     def backward(self, loss: Tensor, last: bool) -> None:
         if self.stage < 3:  # these fail on a loss that reaches none of their weights, such as one on a head alone
             loss = loss + 0 * self._any_trained.flatten()[0]
+        self.engine.set_gradient_accumulation_boundary(last)  # its own count allows one pass for each micro-batch
         self.engine.backward(loss)
         if not last:
             self.engine.step()  # only counts the micro-batch
