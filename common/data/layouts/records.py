@@ -35,7 +35,12 @@ CLIP_COLUMNS = (
     ("video_file_names", "file_names"),
 )
 CAPTION_COLUMNS = (("caption", "captions", "cap", "prompt", "prompts"), ("text", "txt"), ("description",))
-MEDIA_ALIASES = {"control_video": ("control",), "reference_image": ("reference", "ref_image"), MASK: ("mask",)}
+MEDIA_ALIASES = {
+    "control_video": ("control",),
+    "reference_image": ("reference", "ref_image"),
+    "last_image": ("end_image",),
+    MASK: ("mask",),
+}
 _PATH_ENDINGS = ("", "_path", "_file_name", "_file_path", "_file")
 
 _MOVED_PATHS_TRIED = 100
