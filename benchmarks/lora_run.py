@@ -1,14 +1,17 @@
 """The whole LoRA recipe on real footage with a full-size Wan 1.3B of random weights, beside the step benchmark.
 
     python -m benchmarks.lora_run --data clips/ --work /scratch/lora-run
+    python -m benchmarks.lora_run --data twenty-clips/ --work /scratch/lora-run --wall-time
 
 The clips need 81 frames at 16 a second, and captions. The exit status is 1 if a check fails.
 """
 
 import json
+import math
 import statistics
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,12 +19,17 @@ from pathlib import Path
 import av
 import torch
 import tyro
+import yaml
 from diffusers import WanPipeline
 
 from benchmarks import full_pipelines, lora_step, timing
 from reeltune.common.memory import devices
+from reeltune.common.run import attention_backward
+from reeltune.common.run import timing as run_timing
 
 ROOT = Path(__file__).parents[1]
+CONFIG = ROOT / "recipes" / "configs" / "wan21_t2v_1.3b.yaml"
+LEAST_SHARE_IN_STEPS = 0.85
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Config:
     """Takes the model, the cache and the run. The model and the cache are reused if they are there."""
     steps: int = 10
     memory_gb: float = 16.0
+    wall_time: bool = False
+    """Instead, time each phase of the 1.3B config from an empty cache, and add them up over its whole length."""
 
 
 def recipe_command(cfg: Config, output: Path, steps: int) -> list[str]:
@@ -71,10 +81,47 @@ def check(cfg: Config, run: Path) -> bool:
     return all(checks.values())
 
 
+def wall_time(cfg: Config, run: Path) -> bool:
+    """Run the config for --steps. Samples and evaluation come twice in that, a save and `auto` once."""
+    command = [word for word in recipe_command(cfg, run, cfg.steps) if not word.startswith(("--prompts", "--cache"))]
+    # One prompt, twice, costs what the default two do once.
+    (prompts := cfg.work / "prompt.txt").write_text("a street\n")
+    started = time.perf_counter()
+    subprocess.run([*command, f"--config={CONFIG}", f"--prompts={prompts}", f"--cache={run / 'cache'}"], check=True)
+    measured = run_timing.read(run)
+    measured["starting Python"] = time.perf_counter() - started - sum(measured.values())
+
+    settings = yaml.safe_load((run / "config.yaml").read_text())
+    steps = yaml.safe_load(CONFIG.read_text())["steps"]
+    times = {name: math.ceil(steps / settings[f"{name}_every"]) for name in ("sample", "eval", "save")}
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    share_sampled = lines[-1].get("attention_share", 1.0)  # `auto` is exact until its first measurement
+    step = statistics.median(line["seconds"] for line in lines[1:] if line.get("attention_share", 1.0) == share_sampled)
+    whole = measured | {
+        "steps": steps * step,
+        "samples": measured["samples"] * (1 + times["sample"]),
+        "evaluation": measured["evaluation"] / 2 * (1 + times["eval"]),
+        "saving": measured["saving"] * times["save"],
+        "measuring variance": measured.get("measuring variance", 0) * math.ceil(steps / attention_backward.INTERVAL),
+    }
+    clips = json.loads((run / "data_report.json").read_text())["samples_per_epoch"]
+    share = whole["steps"] / sum(whole.values())
+    print(f"A step takes {step:.3f} s, with an attention backward share of {share_sampled:g}.")
+    print(f"Measured over {cfg.steps} steps on {clips} clips. {run_timing.summary(measured)}")
+    print(f"Added up for {steps} steps. {run_timing.summary(whole)}")
+    holds = share >= LEAST_SHARE_IN_STEPS
+    print(
+        "ok    " if holds else "FAILED", f"{share:.1%} of the wall time is in steps; {LEAST_SHARE_IN_STEPS:.0%} wanted"
+    )
+    return holds
+
+
 def main(cfg: Config) -> bool:
     devices.avoid_fragmentation()
     if (run := cfg.work / "run").exists():
         sys.exit(f"{run} is left from an earlier run. Delete it, or pick another --work.")
+    if cfg.wall_time:
+        return wall_time(cfg, run)
     subprocess.run(recipe_command(cfg, run, cfg.steps), check=True)
     return check(cfg, run)
 
