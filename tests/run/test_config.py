@@ -74,6 +74,9 @@ def test_a_runs_settings_feed_config(tmp_path_factory, cfg):
         ("- lr", "one `flag: value` a line"),
         ("lr: [", "cannot be read as YAML"),
         ("trigger: {a: b}", "must be a value or a list"),
+        ("grad_accum: 1\nlr: 1\ngrad-accum: 2", "`grad_accum` is set twice, on lines 1 and 3"),
+        ("trigger: [word]", "must be one value"),
+        ("steps:", "`steps` has no value"),
         ("distributed_type: FSDP", "accelerate launch --config_file"),
     ],
 )
@@ -156,3 +159,31 @@ def test_help_lists_each_flag_once_and_opens_with_the_model(recipe, capsys):
     assert stop.value.code == 0 and listed[0] == "model" and "A diffusers folder" in text
     assert sorted(listed) == sorted(f.name.replace("_", "-") for f in fields(recipe.Config) if f.name != "given")
     assert "None)" not in text
+
+
+@given(st.lists(st.tuples(st.lists(st.sampled_from("abc"), min_size=1, max_size=3), st.booleans()), min_size=1))
+def test_a_repeated_list_flag_keeps_every_value(groups):
+    words = []
+    for values, joined in groups:
+        words += [f"--data={values[0]}"] if joined and len(values) == 1 else ["--data", *values]
+        words += ["--betas", "0.1", str(len(values) / 10)]
+    cfg = cli.parse(TrainConfig, [*words, "--lora-targets", "q", "--lora_targets", "k"])
+    assert cfg.data == tuple(value for values, _ in groups for value in values)
+    assert cfg.betas == (0.1, len(groups[-1][0]) / 10) and cfg.lora_targets == ("q", "k")
+
+
+@pytest.mark.parametrize(
+    "text", ["007", "0123", "1e3", "1.10", "no", "On", "12:30", "0x1F", "2024-01-01", "1_000", "="]
+)
+def test_text_in_a_file_stays_as_typed(tmp_path, text):
+    cfg = parse(tmp_path, f"trigger: {text}\nnegative_prompt: {text}\ndata:\n- {text}")
+    assert (cfg.trigger, cfg.negative_prompt, cfg.data) == (text, text, (text,))
+
+
+def test_blank_values_numbers_and_sources_in_a_file(tmp_path):
+    text = "negative_prompt:\ntrigger:\nrepeats:\nseed: 010\nmax_grad_norm: .inf\nfull: yes\n"
+    cfg = parse(tmp_path, text + "data: [{path: a, trigger: 007}]")
+    assert (cfg.negative_prompt, cfg.trigger, cfg.repeats) == ("", None, ())
+    assert (cfg.seed, cfg.max_grad_norm, cfg.full, cfg.triggers()) == (10, float("inf"), True, ["007"])
+    (tmp_path / "wide.yaml").write_text("trigger: 猫", encoding="utf-16")
+    assert cli.parse(TrainConfig, [f"--config={tmp_path}/wide.yaml"]).trigger == "猫"

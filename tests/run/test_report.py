@@ -97,6 +97,16 @@ def test_many_sampled_steps_keep_the_first_and_last(tmp_path):
     assert (len(videos), videos[0], videos[-1]) == (8, "samples/step-000000/00.mp4", "samples/step-000190/00.mp4")
 
 
+def test_thousands_of_samples_are_all_linked_and_few_play(tmp_path):
+    for step in range(8):
+        (folder := tmp_path / f"samples/step-{step:06}").mkdir(parents=True)
+        for index in range(120):
+            (folder / f"{index:02}.mp4").touch()
+    page = Page(report.write(tmp_path))
+    playing, linked = page.values("video", "src"), page.values("a", "href")
+    assert len(playing) == 48 and len({*playing, *linked}) == 960 and linked[-1].endswith("/119.mp4")
+
+
 def test_a_changed_prompt_gets_its_own_row(tmp_path):
     add_sample(tmp_path, 0, 0, "before")
     add_sample(tmp_path, 5, 0, "after")
