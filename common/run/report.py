@@ -12,6 +12,7 @@ from urllib.parse import quote
 import jinja2
 
 from reeltune.common import files
+from reeltune.common.data import contact_sheet
 from reeltune.common.run import exports, timing
 from reeltune.common.run.finished import steps_with_weights
 from reeltune.common.run.folder import read_json
@@ -80,6 +81,7 @@ def write(run_folder: Path) -> Path:
         kept=kept,
         held_out=losses,
         times=timing.shares(timing.read(run_folder)),
+        contact_sheet=contact_sheet.section(run_folder),
         settings=_read(run_folder / "config.yaml"),
         left=_LEFT,
         right=_RIGHT,

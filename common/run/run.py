@@ -42,7 +42,7 @@ class Run:
         """`inputs` identifies, by flag, further files that must be the same when the run resumes."""
         self.cfg, self.spec, self.recipe, self.folder = cfg, spec, recipe, Path(cfg.output)
         self.metadata: dict[str, Any] = {}
-        """JSON values that every export carries."""
+        """JSON values that every export carries, beside `trigger`, `base_model` and `step`."""
         self._inputs, self._training = dict(inputs or {}), TrainingState()
         self._clock = timing.Stopwatch("preparing data")
         self._held_out: dict[str, float] = {}
@@ -348,8 +348,8 @@ class Run:
             with self._clock.phase("saving"):
                 if self._metrics:
                     self._metrics.sync()
-                about = {"trigger": self.cfg.triggers(), "base_model": self.spec.name, "step": step}
-                self._files.store(step, self._training, self.metadata | about, wanted)
+                about = {"trigger": self.cfg.triggers(), "base_model": self.spec.name}
+                self._files.store(step, self._training, about | self.metadata | {"step": step}, wanted)
                 self._report()
 
     def _report(self) -> None:
