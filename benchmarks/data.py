@@ -2,16 +2,16 @@
 
     python benchmarks/data.py rows                      # start-up from 10,000 to 100,000 rows
     python benchmarks/data.py long                      # memory for a one-hour video
+    python benchmarks/data.py pictures                  # time for long GIFs and folders, memory for huge photos
     python benchmarks/data.py busy --footage FOLDER     # needs a GPU, and real mp4 files of 5 s or more
 
-`rows` and `long` time the data path alone: a stand-in takes the encoders' place. Each start is a new process.
+All but `busy` time the data path alone: a stand-in takes the encoders' place. Each start is a new process.
 Exits with 1 if a target is missed.
 """
 
 import argparse
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -58,13 +58,15 @@ class StandInEncoder:
 def start(folder: Path, flags: dict[str, Any]) -> None:
     """Prepare the data and load 201 steps. Prints the time to the first batch and the peak memory, as JSON."""
     cfg = data.DataConfig(data=(str(folder / "clips"),), cache=folder / "cache", output=folder / "run", **flags)
+    imported = time.process_time()
     clips = data.prepare(cfg, StandInEncoder(), World.single("cpu"))  # type: ignore[arg-type]
     next(clips.at(1))
     ready, cpu = time.time(), time.process_time()
     for step in range(2, 202):
         next(clips.at(step))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-    print(json.dumps({"ready": ready, "cpu": cpu, "peak": peak, "samples": len(clips)}))
+    # getrusage would report the parent's peak, if that was higher.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    print(json.dumps({"ready": ready, "cpu": cpu, "own": cpu - imported, "peak": peak, "samples": len(clips)}))
 
 
 def timed_start(title: str, folder: Path, **flags: Any) -> dict[str, float]:
@@ -78,7 +80,7 @@ def timed_start(title: str, folder: Path, **flags: Any) -> dict[str, float]:
     result["seconds"] = result["ready"] - began
     print(
         f"{title}: {result['samples']:,} samples, first batch after {result['seconds']:.1f} s "
-        f"({result['cpu']:.1f} s of CPU), peak {result['peak']:.0f} MiB",
+        f"({result['cpu']:.1f} s of CPU, {result['own']:.1f} after the imports), peak {result['peak']:.0f} MiB",
         flush=True,
     )
     return dict(result)
@@ -129,6 +131,39 @@ def long_video(folder: Path) -> dict[str, bool]:
         peaks.append(timed_start(f"{minutes} minutes", path.parents[1], buckets=True, height=96, width=160)["peak"])
     print(f"the hour is {3600 * 24 * 180 * 320 * 3 / 2**20:,.0f} MiB as RGB")
     return {"ten times the length takes under 64 MiB more": peaks[1] - peaks[0] < 64}
+
+
+def pictures(folder: Path) -> dict[str, bool]:
+    """Time a GIF and a folder of 330 and 3,300 frames of 96x160, and find the memory for eight 100-megapixel photos."""
+    texture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8))
+    scene, targets = np.asarray(texture.convert("L").resize((160, 96))), {}
+    for name in ("a.gif", "frames"):
+        seconds = []
+        for count in (330, 3300):
+            (clips := folder / f"{name}{count}" / "clips").mkdir(parents=True)
+            (clips / "metadata.csv").write_text(f"video,caption\n{name},An animation.\n")
+            first, *rest = (Image.fromarray(np.roll(scene, n, 1)) for n in range(count))
+            if name == "a.gif":
+                first.save(clips / name, save_all=True, append_images=rest, duration=60)
+            else:
+                (clips / name).mkdir()
+                for number, image in enumerate([first, *rest]):
+                    image.save(clips / name / f"{number}.png")
+            flags = {"buckets": True, "height": 96, "width": 160, "frames": 33}
+            seconds.append(timed_start(f"{name}, {count:,} frames", clips.parent, **flags)["own"])
+        targets[f"{name}: ten times the frames take under 15 times as long"] = seconds[1] < 15 * seconds[0]
+
+    for ending in ("jpg", "png"):
+        peaks = []
+        for size in ((1225, 816), (12250, 8160)):
+            (clips := folder / f"{ending}{size[0]}" / "clips").mkdir(parents=True)
+            texture.resize(size, Image.Resampling.NEAREST).save(photo := clips / f"0.{ending}")
+            for number in range(1, 8):  # bytes after the end make each a different file to the cache
+                photo.with_stem(str(number)).write_bytes(photo.read_bytes() + bytes(number))
+            title = f"eight {ending} photos of {size[0]}x{size[1]}"
+            peaks.append(timed_start(title, clips.parent, height=480, width=832, trigger="photo")["peak"])
+        targets[f"{ending}: 100 megapixels take under 600 MiB more than one"] = peaks[1] - peaks[0] < 600
+    return targets
 
 
 def full_size_vae(folder: Path) -> Path:
@@ -221,7 +256,7 @@ def busy(folder: Path, footage: Path, count: int, size: list[int], gate: Path | 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["rows", "long", "busy", "start"], metavar="{rows,long,busy}")
+    parser.add_argument("part", choices=["rows", "long", "pictures", "busy", "start"], metavar="PART")
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--footage", type=Path)
     parser.add_argument("--clips", type=int, default=10)
@@ -239,8 +274,10 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if args.part == "busy":
             targets = busy(folder, args.footage, args.clips, args.size, args.gate)
+        elif args.part == "rows":
+            targets = rows(folder, args.rows)
         else:
-            targets = rows(folder, args.rows) if args.part == "rows" else long_video(folder)
+            targets = long_video(folder) if args.part == "long" else pictures(folder)
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")
     sys.exit(not all(targets.values()))

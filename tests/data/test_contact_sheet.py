@@ -52,6 +52,11 @@ def test_a_night_sky_an_object_on_black_and_a_flash_are_no_faults():
     assert [checks.is_black(frame) for frame in (night[0], ball[0], ball[0] // 10)] == [False, False, True]
 
 
+def test_a_cut_between_two_fast_pans_is_found():
+    fast = [pan(seed, 30, 128, 128)[::6] for seed in (0, 1)]
+    assert checks.cuts(np.concatenate(fast)) == [5]
+
+
 def test_a_dry_run_warns_of_cuts_bars_and_black_frames(tmp_path, capsys):
     film = np.concatenate([0 * pan(0), pan(1)[:4], pan(2, 14)])
     write(tmp_path / "data/film.mp4", np.pad(film, ((0, 0), (8, 8), (0, 0), (0, 0))))

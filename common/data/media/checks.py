@@ -1,12 +1,16 @@
 """Quick tests of footage for black frames, black bars and cuts. All take uint8 RGB of any size; small is enough."""
 
+import functools
+import itertools
+
 import numpy as np
 
 BLACK = 24
 """The brightest level, of 255, that counts as black. Compression and film grain lift black a little."""
 
-_CUT = 25  # the mean change between two frames, of 255, below which there is no cut
-_GRID = 32
+_CUT = 8  # the mean change between two frames, of 255, below which there is no cut
+_GRID = 32  # cuts are sought on about this many points a side
+_REACH = 2  # points that something may move between two frames without counting as a change
 
 
 def is_black(frame: np.ndarray) -> bool:
@@ -41,7 +45,11 @@ def cuts(frames: np.ndarray) -> list[int]:
     """The frames of [frames, height, width, 3] that follow a hard cut: a change far above those around it."""
     step_y, step_x = (max(1, side // _GRID) for side in frames.shape[1:3])
     small = frames[:, ::step_y, ::step_x].astype(np.int16)
-    changes = np.abs(np.diff(small, axis=0)).mean((1, 2, 3))
+    before = np.pad(small[:-1], ((0, 0), (_REACH, _REACH), (_REACH, _REACH), (0, 0)), "edge")
+    height, width = small.shape[1:3]
+    shifts = itertools.product(range(2 * _REACH + 1), repeat=2)
+    distances = (np.abs(small[1:] - before[:, y : y + height, x : x + width]).sum(-1) for y, x in shifts)
+    changes = functools.reduce(np.minimum, distances).mean((1, 2)) / 3
     found = []
     for n, change in enumerate(changes):
         around = np.delete(changes[max(0, n - 3) : n + 4], min(n, 3))

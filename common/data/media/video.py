@@ -119,7 +119,7 @@ def _probe_video(media: Media) -> VideoInfo:
                     keyframe = packet
                 corrupt += packet.is_corrupt
                 if packet.size and not packet.is_discard and not packet.is_corrupt:
-                    count += 1
+                    count, corrupt = count + corrupt + 1, 0  # MPEG-TS calls the packet before a joint corrupt
                     restarted |= offset != 0
                     if time is not None:
                         first = min(first, time)
@@ -135,7 +135,6 @@ def _probe_video(media: Media) -> VideoInfo:
         if frame is None or not count or first > last:
             raise Unusable("it has no frame that can be decoded", "Copy or export it again.")
         frames.check_matrix(frame)
-        count += corrupt if restarted else 0  # MPEG-TS marks the intact packet before a joint as corrupt
         origin = first if frame.pts is None or is_avi else frame.pts
         duration = length or (last - first) / max(count - 1, 1)
         delay = (frame.dts - first) * tick if is_avi and frame.dts is not None else 0.0
