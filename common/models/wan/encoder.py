@@ -119,8 +119,9 @@ class Encoder:
             elif frames > 1:  # a still that is its own first frame would leave nothing to learn
                 encoded["first_frame"] = vae.encode(image)
             if embed_image is not None:
-                both = last is not None and self.spec.config.get("pos_embed_seq_len")  # only FLF2V tells them apart
-                encoded["image_embeds"] = torch.cat([embed_image(x[0]) for x in ((image, last) if both else (image,))])
+                encoded["image_embeds"] = embed_image(image[0])
+                if last is not None and self.spec.config.get("pos_embed_seq_len"):  # only FLF2V tells two images apart
+                    encoded["image_embeds"] = torch.cat([encoded["image_embeds"], embed_image(last[0])])
             return encoded
 
         with devices.freeing(vae.model), self._clip(device) if self._uses_clip else nullcontext() as embed_image:
