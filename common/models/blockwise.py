@@ -49,8 +49,11 @@ class _Result:
         """The mean error of a token, so that a few huge activations hide no fault, and that of a LoRA matrix."""
         pairs = zip(self.outputs, expected.outputs, strict=True)
         output = torch.stack([_row_errors(found, wanted).mean() for found, wanted in pairs]).max().item()
-        matrices = [relative_error(self.gradients[name], wanted) for name, wanted in expected.gradients.items()]
-        return output, sum(matrices) / max(1, len(matrices))
+        if not expected.gradients:
+            return output, 0.0
+        distances = torch.stack([(self.gradients[name] - x).norm() for name, x in expected.gradients.items()])
+        norms = torch.stack([x.norm() for x in expected.gradients.values()])
+        return output, (distances / norms.clamp(min=0.1 * norms.mean())).mean().item()  # a tiny gradient is all noise
 
 
 class Comparison:

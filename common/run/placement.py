@@ -171,7 +171,7 @@ class Placement:
         """Every loaded model, with the copies that DeepSpeed needs for further roles."""
         self._offloader = offload.BlockOffloader(setup.world.device)
         self._planner = RunPlanner(setup, cfg, self.backend_class.shards(setup))
-        self.ways_out = self._planner.ways_out
+        self.dtype, self.ways_out = setup.dtype, self._planner.ways_out
         if cfg.base_precision != "bf16" and not cfg.full and setup.kind in _ONE_DTYPE:
             raise UserError(
                 f"FSDP1 and DeepSpeed hold all weights in one dtype, so not a base in {cfg.base_precision}. Use "

@@ -44,7 +44,10 @@ class WanStock(Stock):
         if "condition" in conditioning:
             latents = torch.cat([latents, conditioning["condition"]], 1)
         text = F.pad(conditioning["text"], (0, 0, 0, _TEXT_TOKENS - conditioning["text"].shape[1]))
-        return transformer(latents, timestep, text, conditioning.get("image_embeds")).sample
+        image = conditioning.get("image_embeds")
+        if image is not None and self.spec.config.get("pos_embed_seq_len"):  # the first and last frame, as a batch
+            image = image.reshape(2, -1, image.shape[-1])
+        return transformer(latents, timestep, text, image).sample
 
     def convert(self, original: Tensors) -> Tensors:
         return convert_wan_transformer_to_diffusers(original)
@@ -64,8 +67,10 @@ class WanStock(Stock):
         return {"text": text[text.any(1)]}  # without the zero padding
 
     def latents(self, media: Tensors, device: torch.device) -> Iterator[Tensors]:
-        frames = [Image.fromarray(frame.numpy()) for frame in media["video"][:_FRAMES]]
-        embedded = self._image_embeds(frames[0], device) if self.spec.config.get("image_dim") else {}
+        video = media["video"] if self.spec.needs_last_image else media["video"][:_FRAMES]
+        frames = [Image.fromarray(frame.numpy()) for frame in video]
+        ends = [frames[0], frames[-1]] if self.spec.config.get("pos_embed_seq_len") else frames[:1]
+        embedded = self._image_embeds(ends, device) if self.spec.config.get("image_dim") else {}
         vae = hub.load_component(diffusers.AutoencoderKLWan, self.spec, "vae", torch.float32).to(device)
         with devices.freeing(vae):
             with suppress(torch.OutOfMemoryError):
@@ -79,19 +84,21 @@ class WanStock(Stock):
         mean, std = (pixels.new_tensor(vae.config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
         latents = (vae.encode(pixels).latent_dist.mode()[0] - mean) / std
         encoded = {"latents": latents, "first_frame": latents[:, :1]}
-        if self.spec.image_channels and not self.spec.control:
+        if self.spec.image_channels and not self.spec.control and (len(frames) > 1 or not self.spec.needs_last_image):
             size = vae.config.z_dim, height, width, len(frames)
-            encoded["condition"] = pipeline.prepare_latents(pixels[:, :, 0], 1, *size, torch.float32, device)[1][0]
+            last = pixels[:, :, -1] if self.spec.needs_last_image else None
+            prepared = pipeline.prepare_latents(pixels[:, :, 0], 1, *size, torch.float32, device, last_image=last)
+            encoded["condition"] = prepared[1][0]
         return encoded
 
-    def _image_embeds(self, image: Image.Image, device: torch.device) -> Tensors:
+    def _image_embeds(self, images: list[Image.Image], device: torch.device) -> Tensors:
         from transformers import CLIPImageProcessor, CLIPVisionModel
 
         processor = CLIPImageProcessor.from_pretrained(hub.fetch(self.spec, "image_processor"))
         model = hub.load_component(CLIPVisionModel, self.spec, "image_encoder", torch.float32).to(device)
         with devices.freeing(model):
             pipeline = self._pipeline(image_processor=processor, image_encoder=model)
-            return {"image_embeds": pipeline.encode_image(image, device)[0]}
+            return {"image_embeds": pipeline.encode_image(images, device).flatten(0, 1)}
 
     def _pipeline(self, **components: Any) -> Any:
         """A pipeline with only these components, so that one model is loaded at a time."""
