@@ -29,7 +29,7 @@ def without_probe(monkeypatch):
 
 
 def at_step(step, action, victim, rank):
-    def maybe_act(role, now, losses, also=()):
+    def maybe_act(role, now, losses, also=(), **options):
         if now == step and not role.probing:
             action(role)
 
@@ -67,13 +67,13 @@ def poison(what, steps, victim, rank):
             loss.value.register_hook(lambda grad: grad * math.nan)
         return loss._replace(value=loss.value + math.inf) if index == 0 and what == "loss" else loss
 
-    def poisoned(role, step, losses, also=()):
+    def poisoned(role, step, losses, also=(), **options):
         if step not in steps:
-            return update(role, step, losses, also)
+            return update(role, step, losses, also, **options)
         if what == "head":
             with next(also[-1].model.parameters()).register_hook(lambda grad: grad * math.nan):
-                return update(role, step, losses, also)
-        return update(role, step, itertools.starmap(corrupt, enumerate(losses)), also)
+                return update(role, step, losses, also, **options)
+        return update(role, step, itertools.starmap(corrupt, enumerate(losses)), also, **options)
 
     if rank == victim:
         Role.update = poisoned

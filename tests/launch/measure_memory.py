@@ -33,8 +33,8 @@ def measure(rank):
     faults.without_probe(pytest.MonkeyPatch())
     update = Role.update
 
-    def measuring(role, step, losses):
-        figures = {"loss": update(role, step, losses)["loss"]}
+    def measuring(role, step, losses, **options):
+        figures = {"loss": update(role, step, losses, **options)["loss"]}
         figures["between_steps_gib"] = round(torch.cuda.memory_allocated() / GIB, 2)
         figures["peak_allocated_gib"] = round(torch.cuda.max_memory_allocated() / GIB, 2)
         figures["peak_reserved_gib"] = round(torch.cuda.max_memory_reserved() / GIB, 2)
