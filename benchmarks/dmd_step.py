@@ -1,6 +1,6 @@
 """A five-step DMD cycle from clips: one base with switched adapters, against three stock diffusers + peft models.
 
-    python -m benchmarks.dmd_step
+    python -m benchmarks.dmd_step --attention-backward 1 0.25
     python -m benchmarks.dmd_step --model wan-14b --no-stock --memory-gb 75
 
 Both run the same losses and the same forward passes: five critic updates, and one student update with a guided
@@ -28,8 +28,8 @@ from reeltune.common.models import lora, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Spec, Tensors
 
-TARGET = 1.5, 20.0
-"""For the default settings: the least speed against stock, and the most GiB."""
+TARGETS = {1: 1.5, lora_step.SAMPLED_SHARE: 1.9}
+"""For the default settings, by the share of the attention backward: the least speed against stock."""
 
 Network = Callable[[Tensor, Tensor, Tensors], Tensor]
 
@@ -40,7 +40,9 @@ class Config:
     frames: int = 61
     height: int = 448
     width: int = 832
-    memory_gb: float = TARGET[1]
+    memory_gb: float = 20
+    attention_backward: tuple[float, ...] = (1,)
+    """Time ours at each of these shares. 1 is exact."""
     stock: bool = True
     repeats: int = 2
     generator_every: int = 5
@@ -83,14 +85,17 @@ def cycle(
     return steps
 
 
-def ours(cfg: Config, spec: Spec, device: torch.device) -> timing.Step:
+def ours(cfg: Config, spec: Spec, device: torch.device) -> Callable[[float], timing.Step]:
+    """Makes a cycle for a share of the attention backward."""
     model = full_size.meta_model(wan.WanTransformer, spec, device)
     for role in ("student", "critic"):
         lora.make_trainable(model, ModelConfig(), role)
     full_size.load(model, spec.latent_shape(cfg.frames, cfg.height, cfg.width), device, cfg.memory_gb)
     student, critic, teacher = (partial(model, adapters=adapters) for adapters in (("student",), ("critic",), ()))
     trained = [[p for name, p in model.named_parameters() if f".{role}." in name] for role in ("student", "critic")]
-    return cycle(cfg, spec, student, critic, teacher, trained)
+    return lambda share: partial(
+        lora_step.with_share(model, cycle(cfg, spec, student, critic, teacher, trained)), share
+    )
 
 
 def stock(cfg: Config, spec: Spec, device: torch.device) -> timing.Step:
@@ -117,13 +122,16 @@ def main(cfg: Config) -> bool:
     peer = timing.measure(partial(stock, cfg, spec, device), cfg.repeats) if cfg.stock else None
     if peer:
         timing.report("stock", peer, peer)
-    result = timing.measure(partial(ours, cfg, spec, device), cfg.repeats, cfg.profile)
-    timing.report(f"ours within {cfg.memory_gb:g} GiB", result, peer)
-    if peer is None or cfg != Config(repeats=cfg.repeats, profile=cfg.profile):
-        return True
-    met = peer.seconds / result.seconds >= TARGET[0] and result.peak_gib <= TARGET[1]
-    print(f"Target, {TARGET[0]}x stock in at most {TARGET[1]:g} GiB: {'met' if met else 'MISSED'}")
-    return met
+    usual = cfg == Config(attention_backward=cfg.attention_backward, repeats=cfg.repeats, profile=cfg.profile)
+    cycle_at, missed = timing.in_empty_gpu(partial(ours, cfg, spec, device)), 0
+    for share in cfg.attention_backward:
+        result = timing.time_step(cycle_at(share), cfg.repeats, cfg.profile)
+        timing.report(f"ours within {cfg.memory_gb:g} GiB, {lora_step.describe(share)}", result, peer)
+        if peer and usual and share in TARGETS:
+            met = peer.seconds / result.seconds >= TARGETS[share] and result.peak_gib <= cfg.memory_gb
+            print(f"Target, {TARGETS[share]}x stock: {'met' if met else 'MISSED'}")
+            missed += not met
+    return not missed
 
 
 if __name__ == "__main__":

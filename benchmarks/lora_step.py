@@ -1,6 +1,7 @@
 """One LoRA step (forward, backward, clipping, AdamW): ours, stock diffusers + peft, and stock with compiled blocks.
 
     python -m benchmarks.lora_step --model wan-1.3b
+    python -m benchmarks.lora_step --model wan-1.3b --attention-backward 1 0.25 0.125
     python -m benchmarks.lora_step --model wan-1.3b --sparsity 0.9 --peers stock
     python -m benchmarks.lora_step --model wan-14b --base-precision fp8 --peers stock
     python -m benchmarks.lora_step --model hunyuan --peers stock
@@ -15,6 +16,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -48,6 +50,14 @@ TARGETS: dict[tuple[str, int, float | None, str], dict[float, float | None]] = {
     ("hunyuan", 125, None, "bf16"): {75: None},
 }
 """At 480x832 and rank 32, by model, frames, sparsity and base: within so many GiB, the least speed against stock."""
+SAMPLED_SHARE = 0.25
+SAMPLED_TARGETS: dict[tuple[str, int, float | None, str], dict[float, float | None]] = {
+    ("wan-1.3b", 81, None, "bf16"): {16: 2.3, 70: 2.5},
+    ("wan-14b", 81, None, "bf16"): {15: 1.9},
+    ("wan-14b", 81, None, "fp8"): {70: 2.3},
+    ("hunyuan", 49, None, "bf16"): {48: 2.7},
+}
+"""The same with `SAMPLED_SHARE` of the attention backward."""
 OURS: dict[str, type[Transformer]] = {"wan": wan.WanTransformer, "hunyuan": hunyuan.HunyuanTransformer}
 STOCK = {"wan": diffusers.WanTransformer3DModel, "hunyuan": diffusers.HunyuanVideoTransformer3DModel}
 _DEPTHS = {"num_layers", "num_single_layers"}
@@ -65,6 +75,8 @@ class Config:
     rank: int = 32
     sparsity: float | None = None
     """Give ours sparse attention (Wan only)."""
+    attention_backward: tuple[float, ...] = (1,)
+    """Time ours at each of these shares, choosing the tiles included. 1 is exact."""
     base_precision: quant.Precision = "bf16"
     """Of our frozen weights. The peers stay in bf16."""
     depth: float = 1.0
@@ -97,14 +109,26 @@ def training_step(model: nn.Module, velocity: Velocity, shape: tuple[int, ...], 
     return step
 
 
-def ours(cfg: Config, spec: Spec, text: Tensor, cap_gib: float) -> timing.Step:
+def with_share(model: Transformer, step: timing.Step) -> Callable[..., Tensor]:
+    """`step` with a share for the attention backward, and new draws at each call, as in a run."""
+    calls = count()
+
+    def sampled(share: float = 1) -> Tensor:
+        with model.sampled_backward.micro_batch(share, (next(calls),)):
+            return step()
+
+    return sampled
+
+
+def ours(cfg: Config, spec: Spec, text: Tensor, cap_gib: float) -> Callable[..., Tensor]:
     model = full_size.meta_model(OURS[spec.family], spec, text.device)
     if cfg.sparsity is not None:
         model.use_sparsity(cfg.sparsity)
     lora.make_trainable(model, ModelConfig(rank=cfg.rank)).use_precision(cfg.base_precision, text.device)
     full_size.load(model, _shape(cfg, spec), text.device, cap_gib, cfg.host_gb)
     conditioning = {"text": text, "text_lengths": torch.tensor([TEXT_TOKENS]), "pooled": _pooled(text)}
-    return training_step(model, lambda x, sigma: model(x, sigma, conditioning), _shape(cfg, spec), text.device)
+    step = training_step(model, lambda x, sigma: model(x, sigma, conditioning), _shape(cfg, spec), text.device)
+    return with_share(model, step)
 
 
 def stock(cfg: Config, spec: Spec, text: Tensor, compiled: bool) -> timing.Step:
@@ -147,7 +171,8 @@ def main(cfg: Config) -> bool:
     frames = cfg.frames or spec.frames
     text = torch.randn(1, TEXT_TOKENS, 4096, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     usual = (cfg.height, cfg.width, cfg.rank, cfg.depth) == (480, 832, 32, 1)
-    targets = TARGETS.get((cfg.model, frames, cfg.sparsity, cfg.base_precision), {}) if usual else {}
+    row, tables = (cfg.model, frames, cfg.sparsity, cfg.base_precision), {1: TARGETS, SAMPLED_SHARE: SAMPLED_TARGETS}
+    targets = {share: tables.get(share, {}).get(row, {}) if usual else {} for share in cfg.attention_backward}
     blocks = sum(spec.config[key] for key in spec.config.keys() & _DEPTHS)
     print(
         f"{cfg.model}, {blocks} blocks, {frames}x{cfg.height}x{cfg.width}, rank {cfg.rank}, sparsity {cfg.sparsity}, "
@@ -159,16 +184,21 @@ def main(cfg: Config) -> bool:
         peers[peer] = timing.measure(partial(stock, cfg, spec, text, peer == "compiled"), cfg.repeats)
         timing.report(peer, peers[peer], peers.get("stock"))
     missed = 0
-    for cap in cfg.memory_gb or tuple(targets) or (70,):
-        result = timing.measure(partial(ours, cfg, spec, text, cap), cfg.repeats, cfg.profile)
-        timing.report(f"ours within {cap:g} GiB", result, peers.get("stock"))
-        if cap in targets and (not (speed := targets[cap]) or "stock" in peers):
-            met = result.peak_gib <= cap and (not speed or peers["stock"].seconds / result.seconds >= speed)
-            print(
-                f"Target, {f'{speed}x stock' if speed else 'a step'} within {cap:g} GiB: {'met' if met else 'MISSED'}"
-            )
-            missed += not met
+    for cap in cfg.memory_gb or sorted({cap for caps in targets.values() for cap in caps}) or (70,):
+        step = timing.in_empty_gpu(partial(ours, cfg, spec, text, cap))
+        for share in cfg.attention_backward:
+            result = timing.time_step(partial(step, share), cfg.repeats, cfg.profile)
+            timing.report(f"ours within {cap:g} GiB, {describe(share)}", result, peers.get("stock"))
+            if cap in targets[share] and (not (speed := targets[share][cap]) or "stock" in peers):
+                met = result.peak_gib <= cap and (not speed or peers["stock"].seconds / result.seconds >= speed)
+                print(f"Target, {f'{speed}x stock' if speed else 'a step'}: {'met' if met else 'MISSED'}")
+                missed += not met
+        del step
     return not missed
+
+
+def describe(share: float) -> str:
+    return "exact" if share == 1 else f"share {share:g}"
 
 
 def _shape(cfg: Config, spec: Spec) -> tuple[int, ...]:

@@ -1,14 +1,16 @@
 """Run a recipe with tiles so small that a toy's clip has many, as a released model's has of 4x4x4 tokens.
 
-    python benchmarks/small_tiles.py 2 recipes/wan_lora.py --attention-backward auto ...
+    python benchmarks/small_tiles.py --edge 2 --recipe wan_lora --attention-backward auto ...
 
-The first argument is a tile's edge. Such tiles run on the PyTorch reference, which is slow, so `auto` is told that
-sampling always pays. An edge of 0 is the control: no gradient at all passes through self-attention.
+Such tiles run on the PyTorch reference, which is slow, so `auto` is told that sampling always pays. An edge of 0 is the
+control: no gradient at all passes through self-attention.
 """
 
+import argparse
 import runpy
 import sys
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -26,7 +28,14 @@ def tiles_of(edge: int) -> AbstractContextManager[Any]:
     return mock.patch.object(SampledBackward, "attention", detached)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--edge", type=int, required=True)
+    parser.add_argument("--recipe", required=True)
+    own, sys.argv[1:] = parser.parse_known_args()
+    with tiles_of(own.edge):
+        runpy.run_path(str(Path(__file__).resolve().parents[1] / "recipes" / f"{own.recipe}.py"), run_name="__main__")
+
+
 if __name__ == "__main__":
-    with tiles_of(int(sys.argv[1])):
-        sys.argv = sys.argv[2:]
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    main()

@@ -138,7 +138,8 @@ class TiledReference:
         ).flatten()
         q, k, lse = self._wide(self.q, self.k[:, :on_grid], self.lse)
         mass = q.new_zeros(*q.shape[:2], self.tiles, self.tiles)
-        for rows in self._chunks(self.order[slots[slots < on_grid]]):
+        real = on_grid // gap + (3 * (on_grid % size // gap) % gap < on_grid % gap)  # counted here, not on the GPU
+        for rows in self._chunks(self.order[slots[:real]]):
             p = self._probabilities(q[:, :, rows], k, lse[:, :, rows])
             by_key_tile = p.new_zeros(*p.shape[:3], self.tiles).index_add_(3, self.tile_of[:on_grid], p)
             mass.index_add_(2, self.tile_of[rows], by_key_tile)
