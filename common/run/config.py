@@ -64,6 +64,8 @@ class TrainConfig(ModelConfig, DataConfig):
     """Also write each LoRA for ComfyUI under the run's name and step, such as lora/my-style-000250.safetensors."""
     sample_steps: Annotated[int | None, Range(at_least=1)] = None
     """Denoising steps of the sample videos, for prompts without their own. Default: the model's."""
+    verify: bool = False
+    """Before a new run's first step, check on your weights, clips and GPU that we compute what stock diffusers does."""
     sp_size: Annotated[int, Range(at_least=1)] = 1
     """Split each clip's tokens over this many processes."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"

@@ -18,6 +18,7 @@ from reeltune.common.distributed import startup
 from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.models import user_code
 from reeltune.common.models.spec import Spec
+from reeltune.common.models.transformer import Transformer
 from reeltune.common.run import disk, global_rng, report, samples, timing, trainable
 from reeltune.common.run.config import FineTuneConfig, TrainConfig
 from reeltune.common.run.folder import RunFolder, run_identity
@@ -28,6 +29,7 @@ from reeltune.common.run.placement import Placement
 from reeltune.common.run.role import Loss, Role, Stateful, TrainingState
 from reeltune.common.run.role_builder import RoleBuilder
 from reeltune.common.run.signals import Signals
+from reeltune.common.run.verify import verify
 from reeltune.common.weights import hub
 
 
@@ -46,7 +48,7 @@ class Run:
         self._inputs, self._training = dict(inputs or {}), TrainingState()
         self._clock = timing.Stopwatch("preparing data")
         self._held_out: dict[str, float] = {}
-        self._seeded_setup = ExitStack()
+        self._seeded_setup, self._verify_called = ExitStack(), False
         self._tracker: Tracker | None = None
         self._metrics: MetricsLogger | None = None
 
@@ -62,6 +64,14 @@ class Run:
     def probing(self) -> bool:
         """Whether the current step is the memory probe; see `steps`."""
         return self._training.probing
+
+    def verify(self, clips: data.Loader, *models: Transformer) -> None:
+        """With --verify, compare a new run's encoders and `models` with stock diffusers. Call it before `train`."""
+        self._verify_called, device = True, self.world.device
+        if self.cfg.verify and not self.cfg.dry_run and not self._files.resumed:
+            with self._clock.phase("verifying"), global_rng.fork(device):
+                work = partial(verify, self.cfg, clips, models, device, self._placement.dtype)
+                self._files.on_first_rank("verifying", work)
 
     def train(
         self,
@@ -126,6 +136,8 @@ class Run:
             keeps_best = self._keeps_best and clips is not None and clips.eval_name == "val_loss"
             sizes = self._builder.sizes.values()
             self._files.on_first_rank("measuring the disk", partial(disk.check, self.cfg, sizes, keeps_best))
+        if self.cfg.verify and not self._verify_called:
+            console.warn("--verify checks nothing: the recipe must call run.verify(clips, model) before run.train.")
         if not global_rng.seeded_by_recipe():
             self._seeded_setup.close()  # brings back any seed that the recipe set before the run
         largest, sample = (None, None) if clips is None else (clips.largest_shape, clips.sample_shape)
@@ -231,6 +243,7 @@ class Run:
             console.say(f"{self.recipe}: {self._placement.describe()}")
             if downloads := hub.download_summary(self.spec):
                 console.say(downloads)
+            self._placement.check_host(self.spec)
             if cfg.model and not cfg.data and "demo" not in self.spec.defaults:
                 console.warn(f"there is no --data, so {cfg.model} trains on the bundled demo of moving shapes")
             stack.enter_context(locked(self.folder, self.world))
