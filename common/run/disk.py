@@ -13,6 +13,10 @@ from reeltune.common.run import exports
 from reeltune.common.run.config import TrainConfig
 from reeltune.common.run.optimizers import OptimizerPlan
 
+_STEP_FOLDERS = ("checkpoints/step-*", "exports/step-*", exports.BEST)
+_COUNTED = ("state/*", "model/transformer*/*", "model/comfyui*")
+"""The files in those folders that `peak_bytes` stands for."""
+
 
 class RoleSize(NamedTuple):
     """What one role adds to a save."""
@@ -44,8 +48,8 @@ def check(cfg: TrainConfig, roles: Iterable[RoleSize], keeps_best: bool) -> None
     folder = Path(cfg.output)
     one, peak = peak_bytes(cfg, roles, keeps_best)
     usage = shutil.disk_usage(folder)
-    stored = (path.stat() for name in ("checkpoints", "exports", exports.BEST) for path in (folder / name).rglob("*"))
-    needed = max(0, peak - sum({stat.st_ino: stat.st_size for stat in stored}.values()))
+    kept = (path for pattern in _STEP_FOLDERS for part in _COUNTED for path in folder.glob(f"{pattern}/{part}"))
+    needed = max(0, peak - sum({stat.st_ino: stat.st_size for stat in map(Path.stat, kept)}.values()))
     sizes = (
         f"a checkpoint takes {one / GIB:.1f} GiB, and the run at most {needed / GIB:.1f} GiB more than it has now; "
         f"{folder} has {usage.free / GIB:.1f} GiB free"

@@ -238,6 +238,9 @@ class RunFolder:
             changes.append("the data")
         notice = f" Changed since then: {'; '.join(changes)}." if changes else ""
         console.say(f"Resuming from {checkpoint.path}.{notice}")
+        keep, count = self._cfg.keep_checkpoints, len(checkpoints.listed(self._path)) - len(self._damaged)
+        if 0 < keep < count:
+            console.warn(f"the run has {count} checkpoints, and the next save leaves {keep}: see --keep-checkpoints")
         if checkpoint.step >= self._cfg.steps:
             console.say(f"The run has done {checkpoint.step} steps already. A larger --steps continues it.")
 

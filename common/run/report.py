@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -164,7 +165,7 @@ def _sample_table(run_folder: Path) -> _SampleTable:
         number = video.parent.name.removeprefix("step-")
         if number.isdecimal() and not video.name.startswith("."):
             caption = _read(video.with_suffix(".txt")).strip()
-            rows[video.stem, caption][int(number)] = quote(bytes(video.relative_to(run_folder)))
+            rows[video.stem, caption][int(number)] = quote(os.fsencode(video.relative_to(run_folder).as_posix()))
     steps = shown = sorted({step for links in rows.values() for step in links})
     if len(steps) > _MAX_COLUMNS:
         shown = [steps[i * (len(steps) - 1) // (_MAX_COLUMNS - 1)] for i in range(_MAX_COLUMNS)]

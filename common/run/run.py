@@ -188,6 +188,8 @@ class Run:
     def mean(self, losses: Iterable[Loss]) -> float:
         """The mean of all ranks' losses."""
         self.world.heartbeat("evaluating")
+        if not self.probing and "evaluation" not in self._clock.totals():
+            console.say("Evaluating the loss at fixed noise levels; --eval-every 0 turns that off.")
         with nullcontext() if self.probing else self._clock.phase("evaluation"):
             values = [loss.value.detach() for loss in islice(losses, 1 if self.probing else None)]
             gathered = self.world.gather_objects(torch.stack(values).tolist(), "evaluating")

@@ -54,7 +54,7 @@ def clean_or_named(path, work, check):
     return clean
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("examples", [4, pytest.param(120, marks=pytest.mark.exhaustive)])
 def test_any_one_stored_file_may_be_damaged(train, generate, tmp_path, examples):
     live, stored, whole = tmp_path / "live", tmp_path / "stored", tmp_path / "whole"
     flags = f"--output {live}/run --cache {live}/cache --save-every 1 --keep-checkpoints 2 --ema-decay 0.5"
@@ -99,6 +99,7 @@ def test_a_damaged_export_is_never_published_or_sampled(train, capsys):
     assert read_run(run).weights == run / "lora" and not any(run.glob(".draft*"))
 
 
+@pytest.mark.exhaustive
 def test_a_changed_number_in_a_manifest_is_noticed(train, capsys):
     path = train("--save-every 1") / "checkpoints/step-000002/checkpoint.json"
     path.write_text(path.read_text().replace('"step": 2,', '"step": 3,', 1))

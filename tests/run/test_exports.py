@@ -40,6 +40,7 @@ def test_the_best_weights_outlast_rotation_and_a_resume(train, tmp_path, monkeyp
     assert page.values("a", "href") == ["best/", "checkpoints/step-000005/"]
 
 
+@pytest.mark.exhaustive
 def test_other_held_out_clips_start_the_search_for_the_best_again(train):
     path = train("--holdout 1 --eval-every 1") / "best/best.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"val_loss": 0.0}))
@@ -98,6 +99,7 @@ def test_a_full_run_stays_within_the_disk_that_it_announced(train, tmp_path, mon
     assert not (tmp_path / "other/metrics.jsonl").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_released_full_run_with_symbolic_links_opens_and_resumes(train, tiny_wan):
     run = train("--full")
     manifest = run / "checkpoints/step-000002/checkpoint.json"

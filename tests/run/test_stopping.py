@@ -48,6 +48,7 @@ def test_a_signal_that_also_takes_the_output_away_saves(train, tmp_path, monkeyp
     assert [path.name for path in compare.checkpoints(tmp_path / "run")] == ["step-000001"]
 
 
+@pytest.mark.exhaustive
 def test_under_nohup_a_hang_up_stops_nothing(train, monkeypatch):
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     on_call(monkeypatch, Role, "update", in_step_1, lambda: signal.raise_signal(signal.SIGHUP))
