@@ -4,8 +4,6 @@ The sequence is cut into segments. Each attends to itself (the diagonal) and to 
 past). Neighbouring segments of one length do their diagonal as one batch, and all that have the same past go into one
 call. So no score is computed only to be masked, and no mask is compiled. The backward pass hands each call the merged
 output and log-sum-exp, which makes its gradients exact. Under a sliding window, a segment lists the keys of its past.
-
-This is the one file that calls the private aten kernels behind `scaled_dot_product_attention`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,15 +12,12 @@ from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from reeltune.common.attention import Dense
+from reeltune.common.attention import Dense, aten
 from reeltune.kernels.join_attention import join_attention_
 
-aten = torch.ops.aten
 History = Callable[[], tuple[Tensor, Tensor]]
-Backward = Callable[..., Sequence[Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,14 +106,14 @@ class _BlockCausal(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, diagonal: list[_DiagonalCall], past: list[_PastCall],
         shared: list[slice], dense: Dense,
     ) -> Tensor:  # fmt: skip
-        results = (_call(dense, *map(call.batched, (q, k, v))) for call in diagonal)
+        results = (aten.attend(dense.backend, *map(call.batched, (q, k, v))) for call in diagonal)
         outs, lses, diagonal_backwards = zip(*results, strict=True)
         out, lse = _unbatched(outs, len(q)), _unbatched(lses, len(q))
         del outs
         ctx.diagonal, ctx.past, ctx.shared = list(zip(diagonal, diagonal_backwards, strict=True)), past, shared
         ctx.backwards = []
         for (rows, _), (keys, values) in zip(past, _past_keys_values(k, v, shared, past), strict=True):
-            part, part_lse, backward = _call(dense, q[:, rows], keys, values)
+            part, part_lse, backward = aten.attend(dense.backend, q[:, rows], keys, values)
             join_attention_(out[:, rows], lse[:, rows], part, part_lse)
             ctx.backwards.append(backward)
         ctx.save_for_backward(q, k, v, out, lse)
@@ -201,50 +196,3 @@ def _add_window_gradients(
 def _unbatched(parts: Sequence[Tensor], batch: int) -> Tensor:
     whole = [part.reshape(batch, -1, *part.shape[2:]) for part in parts]
     return (whole[0] if len(whole) == 1 else torch.cat(whole, 1)).contiguous()
-
-
-def _call(dense: Dense, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Backward]:
-    """`_attend` for tensors that have tokens before heads."""
-
-    def heads_first(*tensors: Tensor) -> list[Tensor]:
-        return [x.contiguous().transpose(1, 2) for x in tensors]  # in a batch of one, a slice is contiguous already
-
-    def tokens_first(*saved: Tensor) -> list[Tensor]:
-        grads = backward(*heads_first(*saved[:5]), saved[5].transpose(1, 2).contiguous())
-        return [grad.transpose(1, 2) for grad in grads]
-
-    out, lse, backward = _attend(dense, *heads_first(q, k, v))
-    return out.transpose(1, 2), lse.transpose(1, 2), tokens_first
-
-
-def _attend(dense: Dense, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Backward]:
-    """The output, its log-sum-exp [batch, heads, queries], and a function of (d_out, q, k, v, out, log-sum-exp).
-
-    These are the kernels behind `scaled_dot_product_attention`, which itself hides the log-sum-exp.
-    """
-    if not q.is_cuda:
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
-        return out, lse, lambda *saved: aten._scaled_dot_product_flash_attention_for_cpu_backward(*saved, 0.0, False)
-    if q.dtype == torch.float32:
-        out, lse, *random = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
-        padding = lse.shape[2] - q.shape[2]
-
-        def efficient(*saved: Tensor) -> Sequence[Tensor]:
-            return aten._scaled_dot_product_efficient_attention_backward(
-                *saved[:4], None, saved[4], F.pad(saved[5], (0, padding)), *random, 0.0, [True, True, True, False]
-            )[:3]
-
-        return out, lse[:, :, : q.shape[2]], efficient
-    if dense.backend == "cudnn" and min(q.shape[2], k.shape[2]) > 1:
-        out, lse, *rest = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
-        lengths, random, shape = rest[:4], rest[4:6], lse.shape
-
-        def cudnn(*saved: Tensor) -> Sequence[Tensor]:
-            return aten._scaled_dot_product_cudnn_attention_backward(
-                *saved[:5], saved[5].view(shape), *random, None, *lengths, 0.0, False
-            )
-
-        return out, lse.reshape(q.shape[:3]), cudnn
-    out, lse, *rest = aten._scaled_dot_product_flash_attention(q, k, v)
-    extras = (*rest[:4], 0.0, False, *rest[4:6])
-    return out, lse, lambda *saved: aten._scaled_dot_product_flash_attention_backward(*saved, *extras)

@@ -149,9 +149,12 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
                 sparsity = self.sparsity
                 attention = self.dense(x.device) if sparsity is None else Sparse(sparsity, self.sparse_neighbours)
             run_blocks = partial(self._run_blocks, attention, grid, text_runs, adapters, indices)
-            inputs = x, block_time, text, image, self.sequence.split(angles, 0), text_bias
+            is_dense = isinstance(attention, Dense) or type(attention) is AttentionLayout
+            draws = self.draw_tiles(len(x), grid, x.device) if is_dense else None
+            inputs = x, block_time, text, image, self.sequence.split(angles, 0), text_bias, draws
             if self.cuda_graphs and (attention_key := self._graph_key(attention, grid, x.device)):
-                key = attention_key, grid, tuple(text_runs), tuple(adapters), indices
+                share = None if draws is None else self.sampled_backward.share
+                key = attention_key, share, grid, tuple(text_runs), tuple(adapters), indices
                 x, *outputs = self.cuda_graphs(run_blocks, key, *inputs, outputs=1 + len(indices))
             else:
                 x, *outputs = run_blocks(*inputs)
@@ -183,6 +186,7 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
         self, attention: Attention | Sparse | AttentionLayout, grid: Grid, text_runs: list[int], adapters: Adapters,
         features: tuple[int, ...],
         x: Tensor, time: Tensor, text: Tensor, image: Tensor | None, angles: Tensor, text_bias: Tensor | None,
+        draws: Tensor | None,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         """The last block's output, and then the outputs of the blocks `features`."""
         dense = self.dense(x.device)
@@ -200,6 +204,8 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
         outputs = {}
         for index, (block, policy) in enumerate(zip(self.blocks, policies, strict=True)):
             attend = attention.layer(index, dense) if isinstance(attention, AttentionLayout) else attention
+            if isinstance(attend, Dense):
+                attend = self.sampled_backward.attention(attend, draws, index)
             x = block(x, time, text, image, context(attention=attend), policy)
             if index in features:
                 outputs[index] = x
