@@ -363,6 +363,7 @@ def main(cfg: Config) -> None:
             teacher_forced=cfg.forcing == "teacher" and not is_dmd,
             cuts_anywhere=cfg.stage == "long",
         )
+        run.verify(clips, models[0])
         stage = STAGES[cfg.stage](cfg, streaming, run, clips, *models)
         sampler = CausalSampler(spec, stage.student.model, streaming)
         run.metadata = streaming.metadata()

@@ -191,6 +191,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="dmd_distill", inputs=inputs) as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world, prompts_only_ok=True)
+        run.verify(clips, *models.student.transformers.values())
         student = Network(run, "student", models.student, dense=False, optimizer=partial(adamw, cfg, cfg.lr))
         optimizer = partial(adamw, cfg, cfg.critic_lr or cfg.lr)
         critic = Network(run, "critic", models.critic, dense=True, optimizer=optimizer, ema_decay=0, export=False)

@@ -14,6 +14,7 @@ lr: 0.000002
 betas: [0.0, 0.999]
 max_grad_norm: 10.0
 sample_steps: 15
+verify: true
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
   warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

@@ -26,6 +26,7 @@ guidance: 3.0
 window: 32
 sink: 8
 full_context: true  # as they train it: the window is for samples only
+verify: true
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
   warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

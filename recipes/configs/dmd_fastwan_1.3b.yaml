@@ -13,6 +13,7 @@ lr: 0.000002
 timesteps: [1000, 757, 522]
 shift: 8.0
 guidance: 4.5  # 3.5 in FastVideo's convention
+verify: true
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
   warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

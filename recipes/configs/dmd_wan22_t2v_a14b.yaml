@@ -11,6 +11,7 @@ shift: 7.0  # half of the comparisons fall to each expert
 guidance: 4.0
 export_every: 1000  # motion tends to slow as training goes on, so keep earlier students
 attention_backward: auto
+verify: true
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
   warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

@@ -9,6 +9,7 @@ steps: 4000  # 800 updates of the student
 grad_accum: 4
 export_every: 500  # motion tends to slow as training goes on, so keep earlier students
 attention_backward: auto
+verify: true
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
   warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

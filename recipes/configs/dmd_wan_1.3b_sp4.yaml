@@ -15,6 +15,7 @@ sp_size: 4
 generator_every: 5
 sigma_clamp: [0.02, 0.98]
 guidance: 4.5  # 3.5 in FastVideo's convention
+verify: true
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,
   warped bodies, malformed hands, extra limbs, distorted faces, on-screen text, watermark, cluttered

@@ -20,6 +20,7 @@ from reeltune.common.models.wan.block import BlockContext, WanBlock
 from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.models.wan.layout import AttentionLayout
 from reeltune.common.models.wan.spec import WanSpec
+from reeltune.common.models.wan.stock import WanStock
 from reeltune.common.weights.weight_files import open_weights
 from reeltune.kernels.norm_modulate import norm_modulate
 
@@ -36,6 +37,7 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
     fp32_weights = tuple(WanTransformer3DModel._keep_in_fp32_modules)
     supports_cuda_graphs = True
+    stock_class = WanStock
 
     spec: WanSpec
     sparse_neighbours: bool = False
