@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 
+from reeltune.common.models.wan.block import WanBlock
 from reeltune.common.run import Role, Run, checkpoints
 
 
@@ -59,8 +60,17 @@ def fill_the_disk(role):
 
 
 def poison(what, steps, victim, rank):
-    """Make one thing of the first micro-batch non-finite: its loss, its gradient, or the head's gradient alone."""
-    update = Role.update
+    """Make one thing of the first micro-batch non-finite: its loss, its gradient, or the head's gradient alone.
+
+    `queries` is the gradient of this rank's queries in the first block, which no all-to-all passes on to another rank.
+    """
+    update, normed = Role.update, WanBlock._normed
+
+    def poison_first_queries(block, *args):
+        WanBlock._normed = normed
+        queries = normed(block, *args)
+        queries.register_hook(lambda grad: grad * math.nan)
+        return queries
 
     def corrupt(index, loss):
         if index == 0 and what == "gradient":
@@ -70,6 +80,8 @@ def poison(what, steps, victim, rank):
     def poisoned(role, step, losses, also=(), **options):
         if step not in steps:
             return update(role, step, losses, also, **options)
+        if what == "queries":
+            WanBlock._normed = poison_first_queries
         if what == "head":
             with next(also[-1].model.parameters()).register_hook(lambda grad: grad * math.nan):
                 return update(role, step, losses, also, **options)

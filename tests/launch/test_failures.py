@@ -40,15 +40,34 @@ def test_a_non_finite_update_on_one_rank_is_skipped_on_all(
     hook = partial(faults.poison, what, {2}, 1)
     launch = bench.launch(LORA, tmp_path, LAYOUTS[layout], flags=f"{BARE} --precision {precision}", hook=hook).succeed()
     assert f"step 2: the {what} is not finite on" in launch.output
-    assert [line.get("skipped", 0) for line in compare.metrics(tmp_path)] == [0, 1, 0]
-    assert [compare.updates(path)["transformer"] for path in compare.checkpoints(tmp_path)] == [1, 1, 2]
-    first, second, third = map(compare.state, compare.checkpoints(tmp_path))
+    assert_only_step_2_was_skipped(tmp_path, skipped_in_one_process, 1e-5 if precision == "fp32" else 0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "what"),
+    [
+        ("fsdp2", "queries"),
+        *(slow(layout, "queries") for layout in ("ddp", "ddp_4", "fsdp1", "zero2", "zero3")),
+        *(slow(layout, "gradient") for layout in ("ddp", "zero3")),
+    ],
+)
+def test_so_is_a_non_finite_gradient_on_one_rank_of_a_split_clip(bench, tmp_path, skipped_in_one_process, layout, what):
+    hook = partial(faults.poison, what, {2}, LAYOUTS[layout].processes - 1)
+    launch = bench.launch(LORA, tmp_path, LAYOUTS[layout], sp=2, flags=BARE, hook=hook).succeed()
+    assert "step 2: the gradient is not finite on" in launch.output
+    assert_only_step_2_was_skipped(tmp_path, skipped_in_one_process, 1e-5)
+
+
+def assert_only_step_2_was_skipped(output, reference, tolerance):
+    assert [line.get("skipped", 0) for line in compare.metrics(output)] == [0, 1, 0]
+    assert [compare.updates(path)["transformer"] for path in compare.checkpoints(output)] == [1, 1, 2]
+    first, second, third = map(compare.state, compare.checkpoints(output))
     assert len(first) == 4  # weights, two moments and the average
     assert all(torch.equal(first[key], second[key]) and not torch.equal(second[key], third[key]) for key in first)
 
     key = "transformer", "exp_avg"  # nothing of the dropped gradients is left in the next update
-    wanted = compare.state(compare.checkpoints(skipped_in_one_process)[-1])[key]
-    assert compare.distance(third[key], wanted, wanted) < (1e-5 if precision == "fp32" else 0.05)
+    wanted = compare.state(compare.checkpoints(reference)[-1])[key]
+    assert compare.distance(third[key], wanted, wanted) < tolerance
 
 
 @pytest.mark.parametrize("layout", ["zero2", *map(slow, ("zero3", "zero3_offload", "fsdp2", "fsdp1", "ddp"))])
