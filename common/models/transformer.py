@@ -29,7 +29,8 @@ from reeltune.common.memory.cuda_graphs import CudaGraphs, GraphMemory, max_toke
 from reeltune.common.models.layers import Adapters
 from reeltune.common.models.spec import Spec, Tensors
 from reeltune.common.models.stock import Stock
-from reeltune.common.weights import hub, weight_files
+from reeltune.common.models.transformer_files import check_shapes, file_name, open_files
+from reeltune.common.weights import weight_files
 from reeltune.common.weights.weight_files import KeyMap
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ class Transformer(_Module):
         """The frozen architecture, without weights. `files` opens other weights than those that `spec` names."""
         model = cls.build_architecture(spec)
         model.spec, model.component, model.attention_backend = spec, component, backend
-        model.files = files or cache(partial(_open, spec, component, cls.naming))
+        model.files = files or cache(partial(open_files, spec, component, cls.naming))
         model.initial_values, model._rounding_seeds = {}, quant.RoundingSeeds()
         model.sampled_backward = SampledBackward()
         model.patch_architecture()
@@ -216,17 +217,17 @@ class Transformer(_Module):
 
     def set_initial_value(self, name: str, make: Callable[[], Tensor]) -> None:
         """Have the parameter `name` load from `make()` instead of from the model's files."""
-        self.initial_values[_file_name(name)] = make
+        self.initial_values[file_name(name)] = make
 
     def initial_value(self, name: str) -> Callable[[], Tensor]:
         """A function that gives the value with which the parameter `name` loads."""
-        name, files = _file_name(name), self.files
+        name, files = file_name(name), self.files
         return self.initial_values.get(name, lambda: files()[name])
 
     def attached_parameters(self) -> list[str]:
         """The parameters that were attached from outside: not the architecture's, and without an initial value."""
         known = self._own_parameters | self.initial_values.keys()
-        return [name for name in quant.file_shapes(self) if _file_name(hooks.unwrapped_name(name)) not in known]
+        return [name for name in quant.file_shapes(self) if file_name(hooks.unwrapped_name(name)) not in known]
 
     def stored_dtype(self, name: str, parameter: nn.Parameter) -> torch.dtype:
         """The dtype in which a parameter is held: at least fp32 if it trains, and otherwise the compute dtype."""
@@ -256,21 +257,9 @@ class Transformer(_Module):
 
     def check_files(self) -> None:
         """Compare the files' headers with the architecture: no weight may be missing, extra or of another shape."""
-        if self._files_checked:  # blocks that are already sharded would no longer show their shapes
-            return
-        found = self.files().shapes
-        wanted = {_file_name(name): shape for name, shape in quant.file_shapes(self).items()}
-        wanted |= {name: tuple(buffer.shape) for name, buffer in self.named_buffers() if name in found}
-        faults = [f"{name} is missing" for name in wanted if name not in found and name not in self.initial_values]
-        faults += [f"{name} has no place in the model" for name in found if name not in wanted]
-        faults += [f"{n} is {found[n]}, not {shape}" for n, shape in wanted.items() if found.get(n, shape) != shape]
-        if faults:
-            more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
-            raise UserError(
-                f"The weights in {self.spec.transformers[self.component]} do not fit the model's config: "
-                f"{'; '.join(faults[:3])}{more}. Check --model, or download it again."
-            )
-        self._files_checked = True
+        if not self._files_checked:  # blocks that are already sharded would no longer show their shapes
+            check_shapes(self)
+            self._files_checked = True
 
     def count_tokens(self, latent_shape: tuple[int, ...]) -> int:
         """The tokens that latents [..., channels, frames, height, width] become, by the config's patch size."""
@@ -395,15 +384,3 @@ class FusedTransformer(Transformer):
         modules = [(name, module) for name, module in named if _LORA_PART.sub("", name) in self._stock_modules]
         called = {name for name, module in modules if module in blocks}
         return hooks.HookFinder((name, module) for name, module in modules if name not in called)
-
-
-def _open(spec: Spec, component: str, naming: KeyMap) -> weight_files.Weights:
-    path = spec.transformers[component]
-    if path.parent == spec.folder and not path.is_file():
-        hub.fetch(spec, path.name)
-    return weight_files.open_weights(path, naming)
-
-
-def _file_name(name: str) -> str:
-    """A parameter's name without peft's wrapper."""
-    return name.replace(".base_layer.", ".")
