@@ -40,8 +40,8 @@ def record_what_is_held(path):
 
     update, held = Role.update, {}
 
-    def recording(role, step, losses, **options):
-        stats = update(role, step, losses, **options)
+    def recording(role, *args, **options):
+        stats = update(role, *args, **options)
         if role.name not in held and "skipped" not in stats:
             wrapper = role.model._modules.get("wrapper", role.model)
             local = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in role.backend.raw.parameters()]
