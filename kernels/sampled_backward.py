@@ -69,7 +69,7 @@ class Tiled:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, grid: Grid) -> None:
         batch, _, heads, d = q.shape
-        self.order, self.shapes = tile_order(grid, q.device), (q.shape, k.shape)
+        self.order, self.queries, self.in_raster = tile_order(grid, q.device), q.shape, (k, v)
         self.tiles = math.ceil(len(self.order) / SLOTS)
         self.total = self.tiles + math.ceil((q.shape[1] - len(self.order)) / SLOTS)
         self.programs, self.tunings = (self.total, heads, batch), _tunings(q.device)
@@ -93,17 +93,18 @@ class Tiled:
         return mass
 
     def gradients(self, chances: Tensor) -> Gradients:
-        """The weighted sums over the pairs that `sampled_pairs.choose` has kept."""
-        dq, dk, dv = (self.q.new_empty(self.shapes[index]) for index in (0, 1, 1))
+        """The weighted sums over the pairs that `sampled_pairs.choose` has kept. It can be called once."""
         shared, d = (self.lse, self.delta, self.order, len(self.order)), self.q.shape[-1]
-        tuning = self.tunings["queries"]
+        dq, tuning = self.q.new_empty(self.queries), self.tunings["queries"]
         kernels.backward_queries[self.programs](
             self.q, self.d_out, *_walked(tuning, self.k), *_walked(tuning, self.v), dq, sampled_pairs.walks(chances),
             *shared, dq.shape[1], D=d, **tuning.options(),
         )  # fmt: skip
-        tuning = self.tunings["keys"]
+        del self.k, self.v  # dK and dV take their memory, so the peak is that of cuDNN's backward pass
+        k, v = self.in_raster
+        dk, dv, tuning = k.new_empty(k.shape), v.new_empty(v.shape), self.tunings["keys"]
         kernels.backward_keys[self.programs](
-            self.k, self.v, *_walked(tuning, self.q), *_walked(tuning, self.d_out), dk, dv,
+            *strided(k), *strided(v), *_walked(tuning, self.q), *_walked(tuning, self.d_out), dk, dv,
             sampled_pairs.walks(chances.mT), *shared, dk.shape[1], D=d, **tuning.options(),
         )  # fmt: skip
         return dq, dk, dv

@@ -1,6 +1,6 @@
 """The Triton kernels behind `sampled_backward.py`.
 
-They read copies in tile order, [batch, heads, slots, D], and write gradients in raster order. Padding needs no mask in
+They walk copies in tile order, [batch, heads, slots, D], and write gradients in raster order. Padding needs no mask in
 their loops. A padded query has an infinite log-sum-exp, so it attends to nothing. A padded key is zero, so it adds
 nothing to dQ, provided that its probability is capped: uncapped, it overflows where all real logits are far below zero.
 Logits are in base 2, and a pair's weight is added to them as its logarithm.
@@ -141,15 +141,14 @@ def backward_queries(
 
 @triton.jit(do_not_specialize=["on_grid", "keys"])
 def backward_keys(
-    K: tl.tensor, V: tl.tensor, Q: tl.tensor, q_blocks: tl.tensor_descriptor, DOut: tl.tensor,
-    dout_blocks: tl.tensor_descriptor, DK: tl.tensor, DV: tl.tensor, Walks: tl.tensor, Lse: tl.tensor, Delta: tl.tensor,
-    Order: tl.tensor, on_grid: int, keys: int, D: tl.constexpr, STEP: tl.constexpr,
+    K: tl.tensor, k_strides: tl.tuple, V: tl.tensor, v_strides: tl.tuple, Q: tl.tensor, q_blocks: tl.tensor_descriptor,
+    DOut: tl.tensor, dout_blocks: tl.tensor_descriptor, DK: tl.tensor, DV: tl.tensor, Walks: tl.tensor, Lse: tl.tensor,
+    Delta: tl.tensor, Order: tl.tensor, on_grid: int, keys: int, D: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program holds a key tile, and walks the query tiles that have kept it. If none has, it writes zeros."""
     SCALE: tl.constexpr = 1.4426950408889634 * D**-0.5
-    slots = _held_slots()
-    k = tl.load(K + slots[:, None] * D + tl.arange(0, D)[None, :])
-    v = tl.load(V + slots[:, None] * D + tl.arange(0, D)[None, :])
+    tokens = _held_tokens(Order, on_grid)
+    k, v = _gather(K, k_strides, tokens, keys, D), _gather(V, v_strides, tokens, keys, D)
     dk = tl.zeros([64, D], tl.float32)
     dv = tl.zeros([64, D], tl.float32)
     Walk = _walk(Walks)
@@ -162,6 +161,5 @@ def backward_keys(
         dv = tl.dot(p.to(dout.dtype), dout, dv)
         ds = p * (tl.dot(v, tl.trans(dout)) - delta[None, :])
         dk = tl.dot(ds.to(q.dtype), q, dk)
-    tokens = _held_tokens(Order, on_grid)
     _scatter(DK, dk * D**-0.5, tokens, keys, D)
     _scatter(DV, dv, tokens, keys, D)
