@@ -87,8 +87,8 @@ def train(model: nn.Module, losses: Callable[[], Tensor], cfg: Config, device: t
         nn.utils.clip_grad_norm_(named.values(), 0.1)
         return values.detach()
 
-    step_gradients = _as_graph(gradients) if cfg.graph and device.type == "cuda" else gradients
     start = time.monotonic()
+    step_gradients = _as_graph(gradients) if cfg.graph and device.type == "cuda" else gradients
     for step in itertools.count(1):
         values = step_gradients()
         left = 1 - (time.monotonic() - start) / cfg.seconds
@@ -177,7 +177,7 @@ def flow_losses(cfg: Config, parts: Any, device: torch.device) -> Callable[[], T
 
     def losses() -> Tensor:
         rows = torch.randint(cfg.pool, (count,), device=device)
-        sigma, audio_sigma = schedulers.shift(torch.rand(2, count, device=device), ltx2.SHIFT)
+        sigma, audio_sigma = schedulers.shift(torch.rand(2, count, device=device), 5.0)
         levels, video, audio = sigma[:, None] * ~given, videos[rows], sounds[rows % len(sounds)]
         noise, audio_noise = torch.randn_like(video), torch.randn_like(audio)
         noisy = video.lerp(noise, levels[..., None]), audio.lerp(audio_noise, audio_sigma[:, None, None])

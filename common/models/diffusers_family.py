@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from reeltune.common import quant, schedulers
+from reeltune.common.attention.dense import safe_kernels
 from reeltune.common.attention.sparse import SparseConfig
 from reeltune.common.distributed.sequence import SequenceGroup
 from reeltune.common.errors import UserError
@@ -264,10 +265,17 @@ def _with_checkpointing(block_class: Any) -> type:
         bound = signature.bind(self, *args, **kwargs)
         return block_class.__call__(*bound.args, **bound.kwargs)
 
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Avoid cuDNN if the keys of any sequence, or of the first two joined, would give it a NaN gradient."""
+        lengths = [x.shape[1] for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim == 3]
+        with ExitStack() as stack:
+            for keys in (*lengths, sum(lengths[:2])):
+                stack.enter_context(safe_kernels(keys))
+            return block_class.forward(self, *args, **kwargs)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         state, index = self.forward_state, self.block_index
-        stock_forward = partial(block_class.forward, self)
-        output = checkpointing.checkpoint_block(stock_forward, state.policies[index], *args, **kwargs)
+        output = checkpointing.checkpoint_block(partial(guarded, self), state.policies[index], *args, **kwargs)
         if index in state.outputs:
             state.outputs[index] = output
         return output

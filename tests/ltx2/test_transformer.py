@@ -26,11 +26,12 @@ def inputs(model, given=False, device=CPU):
     latents, audio, text, audio_text = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
     sigma = torch.tensor([[0, 0.3, 0.3], [0.8, 0.8, 0.8]] if given else [0.3, 0.8], device=device)
     sound = {"audio": audio, "audio_sigma": torch.tensor([0.9, 0.1], device=device)}
-    return latents, sigma, {"text": text, "audio_text": audio_text}, sound
+    return latents, sigma, {"text": text, "audio_text": audio_text} | sound
 
 
-def stock_velocities(stock, latents, sigma, conditioning, audio, audio_sigma, **options):
+def stock_velocities(stock, latents, sigma, conditioning, **options):
     """Call diffusers' transformer as its pipelines do."""
+    audio, audio_sigma = conditioning["audio"], conditioning["audio_sigma"]
     level = sigma if sigma.ndim == 1 else sigma[:, -1]
     timestep = sigma if sigma.ndim == 1 else sigma.repeat_interleave(latents[0, 0, 0].numel(), 1)
     frames, height, width = latents.shape[2:]
@@ -58,8 +59,8 @@ def backward(model, velocities):
 def test_outputs_and_gradients_equal_stock(folders, version, given, full):
     ours = load(folders(version), full=full)
     stock = models.stock_transformer(folders(version), ours, *(() if full else (4, 8)))
-    *arguments, sound = inputs(ours, given)
-    found, expected = ours(*arguments, **sound), stock_velocities(stock, *arguments, **sound)
+    arguments = inputs(ours, given)
+    found, expected = ours(*arguments), stock_velocities(stock, *arguments)
     assert max(map(error, found, expected)) < 1e-5
     found, expected = backward(ours, found), backward(stock, expected)
     assert error(found, expected) < 1e-5
@@ -69,8 +70,9 @@ def test_outputs_and_gradients_equal_stock(folders, version, given, full):
 def test_a_silent_clip_runs_the_video_alone(folders):
     ours = load(folders("2.3"))
     stock = models.stock_transformer(folders("2.3"), ours, 4, 8)
-    *arguments, sound = inputs(ours)
-    found, (expected, _) = ours(*arguments), stock_velocities(stock, *arguments, **sound, isolate_modalities=True)
+    arguments = inputs(ours)
+    found = ours(*arguments[:2], {"text": arguments[2]["text"]})
+    expected, _ = stock_velocities(stock, *arguments, isolate_modalities=True)
     assert error(found, expected) < 1e-5
     found = backward(ours, [found])
     assert error(found, backward(stock, [expected])) < 1e-5
@@ -80,31 +82,31 @@ def test_a_silent_clip_runs_the_video_alone(folders):
 def test_the_pass_of_spatio_temporal_guidance_equals_stock(folders):
     ours = load(folders("2.3"))
     stock = models.stock_transformer(folders("2.3"), ours, 4, 8)
-    *arguments, sound = inputs(ours)
-    expected = stock_velocities(stock, *arguments, **sound, spatio_temporal_guidance_blocks=[1])
-    assert max(map(error, ours(*arguments, **sound, skip_attention=(1,)), expected)) < 1e-5
+    arguments = inputs(ours)
+    expected = stock_velocities(stock, *arguments, spatio_temporal_guidance_blocks=[1])
+    assert max(map(error, ours(*arguments, skip_attention=(1,)), expected)) < 1e-5
 
 
 @pytest.mark.parametrize("budget, mode", [(0, "recompute"), (400_000, "recompute"), (0, "offload"), (0, "lean")])
 def test_memory_plans_change_no_gradient(tmp_path_factory, budget, mode):
     folder = tmp_path_factory.getbasetemp() / "ltx2-deep"
     ours = load(folder if folder.exists() else models.pipeline_folder(folder, num_layers=3))
-    *arguments, sound = inputs(ours, given=True)
+    arguments = inputs(ours, given=True)
     ours.set_activation_budget(None)
-    expected = backward(ours, ours(*arguments, **sound))
+    expected = backward(ours, ours(*arguments))
     ours.set_activation_budget(budget, mode)
-    assert error(backward(ours, ours(*arguments, **sound)), expected) < 1e-5
+    assert error(backward(ours, ours(*arguments)), expected) < 1e-5
 
 
 def test_fp8_stays_near_and_features_are_the_blocks_outputs(folders):
     exact, rounded = load(folders("2.5")), load(folders("2.5"), precision="fp8")
     stock, seen = models.stock_transformer(folders("2.5"), exact, 4, 8), []
     stock.transformer_blocks[0].register_forward_hook(lambda _block, _inputs, outputs: seen.append(outputs[0]))
-    *arguments, sound = inputs(exact)
-    stock_velocities(stock, *arguments, **sound)
-    expected, (features,) = exact(*arguments, **sound, features=(0,))
+    arguments = inputs(exact)
+    stock_velocities(stock, *arguments)
+    expected, (features,) = exact(*arguments, features=(0,))
     assert error(features, seen[0]) < 1e-5
-    found = rounded(*arguments, **sound)
+    found = rounded(*arguments)
     assert 1e-4 < error(found[0], expected[0]) < 0.1
     assert error(backward(rounded, found), backward(exact, expected)) < 0.2
 
@@ -120,13 +122,13 @@ def test_bf16_is_no_further_from_fp32_than_twice_stock(folders, version):
     cuda = torch.device("cuda")
     ours = load(folders(version), cuda, torch.bfloat16)
     stock = models.stock_transformer(folders(version), ours, 4, 8)
-    *arguments, sound = inputs(ours, given=True, device=cuda)
+    arguments = inputs(ours, given=True, device=cuda)
 
     def results(model, velocities):
         return *velocities, backward(model, velocities)
 
-    exact = results(stock, stock_velocities(stock, *arguments, **sound))
+    exact = results(stock, stock_velocities(stock, *arguments))
     rounded = models.stock_transformer(folders(version), ours, 4, 8).bfloat16()
-    plain = results(rounded, stock_velocities(rounded, *arguments, **sound))
-    for found, reference, expected in zip(results(ours, ours(*arguments, **sound)), plain, exact, strict=True):
+    plain = results(rounded, stock_velocities(rounded, *arguments))
+    for found, reference, expected in zip(results(ours, ours(*arguments)), plain, exact, strict=True):
         assert error(found, expected) < 2 * error(reference, expected)

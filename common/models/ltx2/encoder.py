@@ -25,7 +25,7 @@ class Vae(BaseVae):
     """LTX-2's video VAE. A clip that does not fit the device whole is coded in overlapping tiles."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
-        super().__init__(AutoencoderKLLTX2Video, spec, device, _encoder_dtype(device))
+        super().__init__(AutoencoderKLLTX2Video, spec, device, encoder_dtype(device))
         self.mean = self.model.latents_mean.float().view(-1, 1, 1, 1)
         self.std = self.model.latents_std.float().view(-1, 1, 1, 1) / self.model.config.scaling_factor
 
@@ -62,30 +62,20 @@ class Encoder:
     @contextmanager
     def text(self, device: torch.device) -> Iterator[Callable[[list[str]], list[Tensors]]]:
         """Load Gemma and the connectors, which turn all of its hidden states into `text` and `audio_text`."""
-        import transformers
-
-        spec, dtype = self.spec, _encoder_dtype(device)
-        tokenizer = hub.load_tokenizer(spec)
+        tokenizer = hub.load_tokenizer(self.spec)
         tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
-        length = min(TEXT_TOKENS, tokenizer.model_max_length)
-        name = hub.read_json(spec.folder / "model_index.json")["text_encoder"][1]
-        if not hasattr(transformers, name):
-            raise UserError(f"This model's text encoder, {name}, needs a newer transformers. Upgrade that package.")
-        gemma = hub.load_component(getattr(transformers, name), spec, "text_encoder", dtype)
-        check_embeddings(gemma.get_input_embeddings().weight, spec.folder / "text_encoder")
-        connectors = hub.load_component(LTX2TextConnectors, spec, "connectors", dtype).to(device)
-        devices.place_encoder(gemma, device)
+        options = {"padding": "max_length", "max_length": min(TEXT_TOKENS, tokenizer.model_max_length)}
 
-        @torch.no_grad()
-        def encode(caption: str) -> Tensors:  # one at a time: a caption's hidden states take 385 MB
-            options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
-            tokens = tokenizer(caption.strip(), **options).to(device)
-            inputs = {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
-            hidden = gemma.base_model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
-            text, audio_text, _ = connectors(torch.stack(hidden, -1).to(dtype), tokens.attention_mask)
-            return {"text": text[0].cpu(), "audio_text": audio_text[0].cpu()}
+        with text_models(self.spec, device) as (gemma, connectors):
 
-        with devices.freeing(gemma), devices.freeing(connectors):
+            @torch.no_grad()
+            def encode(caption: str) -> Tensors:  # one at a time: a caption's hidden states take 385 MB
+                tokens = tokenizer(caption.strip(), truncation=True, return_tensors="pt", **options).to(device)
+                inputs = {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
+                hidden = gemma.base_model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
+                text, audio_text, _ = connectors(torch.stack(hidden, -1).to(connectors.dtype), tokens.attention_mask)
+                return {"text": text[0].cpu(), "audio_text": audio_text[0].cpu()}
+
             yield lambda captions: list(map(encode, captions))
 
     @contextmanager
@@ -110,5 +100,22 @@ class Encoder:
         raise UserError("LTX-2 cannot read latents that are not normalised. Give it the videos as --data.")
 
 
-def _encoder_dtype(device: torch.device) -> torch.dtype:
+@contextmanager
+def text_models(spec: Spec, device: torch.device) -> Iterator[tuple[Any, Any]]:
+    """Load Gemma, of the class that the pipeline names, and the connectors. They are freed afterwards."""
+    import transformers
+
+    name = hub.read_json(spec.folder / "model_index.json")["text_encoder"][1]
+    if not hasattr(transformers, name):
+        raise UserError(f"This model's text encoder, {name}, needs a newer transformers. Upgrade that package.")
+    gemma = hub.load_component(getattr(transformers, name), spec, "text_encoder", encoder_dtype(device))
+    check_embeddings(gemma.get_input_embeddings().weight, spec.folder / "text_encoder")
+    connectors = hub.load_component(LTX2TextConnectors, spec, "connectors", encoder_dtype(device)).to(device)
+    devices.place_encoder(gemma, device)
+    with devices.freeing(gemma), devices.freeing(connectors):
+        yield gemma, connectors
+
+
+def encoder_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of the video VAE and the text models. Gemma overflows in fp16."""
     return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32

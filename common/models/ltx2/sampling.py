@@ -84,10 +84,11 @@ class Sampler(pipeline.BaseSampler):
         self, noisy: Latents, sigma: float, moving: Tensor, conditioning: Tensors, negative: Tensors, scale: float
     ) -> Latents:
         """The clean latents, steered away from what weaker passes predict."""
+        level = (sigma * moving).expand(len(noisy.video), -1)
+        sound = {"audio": noisy.audio, "audio_sigma": level[:, -1]}
 
         def clean(conditioning: Tensors, **options: Any) -> list[Tensor]:
-            level = (sigma * moving).expand(len(noisy.video), -1)
-            velocities = self.dit(noisy.video, level, conditioning, audio=noisy.audio, **options)
+            velocities = self.dit(noisy.video, level, conditioning | sound, **options)
             return [x - sigma * velocity for x, velocity in zip(noisy, velocities, strict=True)]
 
         plain = clean(conditioning)

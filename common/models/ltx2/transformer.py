@@ -14,6 +14,7 @@ from reeltune.common.attention import Grid
 from reeltune.common.models.layers import Adapters, linear
 from reeltune.common.models.ltx2.block import BlockContext, Ltx2Block
 from reeltune.common.models.ltx2.key_map import KEY_MAP
+from reeltune.common.models.ltx2.stock import Ltx2Stock
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import FusedTransformer
 from reeltune.kernels.norm_modulate import norm_modulate
@@ -26,6 +27,7 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
 
     naming = KEY_MAP
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
+    stock_class = Ltx2Stock
 
     # diffusers' layers, which it leaves untyped
     transformer_blocks: Any
@@ -48,17 +50,15 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
         conditioning: Tensors,
         adapters: Adapters | None = None,
         *,
-        audio: Tensor | None = None,
-        audio_sigma: Tensor | None = None,
         isolated: bool = False,
         skip_attention: Collection[int] = (),
         features: Sequence[int] | None = None,
     ) -> Any:
         """The fp32 velocity of the video at `sigma`: [batch], or [batch, frames] where a given frame has 0.
 
-        `conditioning` has `text` and `audio_text`. With `audio` [batch, tokens, channels] at `audio_sigma` [batch],
-        which defaults to the video's, the velocity is a pair: the video's and the audio's. Without, the audio's layers
-        do not run. `isolated` and the blocks in `skip_attention` are for guidance: see `BlockContext`.
+        `conditioning` has `text` and `audio_text`. If it also has noisy `audio` [batch, tokens, channels] and its
+        `audio_sigma` [batch], the velocity is a pair: the video's and the audio's. If not, the audio's layers do not
+        run. `isolated` and the blocks in `skip_attention` are for guidance: see `BlockContext`.
 
         With `features`, the result is the velocity and those blocks' video outputs.
         """
@@ -68,7 +68,8 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
         grid: Any = tuple(latents.shape[2:])
         tokens, sigma = math.prod(grid), sigma.float().reshape(len(latents), -1)
         level = sigma[:, -1:]  # that of the frames which are not given
-        audio_level = level if audio_sigma is None else audio_sigma.float()[:, None]
+        audio = conditioning.get("audio")
+        audio_level = level if audio is None else conditioning["audio_sigma"].float()[:, None]
 
         with torch.autocast(latents.device.type, enabled=False):
             x = self.sequence.split(latents.flatten(2).transpose(1, 2), 1)
@@ -83,12 +84,11 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
                 y, audio_text = self._embed("audio_", audio, conditioning["audio_text"], adapters)
                 audio_time, audio_block_time = self._embed_time("audio", audio_level, audio_level, level, adapters)
 
-            dense = self.dense(x.device)
+            dense, draws = self.dense(x.device), self.draw_tiles(len(x), grid, x.device)
             context = partial(
                 BlockContext,
                 grid=grid,
                 ropes=self._ropes(grid, None if audio is None else audio.shape[1], x.device),
-                attention=dense,
                 dense=dense,
                 sequence=self.sequence,
                 adapters=adapters,
@@ -97,7 +97,8 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
             others = text.shape[1] // _TEXT_SHARE + (0 if y is None else y.shape[1])
             policies, outputs = self.checkpoint_policies(len(x) * (x.shape[1] + others), indices), {}
             for index, (block, policy) in enumerate(zip(self.transformer_blocks, policies, strict=True)):
-                own = context(skip_attention=index in skip_attention)
+                attention = self.sampled_backward.attention(dense, draws, index)
+                own = context(attention=attention, skip_attention=index in skip_attention)
                 x, *rest = block(x, y, block_time, audio_block_time, text, audio_text, own, policy)
                 y = rest[0] if rest else None
                 if index in indices:

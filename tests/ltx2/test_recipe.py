@@ -1,0 +1,100 @@
+"""recipes/ltx2_lora.py from clips with sound to a video with sound."""
+
+import json
+import math
+import shutil
+
+import av
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from recipes import generate, ltx2_lora
+from reeltune.common import data
+from reeltune.common.errors import UserError
+from reeltune.common.run import cli
+
+LORA = "lora/pytorch_lora_weights.safetensors"
+
+
+@pytest.fixture
+def train(folders, sound_clips, tmp_path_factory):
+    cache = tmp_path_factory.getbasetemp() / "ltx2-recipe-cache"
+
+    def train(output, flags, clips=sound_clips):
+        common = "--rank 4 --alpha 8 --lr 5e-3 --sample-every 0 --eval-every 0"
+        paths = ["--model", str(folders("2.3")), "--data", str(clips), "--output", str(output), "--cache", str(cache)]
+        ltx2_lora.main(cli.parse(ltx2_lora.Config, [*paths, *f"{common} {flags}".split()]))
+        return output
+
+    return train
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_both_streams_learn_are_logged_apart_and_samples_have_sound(train, tmp_path):
+    run = train(tmp_path / "run", "--steps 12 --eval-every 12 --sample-every 12 --start-image --audio-weight 0.5")
+    before, lines = json.loads((run / "metrics_step0.json").read_text()), metrics(run)
+    for stream in ("video", "audio"):
+        assert lines[-1][f"{stream}_train_clips_loss"] < 0.98 * before[f"{stream}_train_clips_loss"]
+    assert sum("audio_loss" not in line for line in lines) == 4  # one clip of three is silent
+    for line in lines:
+        assert line["loss"] == pytest.approx(line["video_loss"] + 0.5 * line.get("audio_loss", 0))
+
+    generate.main(generate.Config("a red square", tmp_path / "out.mp4", run))
+    for video in (tmp_path / "out.mp4", run / "samples" / "step-000012" / "00.mp4"):
+        with av.open(video) as file:
+            assert file.streams.video[0].frames == 9
+            sound = file.streams.audio[0]
+            assert sound.rate == 24000 and sound.duration * sound.time_base == pytest.approx(9 / 16, abs=1 / 16)
+    assert "controls" in (run / "report.html").read_text()
+
+
+@pytest.mark.exhaustive
+def test_four_steps_equal_two_and_two_with_masks_stills_and_preservation(train, sound_clips, tmp_path):
+    clips = shutil.copytree(sound_clips, tmp_path / "clips")
+    Image.linear_gradient("L").resize((48, 48)).save(clips / "0.mask.png")
+    Image.new("RGB", (48, 48), "red").save(clips / "still.png")
+    (clips / "still.txt").write_text("a red still")
+    flags = "--start-image --buckets --trigger ring --class-word circle --preserve 1 --steps"
+    whole = train(tmp_path / "whole", f"{flags} 4", clips)
+    train(tmp_path / "parts", f"{flags} 2", clips)
+    parts = train(tmp_path / "parts", f"{flags} 4", clips)
+    assert [line["loss"] for line in metrics(parts)] == [line["loss"] for line in metrics(whole)]
+    torch.testing.assert_close(load_file(parts / LORA), load_file(whole / LORA), rtol=0, atol=0)
+
+
+def batch_of(count, *shape, **fields):
+    latents = torch.ones(()).expand(count, 1, *shape)
+    return data.Batch(latents, {}, ("clip",) * count, (0, 1), 0, **fields)
+
+
+@pytest.mark.parametrize("frames, mean", [(1, 0.95), (4, 2.05)])
+def test_noise_levels_follow_the_stretched_logit_normal(frames, mean):
+    sigma = ltx2_lora.draw_sigma(batch_of(20_000, frames, 32, 32), "sigma", None)
+    normal = torch.distributions.Normal(mean, 1.0)
+    low, high = normal.icdf(torch.tensor([0.005, 0.999])).sigmoid()
+    for level in (0.1, 0.5, 0.8, 0.95):
+        expected = 0.9 * normal.cdf((low + level * (high - low)).logit()) + 0.1 * level
+        assert abs((sigma < level).float().mean() - expected) < 0.01
+    assert torch.equal(sigma, ltx2_lora.draw_sigma(batch_of(20_000, 1, 1, 1), "sigma", math.exp(mean)))
+
+
+def test_a_given_frame_and_a_masked_cell_have_no_loss():
+    batch = batch_of(200, 3, 1, 2, loss_mask=torch.tensor([1.0, 0.0]).expand(200, 1, 3, 1, 2))
+    x = ltx2_lora.add_noise(batch, torch.full((200,), 0.5), None, start_image=True)
+    given = x.sigma[:, 0] == 0
+    assert 70 < given.sum() < 130 and torch.equal(x.video[given, :, 0], batch.latents[given, :, 0])
+    velocity = batch.normal("noise") - batch.latents + 2
+    velocity[given, :, 0] = velocity[..., 1] = 100
+    assert ltx2_lora.flow_losses(lambda *_, **__: velocity, batch, x) == {"video": pytest.approx(2.0)}
+
+
+@pytest.mark.parametrize("flags", ["--audio-weight -1", "--frames 8", "--base-model x", "--vae x.safetensors"])
+def test_mistakes_are_refused_before_any_work(train, tmp_path, flags):
+    with pytest.raises(UserError, match=flags.split()[0]):
+        train(tmp_path / "run", flags)
+    assert not (tmp_path / "run").exists()
