@@ -29,6 +29,7 @@ from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.layers import Adapters
 from reeltune.common.models.pipeline import BaseSampler, BaseVae, check_embeddings, guided_velocity
 from reeltune.common.models.spec import Spec, Tensors
+from reeltune.common.models.stock import Stock
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.models.user_code import Source
 from reeltune.common.weights import hub
@@ -179,11 +180,19 @@ class _ForwardState:
     """By index, the outputs of the blocks whose features are wanted."""
 
 
+class _Stock(Stock):
+    """For --verify: the family's own call of the unchanged transformer. Its encoders have no second version."""
+
+    def velocity(self, transformer: Callable[..., Any], latents: Tensor, sigma: Tensor, conditioning: Tensors) -> Any:
+        return self.model.family.velocity(transformer, self.spec, latents, sigma, conditioning)
+
+
 class DiffusersTransformer(Transformer):
     """A mixin that gives a stock diffusers transformer the interface of `Transformer`."""
 
     family: ClassVar[DiffusersFamily]
     naming = KeyMap({})
+    stock_class = _Stock
 
     def patch_architecture(self) -> None:
         """Put activation checkpointing around each block's own forward."""
