@@ -14,14 +14,15 @@ from itertools import cycle, product
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
-
 from reeltune.common import console, data, distill, rng
 from reeltune.common.attention import Backend
 from reeltune.common.causal import multishot, origins, stages, stream
+from reeltune.common.data import captions
+from reeltune.common.data.media.writer import check_video_size
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range, check_ranges, flag
 from reeltune.common.memory import devices
+from reeltune.common.memory.preflight import best_device, default_dtype
 from reeltune.common.models import config, families, inference, lora, wan
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
@@ -92,7 +93,7 @@ class Config(stream.StreamFlags, config.ModelFiles):
     shift: Annotated[float | None, Range(above=0)] = None
     """The timestep shift: a larger one spends more steps at high noise. Default: the model's."""
     checkpoints: tuple[str, ...] = ()
-    """Compare these steps of --run: numbers, or `all` for every step that still has weights."""
+    """Compare these steps of --run: numbers, `best`, or `all` for every step that still has weights."""
     compare_strengths: Annotated[tuple[float, ...], Range()] = ()
     """Compare these strengths of the first LoRA, which is the run's if there is one. 0 shows the model without it."""
     last_image: Path | None = None
@@ -170,8 +171,8 @@ def find_family(cfg: Config) -> families.Family[Any]:
     """The model's family: the one that the run recorded, the one in --code, or a built-in one."""
     if family := run_code.own_family(cfg.any_run, cfg.code):
         return family
-    if cfg.model is None and cfg.any_run and read_run(cfg.any_run).about.get("recipe") == "hunyuan_lora":
-        return families.named("hunyuan")  # its bundled toy
+    if cfg.model is None and cfg.any_run and (name := read_run(cfg.any_run).family):
+        return families.named(name)  # it trained that family's bundled toy
     return families.of(cfg.model, cfg.base_model)
 
 
@@ -182,11 +183,6 @@ def read_spec(cfg: Config, experts: bool) -> Any:
     if cfg.shift:
         spec = replace(spec, **{name: cfg.shift for name in ("shift", "large_shift") if hasattr(spec, name)})
     return wan.with_experts(spec) if experts else spec
-
-
-def best_device() -> torch.device:
-    """The GPU if there is one."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[str, Any]]:
@@ -200,8 +196,7 @@ def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[st
     if isinstance(dit, wan.WanTransformer):
         dit.sparse_neighbours = metadata.get("sparse_neighbours", False)
     device = best_device()
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    dit.configure(device, dtype, base_precision=cfg.base_precision or "bf16")
+    dit.configure(device, default_dtype(device), base_precision=cfg.base_precision or "bf16")
     return dit, metadata
 
 
@@ -218,6 +213,9 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     cfg = with_run(flags, flags.any_run)
     expert_flags = cfg.high_noise_run or cfg.low_noise_run or cfg.high_noise_lora or cfg.low_noise_lora
     spec = read_spec(cfg, experts=bool(expert_flags) or any(map(wan.has_expert_loras, cfg.lora)))
+    for run in filter(None, (flags.run, flags.high_noise_run, flags.low_noise_run)):
+        if not read_run(run).settings["full"]:
+            read_run(run).check_model(read_spec(with_run(flags, run), experts=False), chosen=flags.model is not None)
     built = {}
     if len(spec.transformers) == 1:
         built = {component: build(cfg, spec, component) for component in spec.transformers}
@@ -278,21 +276,29 @@ def prepare(flags: Config) -> Model:
     return Model(complete, spec, dits, timesteps, streaming)
 
 
+def trigger_words(model: Model, flags: Config) -> list[str]:
+    """The trigger words in the headers of the weights and LoRAs."""
+    configs = [model.cfg] if len(model.dits) == 1 else [for_expert(flags, which) for which in wan.EXPERTS]
+    headers = [lora_files.read_metadata(path) for cfg in configs for path in cfg.lora]
+    headers += [dit.files().metadata for dit in model.dits.values()]
+    return list(dict.fromkeys(word for header in headers for word in header.get("trigger", ())))
+
+
 def encode(model: Model, flags: Config) -> tuple[list[data.Prompt[Any]], stream.VideoSize]:
     """Encode the prompts, the negative prompt and any pictures. Also returns the videos' frames, height and width."""
     cfg, spec, streaming = model.cfg, model.spec, model.streaming
     encoder, negative = find_family(cfg).Encoder(spec), cfg.negative_prompt or ""
+    texts = captions.for_sampling(listed(cfg.prompt), trigger_words(model, flags))
+    size = {name: getattr(spec if vars(cfg)[name] is None else cfg, name) for name in ("frames", "height", "width")}
+    check_video_size(size["height"], size["width"])
     if streaming:
-        flags_of_each = (replace(cfg, prompt=prompt) for prompt in listed(cfg.prompt))
+        flags_of_each = (replace(cfg, prompt=text) for text in texts)
         scenes = [stream.prompt_from_flags(one, spec, streaming, flags.frames is not None) for one in flags_of_each]
         stream.check_memory(model.dits["transformer"], streaming, scenes[0].size, best_device())
         rest = streaming.blocks, streaming.scene_cut_prefix, negative, encoder, best_device()
         return [multishot.encode_multishot_prompt(scene, *rest) for scene in scenes], scenes[0].size
-    size = {name: getattr(spec if vars(cfg)[name] is None else cfg, name) for name in ("frames", "height", "width")}
     media = {name: vars(cfg)[name] for name in ("image", "last_image", "control_video", "reference_image")}
-    prompts = data.encode_prompts(
-        encoder, best_device(), listed(cfg.prompt), **size, negative_prompt=negative, media=media
-    )
+    prompts = data.encode_prompts(encoder, best_device(), texts, **size, negative_prompt=negative, media=media)
     return prompts, (size["frames"], size["height"], size["width"])
 
 

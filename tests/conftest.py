@@ -7,6 +7,8 @@ from hypothesis import settings
 from tests import tiny
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+if not torch.cuda.is_available():  # or the scripts would stop at a card that torch cannot use
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

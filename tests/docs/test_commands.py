@@ -11,6 +11,7 @@ from tests import tiny, tiny_hunyuan
 from tests.configs import hub
 from tests.docs import launcher, pages
 from tests.docs.launcher import ROOT
+from tests.flags import override
 
 QUICK = ["--steps=2", "--batch-size=1", "--eval-every=0", "--sample-every=0"]
 
@@ -41,7 +42,8 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
             start.run()
             assert output.stat().st_size > 1000
         else:
-            start.run(*QUICK, "--data=clips")  # for the demo too, whose own clips take long to encode
+            # The demo gets these clips too, since its own take long to encode.
+            start._replace(flags=override(start.flags, [*QUICK, "--data=clips"])).run()
             assert [loss > 0 for loss in losses(output)] == [True, True]
             assert any(output.glob("lora/**/comfyui.safetensors")) and (output / "report.html").is_file()
 

@@ -11,7 +11,9 @@ import torch
 from reeltune.common import files
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import checkpoints
+from reeltune.common.run import exports
+from reeltune.common.run.finished import read_run
+from reeltune.common.run.folder import read_json
 
 T = TypeVar("T")
 
@@ -26,18 +28,16 @@ def listed(value: T | tuple[T, ...]) -> tuple[T, ...]:
 
 def saved_steps(run: Path, wanted: Sequence[str]) -> dict[int, Path]:
     """The folders of the steps that --checkpoints names, in ascending order."""
-    run = run.parent.parent if run.parent.name in ("checkpoints", "exports") else run
-    folders = [*checkpoints.listed(run, "checkpoints"), *checkpoints.listed(run, "exports")]
-    saved = dict(sorted((int(folder.name.removeprefix("step-")), folder) for folder in folders))
-    steps = set(saved) if "all" in wanted else set()
-    for word in set(wanted) - {"all"}:
-        if not (word.isdecimal() and int(word) in saved):
-            remain = " ".join(map(str, saved)) or "none"
-            raise UserError(f"--checkpoints {word}: {run} has no weights of that step. Pass `all`, or from: {remain}.")
-        steps.add(int(word))
-    if not steps:
-        raise UserError(f"--checkpoints all: {run} has no saved steps. Leave the flag out to sample its final weights.")
-    return {step: saved[step] for step in sorted(steps)}
+    finished = read_run(run)
+    saved = finished.steps_with_weights()
+    named = {str(step): [step] for step in saved} | {"all": list(saved)}
+    if best := read_json(finished.root / exports.BEST / exports.BEST_FILE).get("step"):
+        named["best"] = [best]
+    for word in wanted:
+        if not named.get(word):
+            remain = ", ".join(name for name, steps in named.items() if steps) or "nothing"
+            raise UserError(f"--checkpoints {word}: {finished.root} has no such weights. It has: {remain}.")
+    return {step: saved[step] for step in sorted({step for word in wanted for step in named[word]})}
 
 
 def keep_adapters_on_device(dits: Iterable[Transformer]) -> None:

@@ -43,8 +43,7 @@ def _recorded(run: Path, files: Sequence[Path]) -> dict[str, Any]:
 
 def _trusted(run: Path, files: Sequence[Path], entry: dict[str, str]) -> user_code.Source:
     """A source from run.json. A file that could have come with the run is imported only if --code names it."""
-    source, root = user_code.Source(**entry), read_run(run).folder
-    root = root.parent.parent if root.parent.name in ("checkpoints", "exports") else root
+    source, root = user_code.Source(**entry), read_run(run).root
     path = Path(source.file)
     if not files and (not path.is_absolute() or path.resolve().is_relative_to(root)):
         raise UserError(f"The run's code, {path}, may have come with the run. If you trust it, pass --code {path}")
