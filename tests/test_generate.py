@@ -1,4 +1,4 @@
-"""generate.py with several prompts, seeds, strengths and checkpoints: each video is the one that a single call makes."""
+"""generate.py with several prompts, seeds, strengths and checkpoints: each video is what a single call makes."""
 
 import html.parser
 
