@@ -213,3 +213,18 @@ def test_a_moved_chain_resumes_and_another_start_is_refused(one_layer, tmp_path,
     stage(new / "few", f"--init {new}/teacher --stage consistency --no-full --steps 2 --noisy-cache")
     with pytest.raises(UserError, match="another run: its start's LoRA"):
         stage(new / "student", f"--init {new}/few {dmd} --steps 4")
+
+
+@pytest.mark.gpu
+def test_in_bf16_a_windowed_pass_is_as_exact_as_one_without_a_window(three_heads):
+    exact, rounded = (helpers.load(three_heads, "cuda", dtype) for dtype in (torch.float32, torch.bfloat16))
+    conditioning = helpers.conditioning((2,) * 6, area=(8, 12)).to(torch.device("cuda"))
+    noisy, clean = (clip(conditioning, key, (8, 12)).cuda() for key in ("noisy", "clean"))
+
+    def errors(window):
+        inputs = noisy, noisy.new_full((2,), 0.8), conditioning, clean, window
+        ours, true = (forcing.teacher_forced(dit, *inputs) for dit in (rounded, exact))
+        grads = gradients(rounded, ours.square().mean()), gradients(exact, true.square().mean())
+        return distance(ours, true), distance(*grads)
+
+    assert all(ours <= 2 * limit for ours, limit in zip(errors(Window(6, 2)), errors(None), strict=True))
