@@ -16,6 +16,7 @@ import pytest
 from tests import tiny, tiny_control, tiny_hunyuan
 from tests.causal import scenes
 from tests.launch.harness import CONFIGS, ROOT, SINGLE, Launch, Layout
+from tests.ltx2 import models as ltx2
 
 HERE = Path(__file__).parent
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
@@ -74,6 +75,7 @@ WAN = partial(tiny.wan_folder, num_attention_heads=3)  # two ranks do not divide
 WAN_LORA = ROOT / "recipes" / "wan_lora.py"
 HUNYUAN = partial(tiny_hunyuan.hunyuan_folder, num_attention_heads=3)
 HUNYUAN_LORA = ROOT / "recipes" / "hunyuan_lora.py"
+LTX2_LORA = ROOT / "recipes" / "ltx2_lora.py"
 WAN22 = ROOT / "recipes" / "wan22_moe_low_high_noise.py"
 SPARSE = "--height 80 --width 80 --sparsity 0.5"  # a grid of 3 x 5 x 5: four tiles, none of them whole
 CONTROL_CLIPS = partial(tiny_control.control_clips, frames=9)
@@ -101,6 +103,10 @@ RECIPES = {
     ),
     "hunyuan_lora": Recipe(HUNYUAN_LORA, HUNYUAN, "--sample-every 3", quick=(("zero3", 2),)),
     "hunyuan_full": Recipe(HUNYUAN_LORA, HUNYUAN, "--full"),
+    "ltx2_lora": Recipe(  # one clip is silent, so some steps reach no audio layer
+        LTX2_LORA, ltx2.pipeline_folder, "--start-image --sample-every 3", quick=(("fsdp2", 2),), data=ltx2.clip_folder
+    ),
+    "ltx2_full": Recipe(LTX2_LORA, ltx2.pipeline_folder, "--full", data=ltx2.clip_folder),
     "wan22_sparse_lora": Recipe(
         WAN22,
         partial(WAN, variant="moe"),
