@@ -40,12 +40,16 @@ Velocities = Callable[[Tensor, Tensor, Tensor, Tensor, list[Tensor]], tuple[Tens
 """A model as a function of video, audio, their two sigmas and their two texts."""
 
 
+def video_vae() -> Any:
+    return diffusers.AutoencoderKLLTX2Video(temporal_compression_ratio=8, spatial_compression_ratio=32)
+
+
 def write_configs(version: str, folder: Path) -> Path:
     """A pipeline folder without weights: enough to read its spec."""
     with torch.device("meta"):
         parts = {
             "transformer": diffusers.LTX2VideoTransformer3DModel(**VERSIONS[version]),
-            "vae": diffusers.AutoencoderKLLTX2Video(temporal_compression_ratio=8, spatial_compression_ratio=32),
+            "vae": video_vae(),
             "audio_vae": diffusers.AutoencoderKLLTX2Audio(),
             "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
         }

@@ -112,6 +112,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="ltx2_lora") as run:
         clips = data.prepare(cfg, ltx2.Encoder(spec), run.world)
+        run.verify(clips, model)
         role = run.train("transformer", model, optimizer=optimizer)
         sampler = ltx2.Sampler(spec, role.model)
         parts: list[dict[str, Tensor]] = []

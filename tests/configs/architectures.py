@@ -10,6 +10,7 @@ from functools import cache
 import diffusers
 import torch
 
+from benchmarks import lora_step_ltx2
 from tests.configs import hub
 
 _14B = {"num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824}
@@ -25,6 +26,9 @@ TRANSFORMERS = {
     hub.I2V_A14B: (_14B | {"in_channels": 36}, 14_288_901_184),
     hub.FUN_CONTROL: (_14B | {"in_channels": 52}, 14_289_561_664),
     hub.HUNYUAN: ({}, 12_821_012_544),
+    "Lightricks/LTX-2": (lora_step_ltx2.VERSIONS["2"], 18_876_174_592),
+    "diffusers/LTX-2.3-Diffusers": (lora_step_ltx2.VERSIONS["2.3"], 18_988_838_144),
+    "Lightricks/LTX-2.5-Diffusers": (lora_step_ltx2.VERSIONS["2.5"], 18_987_859_200),
 }
 """Each transformer's config and its number of parameters."""
 
@@ -38,6 +42,7 @@ _SHARD_BYTES = 2**30  # a private mapping of a whole 14B would be refused on a s
 def transformer(name):
     """Stock diffusers' class on the meta device."""
     cls = diffusers.HunyuanVideoTransformer3DModel if name == hub.HUNYUAN else diffusers.WanTransformer3DModel
+    cls = diffusers.LTX2VideoTransformer3DModel if name in hub.LTX2 else cls
     with torch.device("meta"):
         model = cls(**TRANSFORMERS[name][0])
         if name == hub.FUN_CONTROL:
@@ -57,6 +62,11 @@ def write_pipeline(name, folder):
         parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0)
         index["_class_name"] = "HunyuanVideoPipeline"
         others += ["text_encoder_2", "tokenizer_2"]
+    elif variant == "ltx2":
+        with torch.device("meta"):
+            parts |= {"vae": lora_step_ltx2.video_vae(), "audio_vae": diffusers.AutoencoderKLLTX2Audio()}
+        parts["scheduler"], index["_class_name"] = diffusers.FlowMatchEulerDiscreteScheduler(), "LTX2Pipeline"
+        others += ["connectors", "vocoder"]
     else:
         with torch.device("meta"):
             parts["vae"] = diffusers.AutoencoderKLWan(**_VAE_5B if variant == "ti2v" else {})

@@ -10,6 +10,7 @@ TI2V_5B = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 T2V_A14B = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 I2V_A14B = "Wan-AI/Wan2.2-I2V-A14B-Diffusers"
 HUNYUAN = "hunyuanvideo-community/HunyuanVideo"
+LTX2 = {"Lightricks/LTX-2": "2", "diffusers/LTX-2.3-Diffusers": "2.3", "Lightricks/LTX-2.5-Diffusers": "2.5"}
 FUN_CONTROL = "alibaba-pai/Wan2.2-Fun-A14B-Control"
 """Not a diffusers pipeline: it is downloaded to a folder."""
 
@@ -17,6 +18,7 @@ VARIANTS = {
     **dict.fromkeys((WAN_1_3B, WAN_14B), "t2v"),
     **dict.fromkeys((I2V_480P, I2V_720P), "i2v"),
     **{TI2V_5B: "ti2v", T2V_A14B: "moe", I2V_A14B: "moe-i2v", HUNYUAN: "hunyuan"},
+    **dict.fromkeys(LTX2, "ltx2"),
 }
 """Each pipeline's kind, as tests/tiny.py names it."""
 

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 
 from recipes import generate, ltx2_lora
 from reeltune.common import data
+from reeltune.common.attention.sampled import SampledBackward
 from reeltune.common.errors import UserError
+from reeltune.common.models.ltx2 import block
 from reeltune.common.run import cli
 
 LORA = "lora/pytorch_lora_weights.safetensors"
@@ -51,6 +53,23 @@ def test_both_streams_learn_are_logged_apart_and_samples_have_sound(train, tmp_p
             sound = file.streams.audio[0]
             assert sound.rate == 24000 and sound.duration * sound.time_base == pytest.approx(9 / 16, abs=1 / 16)
     assert "controls" in (run / "report.html").read_text()
+
+
+def test_verify_passes_and_catches_a_fault_in_the_audio_stream(train, tmp_path, monkeypatch, capsys):
+    train(tmp_path / "right", "--steps 0 --verify")
+    assert "Verified" in (said := capsys.readouterr().out) and "not compared" not in said
+    rotated = block.qk_norm_split_rope
+    monkeypatch.setattr(block, "qk_norm_split_rope", lambda x, *rest: x if x.shape[-1] == 8 else rotated(x, *rest))
+    with pytest.raises(UserError, match=r"transformer_blocks\.0"):
+        train(tmp_path / "wrong", "--steps 0 --verify")
+
+
+@pytest.mark.exhaustive
+def test_a_sampled_backward_keeps_the_loss_and_changes_the_gradient(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(SampledBackward, "edge", 1)
+    runs = (train(tmp_path / share, f"--steps 1 --attention-backward {share}") for share in ("exact", "0.25"))
+    exact, sampled = (metrics(run)[0] for run in runs)
+    assert sampled["loss"] == pytest.approx(exact["loss"], rel=1e-6) and sampled["grad_norm"] != exact["grad_norm"]
 
 
 @pytest.mark.exhaustive
