@@ -6,7 +6,8 @@ import os
 import re
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import av
@@ -22,8 +23,9 @@ _MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 # Primaries and transfer as ITU-T H.273 numbers them, in PNG's cICP chunk and AVIF's colr box. Pillow reads neither.
 _CODE_POINTS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}
 
-_LARGE = 2**23  # pixels. A larger picture is decoded by one thread at a time, and shrunk at once
-_decoding_large = threading.Lock()
+_LARGE = 2**23  # pixels. A larger picture is shrunk as it is decoded
+# One thread decodes all large pictures. A lock would not bound the memory: malloc keeps what each thread has freed.
+_large_decoder = ThreadPoolExecutor(1, "large pictures")
 
 _MAX_PAUSED = 16
 _paused: list["_Paused"] = []
@@ -201,20 +203,22 @@ def _first_frame(media: Media, side: int | None) -> Picture:
 
 def _decode(image: Image.Image, wide_gamut: tuple[int, int] | None, side: int | None, last: bool) -> Picture:
     """Decode the current frame. If it is the `last`, the file's own copy is freed."""
+    if side and image.width * image.height > _LARGE:  # to twice the size, so that the final scaling hides this one
+        return _large_decoder.submit(_load, image, wide_gamut, 2 * side, last).result()
+    return _load(image, wide_gamut, None, last)
+
+
+def _load(image: Image.Image, wide_gamut: tuple[int, int] | None, least: int | None, last: bool) -> Picture:
     width, height = image.size
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
-    least = 2 * side if side and width * height > _LARGE else None  # the final scaling then hides the coarse one
-    with _decoding_large if least else nullcontext():
-        if least:
-            image.draft(None, (least, least))  # JPEG decodes straight to a fraction of its size
-        image.load()
-        if least and (factor := min(image.size) // least) > 1:
-            shown = _shrink(image, factor, bits)
-        else:
-            shown = _to_8_bits(image, bits).copy()
-        turn, rescaled = image.getexif().get(ExifTags.Base.Orientation, 1), image.mode == "F" or bits == 12
-        if last:
-            image.close()
+    if least:
+        image.draft(None, (least, least))  # JPEG decodes straight to a fraction of its size
+    image.load()
+    factor = min(image.size) // least if least else 1
+    shown = _shrink(image, factor, bits) if factor > 1 else _to_8_bits(image, bits).copy()
+    turn, rescaled = image.getexif().get(ExifTags.Base.Orientation, 1), image.mode == "F" or bits == 12
+    if last:
+        image.close()
     shown.info = {name: shown.info[name] for name in ("icc_profile", "transparency") if name in shown.info}
     shown.getexif()[ExifTags.Base.Orientation] = turn
     ImageOps.exif_transpose(shown, in_place=True)
