@@ -158,6 +158,16 @@ class Loader(ABC, Generic[S, B]):
                 keyed = replace(batch, key=(self._cfg.seed, "fixed", number), first_slot=index % count)
                 yield keyed, torch.full((1,), level, device=world.device)
 
+    def first_sample(self) -> tuple[S, str, Tensors, Tensors]:
+        """The sample that --verify checks, its caption, and the cached tensors of that caption and of its clip."""
+        sample = self._first()
+        caption = sample.row.caption(0)
+        return sample, caption, self._text(caption), self._clip(sample)
+
+    def _first(self) -> S:
+        """A sample that is always in the cache."""
+        return self._evaluated[0]
+
     @abstractmethod
     def _collate(self, samples: list[S], picks: Sequence[float | None]) -> B:
         """A batch on the CPU. Each pick, in [0, 1), chooses among a sample's captions; None drops the caption."""
@@ -251,6 +261,9 @@ class Clips(Loader[Sample, Batch]):
     def _collate(self, samples: list[Sample], picks: Sequence[float | None]) -> Batch:
         captions = ["" if pick is None else s.row.caption(pick) for s, pick in zip(samples, picks, strict=True)]
         return self._batch(samples, captions)
+
+    def _first(self) -> Sample:
+        return self._samples[self._global_batch(1)[0]]
 
     def _batch(self, samples: list[Sample], captions: list[str]) -> Batch:
         tensors = collate([self._clip(sample) for sample in samples])
