@@ -1,6 +1,6 @@
 """Does each recipe learn? Trains the bundled toys, samples them with fixed seeds and judges the pixels.
 
-    python -m benchmarks.quality              # every row but causal and streams, which need a GPU
+    python -m benchmarks.quality              # every row but sampled, causal and streams, which need a GPU
     python -m benchmarks.quality toy lora
 
 The exit status is 1 if a target is missed. To add a recipe, write a function that yields its lines and put it in ROWS.
@@ -21,7 +21,14 @@ import torch
 import tyro
 from torch import Tensor
 
-from benchmarks import quality_causal, quality_controls, quality_dmd, quality_precision, quality_streams
+from benchmarks import (
+    quality_causal,
+    quality_controls,
+    quality_dmd,
+    quality_precision,
+    quality_sampled,
+    quality_streams,
+)
 from recipes import generate
 from reeltune import ASSETS
 from reeltune.common import data, distill, rng
@@ -42,7 +49,7 @@ LARGE_LORA = (
     "--shift 4 --sample-every 0 --eval-every 0 --save-every 0"
 )
 SPARSE_LORA = "--sparse-neighbours"
-GPU_ROWS = ("causal", "streams")
+GPU_ROWS = ("sampled", "causal", "streams")
 
 
 class Line(NamedTuple):
@@ -55,7 +62,7 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Config:
     rows: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Which rows to measure. Default: all but `causal` and `streams`."""
+    """Which rows to measure. Default: all but `sampled`, `causal` and `streams`."""
     samples: int = 144
     """Clips in each score."""
     runs: Path | None = None
@@ -182,6 +189,10 @@ def sparse_lora(bench: Bench) -> Iterator[Line]:
     yield at_least(f"sparsity 0.75 with {SPARSE_LORA}", helped, dense.follows - 0.05)
 
 
+def sampled(bench: Bench) -> Iterator[Line]:
+    return (Line(*line) for line in quality_sampled.lines(bench))
+
+
 def dmd(bench: Bench) -> Iterator[Line]:
     return (Line(*line) for line in quality_dmd.lines(bench))
 
@@ -208,7 +219,21 @@ def streams(bench: Bench) -> Iterator[Line]:
 
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
     row.__name__: row
-    for row in (toy, lora, hunyuan, experts, masks, preservation, sparse, sparse_lora, dmd, precision, causal, streams)
+    for row in (
+        toy,
+        lora,
+        hunyuan,
+        experts,
+        masks,
+        preservation,
+        sparse,
+        sparse_lora,
+        sampled,
+        dmd,
+        precision,
+        causal,
+        streams,
+    )
 }
 
 
