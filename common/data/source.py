@@ -119,7 +119,7 @@ def _parse_value(name: str, value: Any, where: str) -> Any:
     elif name == "only" and text not in ("videos", "pictures"):
         wanted = "videos or pictures"
     elif isinstance(value, str | os.PathLike):
-        return text
+        return f".{text}" if name == "caption_extension" and text.isalnum() else text
     else:
         wanted = "text, in quotes"
     raise UserError(f"{where}: its `{name}` is {text[:40]}; it must be {wanted}.")

@@ -106,7 +106,7 @@ def _by_name(rows: list[Row], options: ReadOptions) -> tuple[list[Row], _Found]:
     marks = dict.fromkeys(_MASK_MARKS, MASK) | marks
     marked = re.compile(rf"(?:{'|'.join(map(re.escape, marks))}|[._-](?:{_MAPS}))$", re.IGNORECASE)
     files = _clip_files(rows)
-    folders = {name.rpartition(os.sep)[0] for name in files}
+    folders = {name.rpartition(os.sep)[0] for name in (*files, *(row.name for row in rows if row.fault))}
     folders |= {folder + os.sep + name for folder in folders for name in _MASK_FOLDERS}
     special = {folder for folder in folders if os.path.basename(folder).lower() in (*_MAP_FOLDERS, _GENERATED)}
     candidates = [

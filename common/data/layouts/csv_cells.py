@@ -77,9 +77,9 @@ class SplitFinder:
         found, padded = [], self._padded
         for index, (cell, after) in enumerate(pairwise(cells[: self._width])):
             spaced = after.startswith(" ") and not isinstance(after, Quoted)
-            if (spaced and not padded) or self._holds_numbers(index + 1):
+            if not isinstance(cell, Quoted) and ((spaced and not padded) or self._holds_numbers(index + 1)):
                 is_words = not _NUMBER_OR_GAP.fullmatch(after.strip()) and suffix(after.strip()) not in MEDIA_SUFFIXES
-                if is_words and not isinstance(cell, Quoted) and not isinstance(after, Quoted):
+                if is_words and not isinstance(after, Quoted):
                     found.append(index)
             padded = padded or spaced
         return found
