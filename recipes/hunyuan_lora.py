@@ -63,6 +63,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="hunyuan_lora") as run:
         clips = data.prepare(cfg, hunyuan.Encoder(spec), run.world)
+        run.verify(clips, model)
         role = run.train("transformer", model, optimizer=optimizer)
         sampler = hunyuan.Sampler(spec, role.model)
 

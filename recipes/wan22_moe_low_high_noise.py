@@ -105,6 +105,7 @@ def main(cfg: Config) -> None:
         same = ", and both start from the model's one transformer" if len(set(spec.transformers.values())) == 1 else ""
         console.say(f"The experts meet at sigma {spec.boundary}{same}. Noise levels are shifted by {shift:g}.")
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
+        run.verify(clips, *(models[expert] for expert in trained))
         swap = len(needed) == 2  # if the GPU is too small for both, the idle one is offloaded
         roles = {e: run.train(e.name, models[e], optimizer=optimizer, takes_turns=swap) for e in trained}
         dits = [roles[e].model if e in roles else run.frozen(e.name, models[e], takes_turns=swap) for e in needed]

@@ -83,6 +83,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="wan_lora") as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
+        run.verify(clips, model)
         role = run.train("transformer", model, optimizer=optimizer)
         sampler = wan.Sampler(spec, role.model)
 

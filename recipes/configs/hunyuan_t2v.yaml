@@ -10,4 +10,5 @@ steps: 2000
 sample_every: 500
 sample_steps: 15
 eval_every: 500
+verify: true
 attention_backward: auto

@@ -15,4 +15,5 @@ shift: 1.0  # FastVideo draws its noise levels unshifted
 sample_every: 500
 sample_steps: 15
 eval_every: 500
+verify: true
 attention_backward: auto

@@ -10,6 +10,7 @@ steps: 2000
 sample_every: 1000
 sample_steps: 15
 eval_every: 500
+verify: true
 attention_backward: auto
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,

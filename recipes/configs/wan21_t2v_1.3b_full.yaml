@@ -14,6 +14,7 @@ save_every: 500
 keep_checkpoints: 2
 sample_steps: 15
 eval_every: 500
+verify: true
 attention_backward: auto
 negative_prompt: >-
   blurry, out of focus, washed out, garish, blown highlights, noisy, blocky, frozen, motionless, flickering,

@@ -64,6 +64,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="action_conditioning") as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world, columns=("action",))
+        run.verify(clips, model)
         shape = clips.extra_shapes["action"]
         if shape is None or len(shape) != 1:
             raise UserError("The `action` column must hold a flat list of numbers in each row, such as [1, 0].")

@@ -59,6 +59,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="feature_head") as run:
         clips = data.prepare(cfg, wan.Encoder(spec), run.world)
+        run.verify(clips, model)
         role = run.train("transformer", model, optimizer=optimizer)
         projection = nn.Linear(model.hidden_size, spec.latent_channels, bias=False)  # Muon takes only matrices
         head = run.train("head", projection, optimizer=optimizer)
