@@ -13,9 +13,14 @@ from diffusers import (
     LTX2TextConnectors,
     LTX2VideoTransformer3DModel,
 )
-from diffusers.pipelines.ltx2 import LTX2Vocoder
+from diffusers.pipelines.ltx2 import LTX2Vocoder, LTX2VocoderWithBWE
 from peft import LoraConfig
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import (
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+    Gemma4UnifiedConfig,
+    Gemma4UnifiedForConditionalGeneration,
+)
 
 from benchmarks.lora_step_ltx2 import VERSIONS
 from reeltune.common import data
@@ -61,6 +66,9 @@ def pipeline_folder(path: Path, version="2.3", **changes) -> Path:
     text = layers | {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "head_dim": 8}
     vision = layers | {"image_size": 8, "patch_size": 4}
     gemma = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4))
+    if version == "2.5":
+        config = Gemma4UnifiedConfig(text_config=text | {"global_head_dim": 8}, vision_config=None, audio_config=None)
+        gemma = Gemma4UnifiedForConditionalGeneration(config)
     own = version != "2"
     options = {"per_modality_projections": own, "video_hidden_dim": 48, "audio_hidden_dim": 24, "rope_type": "split"}
     for stream, heads in (("video", 6), ("audio", 3)):
@@ -70,6 +78,11 @@ def pipeline_folder(path: Path, version="2.3", **changes) -> Path:
         use_dynamic_shifting=True, base_shift=0.95, max_shift=2.05, base_image_seq_len=1024, shift_terminal=0.1
     )
     vocoder = LTX2Vocoder(16, 8, 2, [240], [240], [3], [[1]])
+    if own:  # from 16 kHz, with a second generator that extends the bandwidth to 48
+        narrow = {"hidden_channels": 8, "resnet_kernel_sizes": [3], "resnet_dilations": [[1]], "in_channels": 16}
+        first = narrow | {"upsample_kernel_sizes": [160], "upsample_factors": [160]}
+        second = narrow | {"upsample_kernel_sizes": [240], "upsample_factors": [240]}
+        vocoder = LTX2VocoderWithBWE(**first, **{f"bwe_{key}": x for key, x in second.items()}, num_mel_channels=8)
     connectors = LTX2TextConnectors(16, 3, **options)
     LTX2Pipeline(scheduler, vae, audio_vae, gemma, tokenizer, connectors, dit, vocoder).save_pretrained(path)
     hints = {"fps": FPS, "height": 32, "width": 48, "frames": 9, "sample_steps": 2}

@@ -60,7 +60,7 @@ def test_an_export_gives_our_sample_in_the_stock_pipeline(folders, tmp_path, mon
         output_type="pt",
     )
     assert (found.frames - 255 * expected.frames[0].permute(0, 2, 3, 1)).abs().max() < 0.6
-    assert found.rate == 24000 and error(found.sound, expected.audio[0]) < 1e-4
+    assert found.rate == (24000 if version == "2" else 48000) and error(found.sound, expected.audio[0]) < 1e-4
 
     again = lora.read(ltx2.Ltx2Transformer.meta_model(spec), tmp_path / "lora" / lora_files.COMFYUI_FILE)
     assert again.layers.keys() == {name for name, layer in model.named_modules() if hasattr(layer, "lora_A")}

@@ -51,7 +51,7 @@ def test_both_streams_learn_are_logged_apart_and_samples_have_sound(train, tmp_p
         with av.open(video) as file:
             assert file.streams.video[0].frames == 9
             sound = file.streams.audio[0]
-            assert sound.rate == 24000 and sound.duration * sound.time_base == pytest.approx(9 / 16, abs=1 / 16)
+            assert sound.rate == 48000 and sound.duration * sound.time_base == pytest.approx(9 / 16, abs=1 / 16)
     assert "controls" in (run / "report.html").read_text()
 
 
