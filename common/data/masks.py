@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reeltune.common.data import cache
-from reeltune.common.data.media import pictures, video
+from reeltune.common.data.media import hashing, video
 from reeltune.common.data.rows import MediaInfo, Unusable, naming
 from reeltune.common.models.spec import Spec
 
@@ -30,7 +30,7 @@ class Mask(NamedTuple):
         media, _, info = self.file
         with naming("its mask"):
             levels = video.read(media, info, size or self.size, self.fps, self.start, 0).max(-1)
-            pictures.check_unchanged(media, info.stamp)
+            hashing.check_unchanged(self.file)
         return levels
 
     def weights(self, spec: Spec) -> Tensor:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from reeltune.common import console
 from reeltune.common.data import cache
 from reeltune.common.data.masks import Mask
-from reeltune.common.data.media import audio, pictures, video
+from reeltune.common.data.media import audio, hashing, pictures, video
 from reeltune.common.data.rows import MediaInfo, Unusable, as_fault
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
@@ -92,7 +92,7 @@ class EncodeJob(NamedTuple):
         """Refuse files that were edited since they were hashed: the result would be cached under the old hash."""
         for segments in self.columns.values():
             for segment in segments:
-                pictures.check_unchanged(segment.file.media, segment.file.info.stamp)
+                hashing.check_unchanged(segment.file)
 
     @property
     def order(self) -> tuple[Size, str, int]:

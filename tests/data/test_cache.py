@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from reeltune.common.data import cache
+from reeltune.common.data.media import hashing
 from reeltune.common.errors import UserError
 from tests.data.helpers import Encoder, clip, grey, prepare, report, write
 from tests.data.layouts import everything
@@ -102,3 +103,20 @@ def test_a_clip_edited_during_encoding_is_not_cached_under_its_old_hash(tmp_path
     save(100)
     clips = prepare(tmp_path, tmp_path / "data")
     assert [batch.latents.unique().tolist() for step in (1, 2) for batch in clips.at(step)] == [[100], [100]]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a"])
+def test_a_copy_with_other_times_is_no_edit(tmp_path, name):
+    """As where each node has the data on its own disk."""
+
+    class Copying(Encoder):
+        def text(self, device):
+            shutil.copytree((tmp_path / "data").rename(tmp_path / "first node"), tmp_path / "data")
+            hashing.listing.cache_clear()
+            return super().text(device)
+
+    write(tmp_path / "data/a.mp4", grey(100)) if name == "a.mp4" else (tmp_path / "data/a").mkdir(parents=True)
+    if name == "a":
+        Image.fromarray(grey(100)[0]).save(tmp_path / "data/a/0.png")
+    (tmp_path / "data/metadata.csv").write_text(f"video,caption\n{name},a\n")
+    assert len(prepare(tmp_path, tmp_path / "data", Copying())) == 1

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import GifImagePlugin, Image, PngImagePlugin
 
-from reeltune.common.data.media import pictures, video, writer
+from reeltune.common.data.media import hashing, pictures, video, writer
 from reeltune.common.data.rows import File, Unusable
 from reeltune.common.errors import UserError
 from tests.data.helpers import Encoder, grey, prepare, report, write
@@ -179,7 +179,7 @@ def test_each_window_of_an_animation_costs_the_same(tmp_path, monkeypatch, kind)
     for owner, name in [
         (GifImagePlugin.GifImageFile, "load_end"),
         (pictures, "_first_frame"),
-        (pictures, "file_stamp"),
+        (hashing, "file_stamp"),
     ]:
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, original=original: calls.append(1) or original(*args))

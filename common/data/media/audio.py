@@ -34,7 +34,7 @@ class AudioInfo(NamedTuple):
     problem: str = ""
     """Why there is no sound to train on, if there is none."""
     stamp: str = ""
-    """The file's `pictures.stamp` when it was measured."""
+    """The file's `hashing.stamp` when it was measured."""
 
 
 class Track(NamedTuple):

@@ -1,6 +1,5 @@
 """Stills, GIF, animated WebP and folders of frames, read with Pillow."""
 
-import functools
 import io
 import os
 import re
@@ -14,9 +13,8 @@ import av
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from reeltune.common.data import cache
-from reeltune.common.data.media import frames
-from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, file_stamp, frame_files
+from reeltune.common.data.media import frames, hashing
+from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, frame_files
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")  # not EPS, which would start Ghostscript
 _MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
@@ -52,21 +50,6 @@ def check_frame(width: int, height: int) -> None:
     """Refuse frames that are too large to decode safely."""
     if width * height > MAX_PIXELS:
         raise Unusable(f"its {width}x{height} frames have more than {MAX_PIXELS:,} pixels", "Scale it down.")
-
-
-def stamp(media: Media) -> str:
-    """A short string that changes whenever the content may have."""
-    return cache.key(media.stamp())
-
-
-def check_unchanged(media: Media, probed: str) -> None:
-    """Refuse a file whose `stamp` is no longer `probed`. A folder's frames are checked as they are read."""
-    if not is_folder(media) and stamp(media) != probed:
-        raise _edited()
-
-
-def _edited() -> Unusable:
-    return Unusable("it was changed after this run had checked it", "Run the same command again to use it.")
 
 
 class Picture(NamedTuple):
@@ -121,22 +104,14 @@ def timed_frames(media: Media, fps: float, side: int | None = None) -> Generator
 
 def folder_frames(folder: File, probed: str, numbers: Sequence[int], side: int) -> Iterator[Picture]:
     """The frames with these numbers, and the last one for any beyond it. `probed` is the folder's `stamp`."""
-    listing, held, picture = _listing(folder, probed), None, None
-    for number in numbers:
-        path, before = listing[min(number, len(listing) - 1)]
-        if picture is None or path != held:
-            held, picture = path, _first_frame(File(path), side)
-            if file_stamp(path) != before:
-                raise _edited()
+    listing, held, picture = hashing.listing(folder, probed), None, None
+    if not listing.paths:
+        raise Unusable("its frames are gone", "Put them back.")
+    for number in (min(number, len(listing.paths) - 1) for number in numbers):
+        if picture is None or number != held:
+            held, picture = number, _first_frame(File(listing.paths[number]), side)
+            listing.check_unchanged(number)
         yield picture
-
-
-@functools.lru_cache(16)  # each window would list and stat the whole folder again
-def _listing(folder: File, probed: str) -> list[tuple[str, str]]:
-    listing = [(path, file_stamp(path)) for path in frame_files(folder.path)]
-    if stamp(folder) != probed:
-        raise _edited()
-    return listing
 
 
 class _Paused(NamedTuple):

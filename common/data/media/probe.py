@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from reeltune.common.data import cache
-from reeltune.common.data.media import audio, latents, pictures, video
+from reeltune.common.data.media import audio, hashing, latents, video
 from reeltune.common.data.rows import (
     LATENT_COLUMNS,
     File,
@@ -19,7 +19,6 @@ from reeltune.common.data.rows import (
     Row,
     Unusable,
     as_fault,
-    frame_files,
     naming,
 )
 from reeltune.common.data.store import Store, progress_bar, thread_count, threaded_map
@@ -32,22 +31,14 @@ _Pending = tuple[str, str, Media]
 
 def probe(media: Media, fps: float, column: str = "video") -> MediaInfo:
     """Hash and measure one file, as what its column holds: pixels, sound or latents."""
-    stamp = pictures.stamp(media)  # refuses pipes and devices
+    stamp = hashing.stamp(media)  # refuses pipes and devices
     if column in LATENT_COLUMNS:
         array = np.ascontiguousarray(latents.load(media))
         if not np.isfinite(array).all():
             raise Unusable("its latents hold NaN or infinity", "Encode the clip again, in fp32 or bf16.")
         return MediaInfo(media, xxhash.xxh3_128_hexdigest(array.data), array.shape)
     info = audio.probe(media)._replace(stamp=stamp) if column == audio.COLUMN else video.probe(media, fps)
-    parts = [media]
-    if isinstance(media, File) and pictures.is_folder(media):
-        parts = [File(path) for path in frame_files(media.path)]
-    digest = xxhash.xxh3_128()
-    for part in parts:
-        with part.open() as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
-    return MediaInfo(media, digest.hexdigest(), info)
+    return MediaInfo(media, hashing.digest(media), info)
 
 
 def probe_path(path: Path | str, fps: float) -> MediaInfo:

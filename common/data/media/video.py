@@ -10,7 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from reeltune.common.data.media import containers, frames, pictures
+from reeltune.common.data.media import containers, frames, hashing, pictures
 from reeltune.common.data.rows import File, Media, Unusable
 
 MAX_ASPECT = 32
@@ -42,7 +42,7 @@ class VideoInfo(NamedTuple):
     seek_points: Sequence[Sequence[Any]] | None = None
     """Where timestamps restart, and so cannot be sought: the time, byte position and timestamp offset of keyframes."""
     stamp: str = ""
-    """The file's `pictures.stamp` when it was measured."""
+    """The file's `hashing.stamp` when it was measured."""
 
     @property
     def tolerance(self) -> float:
@@ -82,7 +82,7 @@ class Frame(NamedTuple):
 
 def probe(media: Media, fps: float) -> VideoInfo:
     """Measure a video or a picture. `fps` is the rate of a folder of frames, which has none of its own."""
-    stamp = pictures.stamp(media)
+    stamp = hashing.stamp(media)
     info = _probe_pictures(media, fps) if pictures.is_picture(media) else _probe_video(media)
     if max(info.height, info.width) > MAX_ASPECT * min(info.height, info.width):
         raise Unusable(f"at {info.width}x{info.height}, one side is over {MAX_ASPECT} times the other", "Crop it.")
