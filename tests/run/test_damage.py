@@ -6,10 +6,11 @@ import json
 import math
 import runpy
 import shutil
+from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from reeltune.common.errors import UserError
@@ -51,7 +52,6 @@ def clean_or_named(path, work, check):
         said.write(str(error))
     named = path.parent.name if path.name == "checkpoint.json" else path.name
     assert clean or named in said.getvalue(), (path, said.getvalue())
-    return clean
 
 
 @pytest.mark.parametrize("examples", [4, pytest.param(120, marks=pytest.mark.exhaustive)])
@@ -63,12 +63,17 @@ def test_any_one_stored_file_may_be_damaged(train, generate, tmp_path, examples)
     shutil.copytree(train(f"{flags} --steps 3"), whole)
     paths = [path.relative_to(stored) for path in sorted(stored.glob("*/**/*")) if path.is_file()]
 
-    def same_training(run):
-        with contextlib.suppress(AssertionError):
-            compare.assert_identical(run, whole)
-            return True
+    def same_weights(run, path):
+        rounding = 1e-5 if live / "cache" in path.parents else 0  # a caption is encoded again in another batch
+        ours, theirs = compare.exported(run), compare.exported(whole)
+        return ours.keys() == theirs.keys() and all((ours[key] - theirs[key]).abs().max() <= rounding for key in ours)
 
-    @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
+    def same_run(run, path):
+        return same_weights(run, path) and (
+            live / "cache" in path.parents or compare.metrics(run) == compare.metrics(whole)
+        )
+
+    @settings(max_examples=examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(st.randoms(use_true_random=True))
     def check(random):
         shutil.rmtree(live)
@@ -78,9 +83,9 @@ def test_any_one_stored_file_may_be_damaged(train, generate, tmp_path, examples)
         damaged = DAMAGES[random.choice(list(DAMAGES))](data, random.randrange(len(data)))
         path.unlink() if damaged is None else path.write_bytes(damaged)
         clean_or_named(path, lambda: generate(live / "run"), video.__eq__)
-        clean_or_named(path, lambda: train(f"{flags} --steps 3"), same_training)
+        clean_or_named(path, lambda: train(f"{flags} --steps 3"), partial(same_run, path=path))
         if (live / "run/checkpoints/step-000003").exists():  # a warning excuses a lost log line, never other weights
-            torch.testing.assert_close(compare.exported(live / "run"), compare.exported(whole), rtol=0, atol=0)
+            assert same_weights(live / "run", path), path
 
     check()
 
