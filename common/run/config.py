@@ -74,6 +74,10 @@ class TrainConfig(ModelConfig, DataConfig):
     """With several processes: end the run after this many seconds without progress."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
+    push_to_hub: str | None = field(default=None, kw_only=True)
+    """At the end, upload the weights, the model card and its samples to this Hub repository, such as you/my-lora."""
+    hub_public: bool = field(default=False, kw_only=True)
+    """Let that repository be public. Without this, a new one is private and an existing public one is refused."""
     given: Suppress[frozenset[str]] = field(default=frozenset(), repr=False, compare=False)
     """The flags that the user set, even to their default: a model folder's suggestions leave those alone."""
 

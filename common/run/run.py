@@ -19,7 +19,7 @@ from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.models import user_code
 from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import disk, global_rng, report, samples, timing, trainable
+from reeltune.common.run import disk, global_rng, report, samples, sharing, timing, trainable
 from reeltune.common.run.config import FineTuneConfig, TrainConfig
 from reeltune.common.run.folder import RunFolder, run_identity
 from reeltune.common.run.lock import locked
@@ -261,6 +261,8 @@ class Run:
 
             if cfg.wandb and not cfg.dry_run:
                 self._files.on_first_rank("connecting to Weights & Biases", connect_tracker)
+            if repository := not cfg.dry_run and cfg.push_to_hub:
+                repository = self.world.on_first_rank("reaching the Hub", partial(sharing.open_repository, cfg))
             stack.enter_context(self._seeded_setup).enter_context(global_rng.fork(self.world.device))
             global_rng.seed_default(self.world.device, cfg.seed, force=True)
             try:
@@ -273,6 +275,8 @@ class Run:
                 if self._metrics:
                     self._metrics.close()
             self.world.watchdog.stop()  # the tracker may upload for a long time
+            if repository and self._metrics:  # the first rank alone, which no other waits for
+                sharing.push(self.folder, cfg, repository)
         if cfg.dry_run:
             console.say("Dry run: no weights were loaded, and nothing was trained.")
         elif self._metrics:
@@ -372,6 +376,7 @@ class Run:
             if self._metrics:
                 self._clock.write(self.folder)
                 report.write(self.folder)
+                sharing.write_card(self.folder, self.cfg, self.spec, self.metadata)
 
         self._files.on_first_rank("writing the report", write)
 
