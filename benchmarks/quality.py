@@ -25,6 +25,7 @@ from benchmarks import (
     quality_causal,
     quality_controls,
     quality_dmd,
+    quality_ltx2,
     quality_precision,
     quality_sampled,
     quality_streams,
@@ -160,6 +161,10 @@ def hunyuan(bench: Bench) -> Iterator[Line]:
     yield from _learns_concept(bench, "hunyuan", "hunyuan_lora", bench.hunyuan)
 
 
+def ltx2(bench: Bench) -> Iterator[Line]:
+    return (Line(*row) for row in quality_ltx2.lines(bench))
+
+
 def experts(bench: Bench) -> Iterator[Line]:
     run = bench.train("experts", "wan22_moe_low_high_noise", bench.wan)
     yield at_least("concept after", bench.stock(bench.wan, bench.concept, run / "lora"), 0.8)
@@ -223,6 +228,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
         toy,
         lora,
         hunyuan,
+        ltx2,
         experts,
         masks,
         preservation,
