@@ -94,11 +94,11 @@ class Source:
 
 def _parse_mapping(text: str) -> dict[str, Any]:
     try:  # BaseLoader leaves every value as text, so that the trigger word 007 stays 007
-        pairs = yaml.compose(text, yaml.BaseLoader).value
+        node: Any = yaml.compose(text, yaml.BaseLoader)
         mapping: dict[str, Any] = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
-        mapping, pairs = {}, []
-    if not mapping or len(mapping) < len(pairs):
+        mapping = {}
+    if not mapping or len(mapping) < len(node.value):
         raise UserError(
             f"--data {text[:200]} is not a mapping with each key once. Write it as '{{path: clips, repeats: 2}}'."
         )

@@ -149,6 +149,12 @@ def test_a_folder_of_frames_takes_the_caption_beside_it(tmp_path, capsys):
     assert "walk/0.png" in read(tmp_path, "walk/0.txt")
 
 
+def test_the_masks_of_frames_are_a_folder_beside_them_and_never_frames(tmp_path):
+    rows = read(tmp_path, "walk/0.png", "walk/1.png", "walk.txt", "walk.mask/0.png", "walk.mask/1.png")
+    assert paired(rows, tmp_path) == {"walk": "walk.mask"}
+    assert "among its frames is 0_depth" in read(tmp_path, "walk/0_depth.png")["walk"].fault.reason
+
+
 @given(st.lists(st.tuples(st.integers(0, 120), st.integers(1, 4)), unique_by=lambda pair: pair[0]))
 def test_frames_are_in_the_order_of_their_numbers(tmp_path_factory, numbers):
     root = tmp_path_factory.mktemp("frames")

@@ -5,11 +5,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from reeltune.common import data
+from reeltune.common.data.layouts import read_dataset_toml
 from reeltune.common.data.source import Source
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
@@ -168,3 +169,24 @@ def test_diffusion_pipes_file(root, capsys):
 def test_a_bad_dataset_toml_names_the_cause(root, content, message):
     with pytest.raises(UserError, match=f"dataset.toml: .*{message}"):
         epoch(root, save(root / "dataset.toml", content), steps=1)
+
+
+VALUES = st.sampled_from(["0", "5", "-1", "1.5", "nan", "true", "'mixed'", "''", "[]", "[5, 9]", "[[16, 16, 5]]", "{}"])
+KEYS = "resolution resolutions size_buckets frame_buckets target_frames frame_extraction num_repeats mask_path general"
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(["[[datasets]]\nvideo_directory = '.'", "resolutions = [32]\n[[directory]]\npath = '.'", ""]),
+    st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=2),
+)
+def test_any_dataset_toml_gives_sizes_that_the_model_takes_or_a_message(tmp_path_factory, start, keys):
+    content = "\n".join([start, *(f"{key} = {value}" for key, value in keys.items())])
+    path, spec = save(tmp_path_factory.getbasetemp() / "any.toml", content), Encoder().spec
+    try:
+        sources = read_dataset_toml(Source(str(path)), spec)
+    except UserError as error:
+        assert str(error).startswith(f"{path}: ")
+    else:
+        data.DataConfig(data=tuple(sources)).check(spec)
+        assert sources

@@ -105,6 +105,7 @@ def _by_name(rows: list[Row], options: ReadOptions) -> tuple[list[Row], _Found]:
     marks = {f".{column}": column for column in (*MEDIA_ALIASES, *options.media_columns) if column != "audio"}
     marks = dict.fromkeys(_MASK_MARKS, MASK) | marks
     marked = re.compile(rf"(?:{'|'.join(map(re.escape, marks))}|[._-](?:{_MAPS}))$", re.IGNORECASE)
+    rows = [_check_frames(row, marked) for row in rows]
     files = _clip_files(rows)
     folders = {name.rpartition(os.sep)[0] for name in (*files, *(row.name for row in rows if row.fault))}
     folders |= {folder + os.sep + name for folder in folders for name in _MASK_FOLDERS}
@@ -154,6 +155,18 @@ def _by_name(rows: list[Row], options: ReadOptions) -> tuple[list[Row], _Found]:
             faults[path] = Unusable(f"by its folder it belongs to {clip}", f"{way_out} {_TO_TRAIN_ON_IT}")
     kept = [row for row in rows if row.name not in used and os.path.dirname(row.name) not in used]
     return [Row(row.name, fault=faults[row.name]) if row.name in faults else row for row in kept], dict(found)
+
+
+def _check_frames(row: Row, marked: re.Pattern[str]) -> Row:
+    """Reject a folder of frames that also holds their masks or maps, which would be played as frames."""
+    clip = row.media.get("video")
+    if isinstance(clip, File) and suffix(clip.path) not in MEDIA_SUFFIXES:
+        stems = {clip_stem(path) for path in listing(clip.path) if suffix(path) in PICTURE_SUFFIXES}
+        if maps := [stem for stem in stems if (mark := marked.search(stem)) and stem[: mark.start()] in stems]:
+            reason = f"among its frames is {os.path.basename(min(maps))}, a mask or map by its name"
+            way_out = f"Move those out. Masks go in a folder named {os.path.basename(clip.path)}.mask beside it."
+            return replace(row, fault=Unusable(reason, way_out))
+    return row
 
 
 def _sound_files(rows: list[Row]) -> _Found:

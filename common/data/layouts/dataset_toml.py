@@ -53,7 +53,8 @@ def read_dataset_toml(entry: Source, spec: Spec) -> list[Source]:
                 "it has neither musubi-tuner's [[datasets]] nor diffusion-pipe's [[directory]]",
                 "Give the dataset's file, not that of the training settings.",
             )
-        sources, ignored = [], set()
+        sources: list[Source] = []
+        ignored = set()
         resolver = PathResolver(".", os.path.dirname(os.path.abspath(path)))  # both trainers start from the first
         for number, table in enumerate(tables, 1):
             keys = _Keys(document | general | table, resolver)
@@ -165,9 +166,10 @@ def _sized(source: Source, spec: Spec, frames: int, height: int, width: int) -> 
     return replace(source, frames=frames - (frames - 1) % spec.temporal_scale, height=height, width=width)
 
 
-def _pair(key: str, value: Any) -> tuple[int, ...]:
+def _pair(key: str, value: Any) -> tuple[int, int]:
     """(width, height), from that pair or from the side of a square."""
-    return _numbers(key, value if isinstance(value, list) else [value, value], 2)
+    width, height = _numbers(key, value if isinstance(value, list) else [value, value], 2)
+    return width, height
 
 
 def _numbers(key: str, value: Any, count: int) -> tuple[int, ...]:

@@ -96,6 +96,8 @@ def _read_folder(selection: hub.Selection, options: ReadOptions, cache_folder: P
     if selection.files is None and ("dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names):
         return hf_datasets.read_saved(root, options, cache_folder)
 
+    if "dataset.toml" in names and not options.source.changed().keys() - {"path", "repeats"}:
+        console.warn(f"{root} is read as a folder. To use the settings in its dataset.toml, give that file as --data.")
     all_files = _walk(root, options.source.subfolders)
     if options.source.only:  # musubi-tuner keeps its cache beside the clips
         all_files = [path for path in all_files if suffix(path) not in LATENT_SUFFIXES]
