@@ -6,6 +6,7 @@
     python -m benchmarks.lora_step --model wan-14b --base-precision fp8 --peers stock
     python -m benchmarks.lora_step --model hunyuan --peers stock
     python -m benchmarks.lora_step --model hunyuan --frames 125 --peers
+    python -m benchmarks.lora_step --model ltx-2.3 --peers stock
 
 All three have the same random weights, adapted layers and inputs, so their first losses agree. With --sparsity, ours
 also adapts the gates and the peers stay dense. The exit status is 1 if a target is missed.
@@ -28,7 +29,7 @@ from diffusers.training_utils import cast_training_params
 from peft import LoraConfig
 from torch import Tensor, nn
 
-from benchmarks import full_size, timing
+from benchmarks import full_size, lora_step_ltx2, timing
 from reeltune.common import quant, schedulers
 from reeltune.common.memory import devices
 from reeltune.common.models import hunyuan, lora, wan
@@ -67,11 +68,12 @@ Velocity = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Config:
-    model: Literal["wan-1.3b", "wan-14b", "hunyuan"] = "wan-1.3b"
+    model: Literal["wan-1.3b", "wan-14b", "hunyuan", "ltx-2", "ltx-2.3", "ltx-2.5"] = "wan-1.3b"
     frames: int | None = None
-    """Default: 81 for Wan, 49 for HunyuanVideo."""
-    height: int = 480
-    width: int = 832
+    """Default: 81 for Wan, 49 for HunyuanVideo, 121 for LTX-2."""
+    height: int | None = None
+    """Default: 480x832, and 704x1280 for LTX-2."""
+    width: int | None = None
     rank: int = 32
     sparsity: float | None = None
     """Give ours sparse attention (Wan only)."""
@@ -164,19 +166,22 @@ def read_spec(cfg: Config) -> Spec:
 
 
 def main(cfg: Config) -> bool:
-    if cfg.model == "hunyuan" and cfg.sparsity is not None:
+    if not cfg.model.startswith("wan") and cfg.sparsity is not None:
         sys.exit("--sparsity is for Wan only.")
     devices.avoid_fragmentation()
+    if cfg.model.startswith("ltx"):
+        return lora_step_ltx2.main(cfg)
     device, spec = torch.device("cuda"), read_spec(cfg)
     frames = cfg.frames or spec.frames
     text = torch.randn(1, TEXT_TOKENS, 4096, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
-    usual = (cfg.height, cfg.width, cfg.rank, cfg.depth) == (480, 832, 32, 1)
+    usual = (*_size(cfg), cfg.rank, cfg.depth) == (480, 832, 32, 1)
     row, tables = (cfg.model, frames, cfg.sparsity, cfg.base_precision), {1: TARGETS, SAMPLED_SHARE: SAMPLED_TARGETS}
     targets = {share: tables.get(share, {}).get(row, {}) if usual else {} for share in cfg.attention_backward}
     blocks = sum(spec.config[key] for key in spec.config.keys() & _DEPTHS)
     print(
-        f"{cfg.model}, {blocks} blocks, {frames}x{cfg.height}x{cfg.width}, rank {cfg.rank}, sparsity {cfg.sparsity}, "
-        f"base in {cfg.base_precision}: {torch.cuda.get_device_name()}, torch {torch.__version__}"
+        f"{cfg.model}, {blocks} blocks, {frames}x{'x'.join(map(str, _size(cfg)))}, rank {cfg.rank}, "
+        f"sparsity {cfg.sparsity}, base in {cfg.base_precision}: {torch.cuda.get_device_name()}, "
+        f"torch {torch.__version__}"
     )
 
     peers: dict[str, timing.Result] = {}
@@ -202,7 +207,11 @@ def describe(share: float) -> str:
 
 
 def _shape(cfg: Config, spec: Spec) -> tuple[int, ...]:
-    return spec.latent_shape(cfg.frames or spec.frames, cfg.height, cfg.width)
+    return spec.latent_shape(cfg.frames or spec.frames, *_size(cfg))
+
+
+def _size(cfg: Config) -> tuple[int, int]:
+    return cfg.height or 480, cfg.width or 832
 
 
 def _pooled(text: Tensor) -> Tensor:
