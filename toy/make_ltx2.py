@@ -36,8 +36,8 @@ class Config:
     seconds: float = 180
     """How long to train. The learning rate decays by the clock."""
     lr: float = 0.02
-    batch_size: int = 64
-    """The transformer's. The VAEs take a fifth of it."""
+    batch_size: int = 96
+    """The transformer's. The VAEs take an eighth of it."""
     pool: int = 8192
     """How many scenes the batches are drawn from."""
     graph: bool = True
@@ -121,8 +121,8 @@ def _as_graph(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 def vae_losses(cfg: Config, vaes: Any, device: torch.device) -> Callable[[], Tensor]:
-    """For each VAE, the encoder's distance from the guide and the error of decoding that guide with some noise."""
-    count = max(1, cfg.batch_size // 5)
+    """For each VAE, the encoder's distance from the guide and the error of decoding such latents with some noise."""
+    count = max(1, cfg.batch_size // 8)
     scenes = clips.anything(cfg.pool, 13, clips.SIZE, rng.generator(cfg.seed, "scenes")).to(device)
     chords, pitches = max(2, cfg.pool // 8), torch.tensor(ltx2.OSCILLATORS, device=device)
     shape = chords, len(pitches)
@@ -135,10 +135,12 @@ def vae_losses(cfg: Config, vaes: Any, device: torch.device) -> Callable[[], Ten
     def errors(model: Any, given: Tensor, guide: Tensor, wanted: Tensor) -> list[Tensor]:
         channels, ones = guide.shape[1], [1] * (guide.ndim - 2)
         gain, level = torch.rand(2, len(guide), 1, *ones, device=device)
-        noisy = guide * (0.85 + 0.35 * gain) + vae.MAX_NOISE * level * torch.randn_like(guide)
+        latents, third = model.encoder(given)[:, :channels].float(), len(guide) // 3
+        mixed = torch.cat([latents[:third], guide[third:]])  # so the decoder need not wait for the encoder
+        noisy = mixed * (0.85 + 0.35 * gain) + vae.MAX_NOISE * level * torch.randn_like(guide)
         decoded = model.decoder(noisy + offset[:channels].view(-1, *ones)).float()
         pixel_error = F.mse_loss(decoded, wanted) + 0.1 * F.l1_loss(decoded, wanted)
-        return [F.mse_loss(model.encoder(given)[:, :channels].float(), guide), pixel_error]
+        return [F.mse_loss(latents, guide), pixel_error]
 
     def losses() -> Tensor:
         rows = torch.randint(cfg.pool, (count,), device=device)

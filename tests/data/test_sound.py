@@ -9,6 +9,8 @@ import av
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from reeltune.common import data
@@ -136,6 +138,33 @@ def test_a_sidecar_replaces_the_clips_own_track(prepare, tmp_path, name, codec):
     assert list(report) == ["a.ts"]
     sound = windows["a.ts"].audio[0]
     assert torch.equal(sound[0], sound[1]) and sound.max() == pytest.approx(0.5, abs=0.05)
+
+
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    rate=st.sampled_from([8000, 22050, 44100, 96000]),
+    layout=st.sampled_from(["mono", "stereo", "5.1"]),
+    begin=st.floats(0, 0.4),
+    event=st.sampled_from(EVENTS),
+    lead=st.floats(0.01, 0.5),
+)
+def test_any_window_of_any_track_has_its_click_on_time(tmp_path, rate, layout, begin, event, lead):
+    with av.open(tmp_path / "a.mka", "w") as file:
+        file.mux(list(add_clicks(file, "flac", rate, layout, begin)))
+    sound = audio.read(File(str(tmp_path / "a.mka")), audio.Track(0.0, RATE), event - lead, 0.6)
+    assert (np.abs(sound[0]) > 0.1).argmax() / RATE == pytest.approx(lead, abs=0.002)
+
+
+def test_a_folder_of_frames_takes_a_sound_file(prepare, tmp_path):
+    (tmp_path / "clips" / "a").mkdir()
+    for number in range(FRAMES):
+        Image.new("L", (32, 32), 255 * (number == 8)).save(tmp_path / "clips" / "a" / f"{number}.png")
+    with av.open(tmp_path / "clips" / "b.wav", "w") as file:
+        file.mux(list(add_clicks(file, "pcm_s16le", 48000, "stereo")))
+    (tmp_path / "clips" / "metadata.csv").write_text("video,audio,caption\na,b.wav,a flash\n")
+    assert int((prepare()[0]["a"].audio[0, 0].abs() > 0.1).nonzero()[0]) / RATE == pytest.approx(0.5, abs=0.002)
+    (tmp_path / "clips" / "metadata.csv").write_text("video,caption\na,a flash\n")
+    assert prepare()[0]["a"].audio is None
 
 
 def test_a_table_names_the_sound_and_a_new_one_is_encoded_again(prepare, tmp_path):

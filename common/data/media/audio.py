@@ -59,17 +59,21 @@ def probe(media: Media) -> AudioInfo:
     with _open(media) as (container, stream):
         if stream is None:
             return AudioInfo(problem="it has no audio track")
-        origin, end, audible = None, -np.inf, False
+        frames = (frame for frame in container.decode(stream) if frame.time is not None)
+        origin = None
+        while some := list(itertools.islice(frames, 64)):
+            origin = some[0].time if origin is None else origin
+            if any(np.abs(part).max() > _SILENCE for _, part in _convert(some, some[0].rate)):
+                break
+        else:
+            return AudioInfo(problem="its audio track is silent")
+    with _open(media) as (container, stream):
+        end = -np.inf
         for packet in container.demux(stream):
             if packet.pts is not None:
                 if (time := float(packet.pts * stream.time_base)) < end - 1:
                     return AudioInfo(problem="the timestamps of its sound restart")
                 end = time + float((packet.duration or 0) * stream.time_base)
-            for frame in () if audible else packet.decode():
-                origin = frame.time if origin is None else origin
-                audible = audible or any(np.abs(part).max() > _SILENCE for _, part in _convert([frame], frame.rate))
-    if origin is None or not audible:
-        return AudioInfo(problem="its audio track is silent")
     return AudioInfo(origin, end - origin)
 
 
@@ -165,7 +169,7 @@ def _runs(frames: Iterable[av.AudioFrame]) -> Iterator[list[av.AudioFrame]]:
         if run and (own_kind != kind or abs(frame.time - expected) > _JITTER):
             yield run
             run = []
-        kind, expected = own_kind, (expected if run else frame.time or 0.0) + frame.samples / frame.rate
+        kind, expected = own_kind, (expected if run else frame.time) + frame.samples / frame.rate
         run.append(frame)
     if run:
         yield run
