@@ -1,0 +1,209 @@
+"""--verify passes on sound models, and catches and names each kind of planted fault before anything trains."""
+
+import re
+import runpy
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from reeltune.common.errors import UserError
+from reeltune.common.models import stock
+from reeltune.common.models.hunyuan import block as hunyuan_block
+from reeltune.common.models.hunyuan import encoder as hunyuan_encoder
+from reeltune.common.models.wan import block, encoder
+from reeltune.common.models.wan.key_map import KEY_MAP
+from reeltune.common.run import Run
+from reeltune.common.weights import export
+from reeltune.common.weights.weight_files import split_name
+from tests import tiny, tiny_control, tiny_hunyuan
+from tests.launch.compare import metrics
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+PARTS = ["text", "latents", "worst block", "output", "LoRA gradient", "export"]
+slow = pytest.mark.exhaustive
+PRECISIONS = ["fp32", pytest.param("bf16", marks=slow), pytest.param("auto", marks=pytest.mark.gpu)]
+
+
+class Verified(Exception):
+    pass
+
+
+@pytest.fixture
+def verify(train, monkeypatch, capsys):
+    """Runs a recipe with --verify until it would load the model. Returns the errors that it printed."""
+
+    def stop(*args, **kwargs):
+        raise Verified
+
+    def run(more="", recipe="wan_lora"):
+        monkeypatch.setattr(Run, "train", stop)
+        with pytest.raises(Verified):
+            train(f"--verify {more}", runpy.run_path(str(RECIPES / f"{recipe}.py")))
+        (line,) = re.findall("Verified on .*", capsys.readouterr().out)
+        print(line)
+        assert "cannot read" not in line
+        return {name: float(re.search(rf"{name} (\S+e.\d+)", line)[1]) for name in PARTS}
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def single_file(tiny_wan, tmp_path_factory):
+    """The tiny transformer under its authors' names."""
+    (file,) = (tiny_wan / "transformer").glob("*.safetensors")
+    named = ((*split_name(name), value) for name, value in load_file(file).items())
+    path = tmp_path_factory.mktemp("single") / "wan.safetensors"
+    save_file({KEY_MAP.from_diffusers(layer).spellings[0] + leaf: value for layer, leaf, value in named}, path)
+    return f"--model {path} --base-model {tiny_wan}"
+
+
+@pytest.fixture(scope="module")
+def hunyuan(tmp_path_factory):
+    return f"--model {tiny_hunyuan.hunyuan_folder(tmp_path_factory.mktemp('hunyuan'))}"
+
+
+def test_a_verified_run_trains_as_any_other_and_a_resume_is_not_verified_again(train, tmp_path, capsys):
+    verified, plain = train("--verify"), train(f"--output {tmp_path / 'plain'}")
+    assert [line["loss"] for line in metrics(verified)] == [line["loss"] for line in metrics(plain)]
+    train("--verify --steps 3")
+    assert capsys.readouterr().out.count("Verified on") == 1
+
+
+@pytest.mark.parametrize(
+    ("variant", "more"),
+    [
+        ("i2v", ""),
+        pytest.param("moe-i2v", "--last-frame", marks=slow),
+        pytest.param("ti2v", "--start-image", marks=slow),
+        pytest.param("t2v", "--full", marks=slow),
+    ],
+)
+def test_wan_agrees(verify, wan_folders, variant, more):
+    assert (
+        max(
+            verify(
+                f"--model {wan_folders(variant)} {more}", "wan22_moe_low_high_noise" if "moe" in variant else "wan_lora"
+            ).values()
+        )
+        < 1e-4
+    )
+
+
+def test_hunyuan_agrees(verify, hunyuan):
+    assert max(verify(hunyuan, "hunyuan_lora").values()) < 1e-4
+
+
+@slow
+def test_both_experts_of_fun_control_agree_under_sparse_training(verify, tmp_path):
+    model, table = tiny_control.control_folder(tmp_path / "model"), tiny_control.control_clips(tmp_path / "clips")
+    flags = f"--model {model} --base-model {model / 'base'} --data {table} --sparsity 0.5"
+    assert max(verify(flags, "wan22_moe_low_high_noise").values()) < 1e-4
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
+@pytest.mark.parametrize("base", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["wan_lora", "hunyuan_lora"])
+def test_rounding_is_no_mismatch(verify, hunyuan, precision, base, recipe):
+    flags = f"--precision {precision} --base-precision {base} {hunyuan * (recipe == 'hunyuan_lora')}"
+    assert verify(flags, recipe)["worst block"] > 1e-3
+
+
+@slow
+def test_master_weights_are_verified_in_nvfp4(verify):
+    assert verify("--full --base-precision nvfp4")["worst block"] > 1e-3
+
+
+@slow
+def test_a_family_around_a_stock_transformer_has_its_blocks_and_export_compared(train, tmp_path, capsys):
+    recipe = runpy.run_path(str(RECIPES / "examples" / "ltx_video.py"))
+    train(f"--verify --steps 0 --model {tiny.ltx_folder(tmp_path / 'ltx')}", recipe)
+    assert re.search(r"text not compared, latents not compared, worst block .* export \d", capsys.readouterr().out)
+
+
+def test_a_large_clip_is_cropped(verify, single_file, monkeypatch, capsys):
+    monkeypatch.setattr(stock, "MAX_TOKENS", 7)
+    assert max(verify(single_file).values()) < 1e-4
+    assert "Verified on 6 tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_fault_in_a_kernel_is_found_in_its_block(verify, monkeypatch, precision):
+    calls, real = [], block.gate_residual
+
+    def ignores_the_gate_after_the_first_block(x, branch, gate):
+        calls.append(1)
+        return real(x, branch, gate if len(calls) == 1 else torch.ones_like(gate))
+
+    monkeypatch.setattr(block, "gate_residual", ignores_the_gate_after_the_first_block)
+    with pytest.raises(UserError, match=r"output of blocks\.1 of transformer.*Try --attention sdpa.*--no-verify"):
+        verify(f"--precision {precision}")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_fault_in_a_backward_kernel_is_found(verify, hunyuan, monkeypatch, precision):
+    real = hunyuan_block.qk_norm_rope
+
+    def halves_the_gradient(*args):
+        y = real(*args)
+        return y / 2 + y.detach() / 2
+
+    monkeypatch.setattr(hunyuan_block, "qk_norm_rope", halves_the_gradient)
+    with pytest.raises(UserError, match=r"LoRA gradient in transformer_blocks\.0"):
+        verify(f"{hunyuan} --precision {precision}", "hunyuan_lora")
+
+
+def test_a_fault_in_the_key_map_is_found(verify, single_file, monkeypatch):
+    entries, (q, k) = KEY_MAP._by_original, (f"blocks.#.self_attn.norm_{name}" for name in "qk")
+    monkeypatch.setattr(KEY_MAP, "_by_original", entries | {q: entries[k], k: entries[q]})
+    with pytest.raises(UserError, match=r"blocks\.0\.attn1\.norm_q\.weight in .* our key map"):
+        verify(single_file)
+
+
+def test_a_fault_in_the_key_map_of_the_export_is_found(verify, monkeypatch):
+    entries, (q, k) = KEY_MAP._by_diffusers, (f"blocks.#.attn1.to_{name}" for name in "qk")
+    swapped = {ours: replace(entries[ours], spellings=entries[other].spellings) for ours, other in ((q, k), (k, q))}
+    monkeypatch.setattr(KEY_MAP, "_by_diffusers", entries | swapped)
+    with pytest.raises(UserError, match=r"blocks\.0\.attn1\.to_q in the exported comfyui\.safetensors"):
+        verify()
+
+
+def test_an_export_that_forgets_alpha_is_found(verify, monkeypatch):
+    real = export.write_diffusers
+    monkeypatch.setattr(export, "write_diffusers", lambda path, lora, *more: real(path, lora.scaled(2 / 3), *more))
+    with pytest.raises(UserError, match=r"in the exported pytorch_lora_weights\.safetensors: the error is 0\.33"):
+        verify()
+
+
+@pytest.mark.parametrize("recipe", ["wan_lora", pytest.param("hunyuan_lora", marks=slow)])
+def test_a_fault_in_the_latent_scaling_is_found(verify, hunyuan, monkeypatch, tmp_path, recipe):
+    real = encoder.statistics
+    monkeypatch.setattr(encoder, "statistics", lambda spec: (real(spec)[0], 1 / real(spec)[1]))
+    monkeypatch.setattr(hunyuan_encoder, "scaling_factor", lambda spec: 0.7)
+    with pytest.raises(UserError, match=r"the latents of .*clip\d\.mp4.*empty --cache"):
+        verify(f"--cache {tmp_path / 'cache'} {hunyuan * (recipe == 'hunyuan_lora')}", recipe)
+
+
+def test_a_fault_in_the_text_is_found(verify, monkeypatch, tmp_path):
+    monkeypatch.setattr(encoder, "TEXT_TOKENS", 3)
+    with pytest.raises(UserError, match=r"the text of 'a .* square moving"):
+        verify(f"--cache {tmp_path / 'cache'}")
+
+
+@slow
+def test_damaged_weights_are_not_blamed_on_a_kernel(verify, tiny_wan, tmp_path):
+    (file,) = (shutil.copytree(tiny_wan, tmp_path / "model") / "transformer").glob("*.safetensors")
+    weights = {name: value.clone() for name, value in load_file(file).items()}
+    weights["blocks.1.ffn.net.2.bias"][0] = torch.nan
+    save_file(weights, file)
+    with pytest.raises(UserError, match=r"blocks\.1 of .* in stock diffusers too.*download it again"):
+        verify(f"--model {tmp_path / 'model'}")
+
+
+def test_a_recipe_that_cannot_verify_says_so(train, monkeypatch, capsys):
+    monkeypatch.setattr(Run, "verify", lambda *args: None)
+    train("--verify --steps 0")
+    assert "--verify checks nothing" in capsys.readouterr().err
