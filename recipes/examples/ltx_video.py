@@ -105,6 +105,7 @@ def main(cfg: Config) -> None:
 
     with Run(cfg, spec, recipe="ltx_video") as run:
         clips = data.prepare(cfg, family.Encoder(spec), run.world)
+        run.verify(clips, model)
         role = run.train(
             "transformer",
             model,
