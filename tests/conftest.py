@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from tests import tiny
+from tests.hub_server import serving
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if not torch.cuda.is_available():  # or the scripts would stop at a card that torch cannot use
@@ -43,3 +44,10 @@ def tiny_wan(wan_folders):
 def clips(tmp_path_factory):
     """Four captioned clips of 9 frames at 32x32."""
     return tiny.clip_folder(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture
+def hub_server(monkeypatch):
+    """A stand-in for the Hub, to which its client is pointed."""
+    with serving(monkeypatch) as server:
+        yield server

@@ -1,13 +1,14 @@
-"""The README's commands and the Python in docs/editing.md, run on tiny models."""
+"""The commands of the README and docs/footage.md, and the Python in docs/editing.md, run on tiny models."""
 
 import json
 import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests import tiny, tiny_hunyuan
+from tests import film, tiny, tiny_hunyuan
 from tests.configs import hub
 from tests.docs import launcher, pages
 from tests.docs.launcher import ROOT
@@ -46,6 +47,26 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
             start._replace(flags=override(start.flags, [*QUICK, "--data=clips"])).run()
             assert [loss > 0 for loss in losses(output)] == [True, True]
             assert any(output.glob("lora/**/comfyui.safetensors")) and (output / "report.html").is_file()
+
+
+def test_the_page_from_footage_to_a_shared_lora_runs(hub_server, tmp_path, monkeypatch):
+    folder = tiny.wan_folder(tmp_path / "model")
+    (folder / "reeltune.json").write_text('{"sample_steps": 2}')
+    film.write(tmp_path / "footage/film.mp4", np.concatenate([film.shot(index, 14, height=48) for index in range(5)]))
+    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
+    monkeypatch.chdir(tmp_path)
+    small = ["--steps=2", "--frames=5", "--height=32", "--width=32", "--sample-steps=1", f"--model={folder}"]
+    more = {"prepare_clips": ["--captioner=none"], "wan_lora": small, "generate": []}
+    for block in pages.blocks(ROOT / "docs/footage.md", "bash"):
+        for command in pages.commands(block):
+            start = launcher.read(shlex.split(command))
+            start.run(*more[Path(start.script).stem])
+    assert len(list(Path("clips").glob("*.mp4"))) == 5 and Path("runs/style/best/lora").is_dir()
+    assert Path("compare/index.html").read_text().count("<video") == len(list(Path("compare").glob("*.mp4"))) >= 4
+    pushed = hub_server.repositories["you/my-style"]
+    assert (
+        pushed["private"] and b"ohwx" in pushed["files"]["README.md"] and "lora/comfyui.safetensors" in pushed["files"]
+    )
 
 
 def test_the_editing_pages_recipe_and_each_change_to_it_do_what_it_says(tiny_wan, clips, tmp_path, monkeypatch):

@@ -1,15 +1,11 @@
 """The model card, and --push-to-hub against a stand-in for the Hub on loopback."""
 
-import base64
 import json
 import shlex
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import yaml
-from huggingface_hub import constants
 from markdown_it import MarkdownIt
 
 from recipes import generate, wan22_moe_low_high_noise, wan_lora
@@ -30,64 +26,13 @@ def train(model, clips, output, flags="", *words, recipe=wan_lora):
     return output / "README.md"
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The calls that create a repository and commit small files. The server holds `repositories` and `refuse`."""
-
-    def do_GET(self):
-        if self.server.refuse in self.path:
-            return self.answer(401, {"error": "Invalid credentials"})
-        self.answer(200, {"id": "someone/ring", "private": self.server.repositories["someone/ring"]["private"]})
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        url, repositories = f"http://127.0.0.1:{self.server.server_port}/someone/ring", self.server.repositories
-        if self.server.refuse in self.path:
-            self.answer(401, {"error": "Invalid credentials"})
-        elif self.path == "/api/repos/create":
-            asked, exists = json.loads(body), "someone/ring" in repositories
-            private = asked.get("private") or asked.get("visibility") == "private"
-            repositories.setdefault("someone/ring", {"private": private, "files": {}})
-            self.answer(409 if exists else 200, {"url": url})
-        elif "/preupload/" in self.path:
-            mode = {"uploadMode": "regular", "shouldIgnore": False}
-            self.answer(200, {"files": [{"path": file["path"]} | mode for file in json.loads(body)["files"]]})
-        elif "/commit/" in self.path:
-            added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            repositories["someone/ring"]["files"] |= {f["path"]: base64.b64decode(f["content"]) for f in added}
-            self.answer(200, {"commitUrl": f"{url}/commit/{'a' * 40}", "commitOid": "a" * 40})
-        else:
-            self.answer(200, {})
-
-    def answer(self, status, content):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body := json.dumps(content).encode())))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repositories, server.refuse = {}, "nothing"
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_test")
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def test_a_push_is_private_and_holds_the_card_weights_and_samples_only(hub, tiny_wan, clips, tmp_path):
-    hub.refuse, flags = "/commit/", "--push-to-hub someone/ring --sample-every 1 --sample-steps 1"
+def test_a_push_is_private_and_holds_the_card_weights_and_samples_only(hub_server, tiny_wan, clips, tmp_path):
+    hub_server.refuse, flags = "/commit/", "--push-to-hub someone/ring --sample-every 1 --sample-steps 1"
     with pytest.raises(UserError, match="same command tries the upload again"):
         train(tiny_wan, clips, tmp_path, flags)
-    hub.refuse = "nothing"
+    hub_server.refuse = "nothing"
     train(tiny_wan, clips, tmp_path, flags)
-    pushed = hub.repositories["someone/ring"]
+    pushed = hub_server.repositories["someone/ring"]
     assert pushed["private"] and all((tmp_path / name).read_bytes() == data for name, data in pushed["files"].items())
     assert {name.partition("/")[0] for name in pushed["files"]} == {"README.md", "lora", "samples"}
     header = yaml.safe_load(pushed["files"]["README.md"].split(b"---\n")[1])
@@ -105,8 +50,10 @@ def test_a_push_is_private_and_holds_the_card_weights_and_samples_only(hub, tiny
         ("a/b/c", "nothing", "no repository name"),
     ],
 )
-def test_a_push_that_cannot_work_is_refused_before_training(hub, tiny_wan, clips, tmp_path, name, refuse, message):
-    hub.repositories["someone/ring"], hub.refuse = {"private": False, "files": {}}, refuse
+def test_a_push_that_cannot_work_is_refused_before_training(
+    hub_server, tiny_wan, clips, tmp_path, name, refuse, message
+):
+    hub_server.repositories["someone/ring"], hub_server.refuse = {"private": False, "files": {}}, refuse
     with pytest.raises(UserError, match=f"(?s){message}"):
         train(tiny_wan, clips, tmp_path, f"--push-to-hub {name}")
     assert not (tmp_path / "data_report.json").exists()

@@ -1,0 +1,1 @@
+"""Turning raw footage into captioned clips: the parts of prepare_clips.py."""

@@ -1,0 +1,164 @@
+"""prepare_clips.py on a small film whose every frame says which shot it is from."""
+
+import importlib.util
+import json
+import shutil
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recipes import prepare_clips
+from reeltune.common.errors import UserError
+from reeltune.tools.footage import captions, shots
+from reeltune.tools.footage.cutter import Cutter
+from tests.film import COLOURS, FPS, HEIGHT, WIDTH, shot, write
+
+
+def decode(path):
+    with av.open(path) as file:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+
+
+def shots_in(frames):
+    """Which shot each frame is from, by the hue of its centre."""
+    centres = frames[:, frames.shape[1] // 2, frames.shape[2] // 2].astype(float)
+    return set((centres @ (COLOURS / np.linalg.norm(COLOURS, axis=1, keepdims=True)).T).argmax(1).tolist())
+
+
+@pytest.fixture(scope="module")
+def footage(tmp_path_factory):
+    black, fade = np.zeros((12, HEIGHT, WIDTH, 3), np.uint8), np.minimum(1, np.arange(1, 37) / 12)[:, None, None, None]
+    parts = [
+        black,
+        (shot(0, 36) * fade).astype(np.uint8),  # 1 to 4 s, fading in for 1 s
+        shot(1, 24, height=48),  # 4 to 6 s, letterboxed
+        shot(2, 60, width=96),  # 6 to 11 s, pillarboxed
+        shot(3, 6),  # too short
+        shot(4, 1).repeat(30, 0),  # frozen
+        shot(1, 24, height=48),  # again
+    ]
+    return write(tmp_path_factory.mktemp("footage") / "My film.v2.MP4", np.concatenate(parts), click_at=5.0).parent
+
+
+def prepare(footage, output, **flags):
+    prepare_clips.main(prepare_clips.Config(footage, output, **{"captioner": "none", "seconds": 2.0} | flags))
+    return sorted(output.glob("*.mp4"))
+
+
+def test_clips_hold_one_shot_without_bars_and_with_their_sound(footage, tmp_path, capsys):
+    before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in footage.iterdir()}
+    clips = prepare(footage, tmp_path)
+    frames = list(map(decode, clips))
+    assert list(map(shots_in, frames)) == [{0}, {1}, {2}, {2}]
+    assert [len(clip) for clip in frames[1:]] == [24, 24, 36] and 22 <= len(frames[0]) <= 26
+    assert all(clip.max(-1).min() > 60 for clip in frames)  # no bar, no black and no fade
+    assert frames[0].shape[1:3] == (HEIGHT, WIDTH) and frames[1].shape[1] >= 44 and frames[2].shape[2] >= 92
+    assert np.abs(frames[1].astype(int) - shot(1, 24, height=48)[:, 14:58]).mean() < 3
+    with av.open(clips[1]) as file:
+        sound = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+    assert np.abs(sound).argmax() / 48_000 == pytest.approx(1.0, abs=0.01)
+    said = capsys.readouterr().out
+    for line in ("2.5 s as frozen", "2.0 s as a duplicate", "as black", "as a fade", "as too short", "4 captions are"):
+        assert line in said
+    assert {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in footage.iterdir()} == before
+
+
+@settings(max_examples=6)
+@given(st.lists(st.integers(3, 30), min_size=2, max_size=6), st.sampled_from(["yuv420p", "yuv444p10le"]))
+def test_every_frame_lands_in_a_clip_of_its_own_shot_or_is_too_short(tmp_path_factory, lengths, pix_fmt):
+    folder, lengths = tmp_path_factory.mktemp("cuts"), [*lengths[:-1], 14]
+    write(folder / "in/a.mkv", np.concatenate([shot(i, n) for i, n in enumerate(lengths)]), pix_fmt=pix_fmt)
+    frames = list(map(decode, prepare(folder / "in", folder / "out")))
+    assert [(shots_in(clip), len(clip)) for clip in frames] == [({i}, n) for i, n in enumerate(lengths) if n >= FPS]
+
+
+def test_a_montage_of_two_frame_shots_is_no_clip(tmp_path):
+    montage = [shot(index % 2, 2) // (1 + index % 2) for index in range(8)]
+    write(tmp_path / "in/a.mp4", np.concatenate([*montage, shot(2, 14)]))
+    assert [(shots_in(clip), len(clip)) for clip in map(decode, prepare(tmp_path / "in", tmp_path / "out"))] == [
+        ({2}, 14)
+    ]
+
+
+@pytest.mark.parametrize("written", [1, 3])
+def test_an_interrupted_run_goes_on_to_the_same_clips(footage, tmp_path, monkeypatch, written):
+    whole, real, calls = prepare(footage, tmp_path / "whole"), Cutter.write, []
+
+    def interrupted(self, path, stretch):
+        calls.append(path)
+        if len(calls) == written + 1:
+            raise KeyboardInterrupt
+        real(self, path, stretch)
+
+    monkeypatch.setattr(Cutter, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        prepare(footage, tmp_path / "parts")
+    with (tmp_path / "parts/prepare_clips.log").open("a") as log:
+        log.write('{"film": "half a li')
+    parts = prepare(footage, tmp_path / "parts")
+    assert [path.name for path in parts] == [path.name for path in whole] and len(calls) == len(whole) + 1
+    assert all(np.abs(decode(a).astype(int) - decode(b)).mean() < 0.5 for a, b in zip(parts, whole, strict=True))
+
+
+def test_edited_captions_and_deleted_clips_stay_as_they_are(footage, tmp_path, monkeypatch, capsys):
+    deleted, edited, *others = prepare(footage, tmp_path)
+    deleted.unlink()
+    edited.with_suffix(".txt").write_text("my own words")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(captions, "open_processor", lambda name: name)
+    monkeypatch.setattr(captions, "Captioner", lambda *flags: lambda clip: f"about {clip.name}")
+    assert prepare(footage, tmp_path, captioner="a/model") == [edited, *others]
+    assert edited.with_suffix(".txt").read_text() == "my own words"
+    assert [clip.with_suffix(".txt").read_text() for clip in others] == [f"about {clip.name}" for clip in others]
+    assert "2 captions are model-written, by a/model" in capsys.readouterr().out
+    assert json.loads((tmp_path / "prepare_clips.log").read_text().splitlines()[-1])["caption_written_by"] == "a/model"
+
+
+def test_a_damaged_film_and_a_copy_are_named_and_the_rest_is_cut(tmp_path, capsys):
+    film = write(tmp_path / "in/a.mp4", shot(0, 14))
+    film.with_suffix(".txt").write_text("a red pan")
+    shutil.copy(film, tmp_path / "in/b.mov")
+    (tmp_path / "in/0.mp4").write_bytes(b"not a film")
+    (clip,) = prepare(tmp_path / "in", tmp_path / "out")
+    said = capsys.readouterr()
+    assert "0.mp4: it is damaged" in said.err and "b.mov is left out: it is a copy" in said.out
+    assert clip.with_suffix(".txt").read_text() == "a red pan"
+
+
+def test_two_takes_from_a_fixed_camera_are_no_duplicates():
+    generator = np.random.default_rng(0)
+    room, first, second, noise = generator.integers(80, 170, 256), *generator.integers(-4, 5, (3, 4, 256))
+    seen = shots.Duplicates([("first", (room + first).astype(np.uint8).tobytes())])
+    assert seen.find((room + second).astype(np.uint8).tobytes()) is None
+    assert seen.find((room + first + noise // 3).astype(np.uint8).tobytes()) == "first"
+
+
+def test_mistakes_are_named_before_anything_is_written(footage, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="apart from --input"):
+        prepare(footage, footage / "clips")
+    with pytest.raises(UserError, match="has no video"):
+        prepare(tmp_path, tmp_path.parent / "elsewhere")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match=r"scenedetect not installed.*\[footage\]"):
+        prepare(footage, tmp_path / "clips")
+    assert not list(tmp_path.iterdir()) and len(list(footage.iterdir())) == 1
+
+
+def test_other_lengths_are_refused_in_a_folder_that_has_clips(tmp_path):
+    prepare(write(tmp_path / "in/a.mp4", shot(0, 14)), tmp_path / "out")
+    with pytest.raises(UserError, match="was cut with --seconds 2"):
+        prepare(tmp_path / "in", tmp_path / "out", seconds=3.0)
+
+
+@pytest.mark.exhaustive
+def test_a_real_captioner_sees_each_clips_own_colour(footage, tmp_path, monkeypatch):
+    """Downloads 1 GB."""
+    pytest.importorskip("torchvision"), pytest.importorskip("num2words")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(captions, "_FRAMES", 2)
+    flags = {"captioner": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "instruction": "What colour is it? One word."}
+    texts = [clip.with_suffix(".txt").read_text().lower() for clip in prepare(footage, tmp_path, seconds=6.0, **flags)]
+    assert all(colour in text for colour, text in zip(("red", "green", "blue"), texts, strict=True))
