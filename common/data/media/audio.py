@@ -160,9 +160,9 @@ def _convert(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[tuple[float
             yield time, np.concatenate(parts, 1)
 
 
-def _runs(frames: Iterable[av.AudioFrame]) -> Iterator[list[av.AudioFrame]]:
+def _runs(frames: Iterable[Any]) -> Iterator[list[Any]]:
     """Split frames where their timestamps jump or their format changes."""
-    run: list[av.AudioFrame] = []
+    run: list[Any] = []
     kind, expected = None, 0.0
     for frame in frames:
         own_kind = frame.format.name, frame.layout.name, frame.rate

@@ -108,7 +108,7 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
             velocity: Any = x.transpose(1, 2).unflatten(2, grid).to(torch.float32, copy=True)
             if y is not None and audio_time is not None:
                 velocity = velocity, self._project_out("audio_", y, audio_time, adapters).to(torch.float32, copy=True)
-        return velocity if features is None else (velocity, self.gather_features(map(outputs.get, indices), tokens))
+        return velocity if features is None else (velocity, self.gather_features((outputs[i] for i in indices), tokens))
 
     def _embed(self, prefix: str, x: Tensor, text: Tensor, adapters: Adapters) -> tuple[Tensor, Tensor]:
         """A stream's tokens and its text. From 2.3, the connectors have already projected the text."""
