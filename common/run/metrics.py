@@ -129,7 +129,7 @@ def _keep_until(path: Path, step: int) -> list[bytes]:
             if line.strip() and line.endswith(b"\n"):  # half a last line is what a killed run leaves
                 damaged.append(number)
     if damaged:
-        console.warn(f"{path} has {len(damaged)} damaged lines, from line {damaged[0]} on; the others are kept")
+        console.warn(f"{path} is damaged in line {damaged[0]} ({len(damaged)} in all); the other lines are kept")
     with files.atomic(path) as draft, draft.open("wb") as file:
         file.writelines(kept.values())
         file.flush()

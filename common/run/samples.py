@@ -83,7 +83,7 @@ class SampleWriter:
         world, phase, prompts = self._world, f"sampling {step_name(step)}", request.prompts
         if not self._announced:
             self._announced, again = True, self._cfg.times_due(self._cfg.sample_every, step)
-            console.say(f"Making {len(prompts)} samples, now and {again} more times; --sample-every 0 makes none.")
+            console.say(f"Making samples: {len(prompts)} now, {again * len(prompts)} later; see --sample-every.")
 
         def stop_if_asked() -> None:
             if self._signals.received(phase):

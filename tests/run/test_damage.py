@@ -117,7 +117,7 @@ def test_a_bad_line_costs_only_itself(train, capsys):
     first, _, third = path.read_bytes().splitlines(keepends=True)
     path.write_bytes(first + b'{"step": 2, "lo\xff\n' + third)
     assert [line["step"] for line in compare.metrics(train("--steps 4"))] == [1, 3, 4]
-    assert "metrics.jsonl has 1 damaged lines, from line 2" in capsys.readouterr().err
+    assert "metrics.jsonl is damaged in line 2 (1 in all)" in capsys.readouterr().err
 
 
 def test_skipped_steps_rotate_out_no_checkpoint_and_replace_no_export(train, tmp_path, monkeypatch):

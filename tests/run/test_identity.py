@@ -4,11 +4,13 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file
 
 from reeltune.common.errors import UserError
 from reeltune.common.models import wan
 from reeltune.common.run import cli
 from reeltune.common.run.finished import read_run
+from tests.models.test_hub import WEIGHTS, edit_json, edit_weights, publish  # noqa: F401 (a fixture)
 from tests.released import stored
 from tests.run.test_run import files_of, names
 
@@ -51,3 +53,15 @@ def test_another_base_model_is_noticed_and_a_rotated_step_lists_the_rest(train, 
     assert "is not the model" in capsys.readouterr().err
     with pytest.raises(UserError, match="have weights: exports/step-000002, exports/step-000003"):
         read_run(folder / "checkpoints/step-000001")
+
+
+def test_a_hub_model_is_known_by_its_weights_and_not_by_its_commit(train, tiny_wan, publish, tmp_path):  # noqa: F811
+    publish(model := shutil.copytree(tiny_wan, tmp_path / "model"), "t2v")
+    run = read_run(train("--model someone/t2v --steps 1"))
+    edit_json(model / "transformer/config.json", _diffusers_version="1.0")
+    publish(model, "t2v", "b" * 40)
+    run.check_model(wan.read_spec("someone/t2v"))
+    edit_weights(model / WEIGHTS, extra={"proj_out.bias": load_file(model / WEIGHTS)["proj_out.bias"] + 1})
+    publish(model, "t2v", "c" * 40)
+    with pytest.raises(UserError, match=f"changed on the Hub .* --model someone/t2v@{'a' * 40}"):
+        run.check_model(wan.read_spec("someone/t2v"))

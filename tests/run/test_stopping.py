@@ -112,7 +112,7 @@ def test_a_run_says_what_its_pauses_cost_and_where_its_time_went(train, monkeypa
     on_call(monkeypatch, Run, "_begin", lambda run: True, spend(4))
     run = train("--steps 3 --sample-every 2 --sample-steps 3")
     said = capsys.readouterr().out
-    assert len(steps) == 3 * 2 * 3 and "Making 2 samples, now and 2 more times" in said
+    assert len(steps) == 3 * 2 * 3 and "Making samples: 2 now, 4 later" in said
     assert "Samples took 6.0 s; at that rate 12 s for the 2 to come" in said
     assert "Time: 82 s in all; steps 60 s (73%), samples 18 s (22%), loading 4.0 s (5%)" in said
     assert "73%" in (run / "report.html").read_text()
