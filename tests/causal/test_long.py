@@ -228,3 +228,13 @@ def test_in_bf16_a_windowed_pass_is_as_exact_as_one_without_a_window(three_heads
         return distance(ours, true), distance(*grads)
 
     assert all(ours <= 2 * limit for ours, limit in zip(errors(Window(6, 2)), errors(None), strict=True))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", ["--stage dmd --generator-every 1", "--data {clips} --start-image --stage long"])
+def test_verify_works_on_prompts_and_on_scenes(one_layer, tmp_path, flags, capsys):
+    flags = flags.format(clips=tiny.clip_folder(tmp_path / "clips", count=2))
+    data = "" if "--data" in flags else f"--data {tmp_path}/clips/clip0.txt"
+    size = "--height 32 --width 32 --frames 9 --block-frames 1 --stream-frames 25"
+    assert len(stage(tmp_path / "run", f"--model {one_layer} {size} {data} {flags} --steps 3 --verify")) == 3
+    assert "stock" in capsys.readouterr().out

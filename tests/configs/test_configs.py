@@ -58,6 +58,7 @@ def finish(run):
     pipeline = architectures.write_pipeline(settings["model"], run / "model")
     architectures.write_weights(settings["model"], pipeline / "transformer")
     (run / "config.yaml").write_text(yaml.safe_dump(settings))
+    (run / "run.json").write_text('{"format": 1}')
     return settings
 
 
