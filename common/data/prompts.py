@@ -56,6 +56,10 @@ class PromptRequest(Protocol):
         """Its text, for messages."""
 
     @property
+    def size(self) -> Size:
+        """The frames, height and width of its video."""
+
+    @property
     def job(self) -> EncodeJob:
         """The pixels that it is conditioned on."""
 
