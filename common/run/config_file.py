@@ -31,7 +31,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 for _tag in ("bool", "int", "float", "timestamp", "value"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_scalar)
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
 
 
 def arguments(path: Path, types: Mapping[str, Any], overridden: set[str]) -> dict[str, list[str]]:
