@@ -195,8 +195,8 @@ def test_a_large_photo_is_shrunk_as_it_is_decoded_and_looks_the_same(tmp_path, m
     (exif := Image.Exif())[274] = 6
     image = Image.fromarray(np.rot90(scene(13 * HEIGHT, 13 * WIDTH, [40])[0]))
     (image.quantize() if mode == "P" else image.convert(mode)).save(path := tmp_path / f"a.{ending}", exif=exif)
-    [(_, _, picture)] = pictures.timed_frames(File(str(path)), 16, side=WIDTH)
-    assert (picture.displayed, picture.image.height) == ((13 * HEIGHT, 13 * WIDTH), 208)
+    [(_, _, picture)] = pictures.timed_frames(File(str(path)), 16, cover=(HEIGHT, WIDTH))
+    assert (picture.displayed, picture.image.height) == ((13 * HEIGHT, 13 * WIDTH), 208 if ending == "jpg" else 139)
     assert error(decode(path, (1, HEIGHT, WIDTH))) <= 3
 
 

@@ -74,7 +74,7 @@ def to_rgb(
     if frame.colorspace in _UNTAGGED and not frame.format.is_rgb:  # players go by the size
         high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         matrix = Colorspace.BT2020 if wide_gamut else Colorspace.ITU709 if high_definition else Colorspace.ITU601
-    pixels = scaler.reformat(
+    pixels: np.ndarray = scaler.reformat(
         frame,
         width=tall if transpose else wide,
         height=wide if transpose else tall,

@@ -21,6 +21,9 @@ _MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 # Primaries and transfer as ITU-T H.273 numbers them, in PNG's cICP chunk and AVIF's colr box. Pillow reads neither.
 _CODE_POINTS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}
 
+Area = tuple[int, int]
+"""Height and width."""
+
 _LARGE = 2**23  # pixels. A larger picture is shrunk as it is decoded
 # One thread decodes all large pictures. A lock would not bound the memory: malloc keeps what each thread has freed.
 _large_decoder = ThreadPoolExecutor(1, "large pictures")
@@ -83,11 +86,11 @@ Timed = tuple[float, float, Picture]
 """A frame with its start and end in seconds."""
 
 
-def timed_frames(media: Media, fps: float, side: int | None = None) -> Generator[Timed]:
-    """Each frame in turn. A folder's are taken to be at `fps`. A large one may be shrunk, to no less than `side`."""
+def timed_frames(media: Media, fps: float, cover: Area | None = None) -> Generator[Timed]:
+    """Each frame in turn. A folder's are taken to be at `fps`. A large one may be shrunk, but not below `cover`."""
     if isinstance(media, File) and is_folder(media):
         for number, path in enumerate(frame_files(media.path)):
-            yield number / fps, (number + 1) / fps, _first_frame(File(path), side)
+            yield number / fps, (number + 1) / fps, _first_frame(File(path), cover)
         return
     with _open(media) as (image, wide_gamut):
         now = 0.0
@@ -95,21 +98,21 @@ def timed_frames(media: Media, fps: float, side: int | None = None) -> Generator
         count = getattr(image, "n_frames", 1) if animated else 1
         for number in range(count):
             image.seek(number)
-            picture = _decode(image, wide_gamut, side, last=number == count - 1)
+            picture = _decode(image, wide_gamut, cover, last=number == count - 1)
             milliseconds = image.info.get("duration") or 0
             end = now + (milliseconds if milliseconds > 10 else 100) / 1000  # as browsers play a delay of 0 or 10
             yield now, end, picture
             now = end
 
 
-def folder_frames(folder: File, probed: str, numbers: Sequence[int], side: int) -> Iterator[Picture]:
+def folder_frames(folder: File, probed: str, numbers: Sequence[int], cover: Area) -> Iterator[Picture]:
     """The frames with these numbers, and the last one for any beyond it. `probed` is the folder's `stamp`."""
     listing, held, picture = hashing.listing(folder, probed), None, None
     if not listing.paths:
         raise Unusable("its frames are gone", "Put them back.")
     for number in (min(number, len(listing.paths) - 1) for number in numbers):
         if picture is None or number != held:
-            held, picture = number, _first_frame(File(listing.paths[number]), side)
+            held, picture = number, _first_frame(File(listing.paths[number]), cover)
             listing.check_unchanged(number)
         yield picture
 
@@ -117,21 +120,21 @@ def folder_frames(folder: File, probed: str, numbers: Sequence[int], side: int) 
 class _Paused(NamedTuple):
     """An animation that is left open where a window ended."""
 
-    key: tuple[str, int]
+    key: tuple[str, Area]
     current: Timed
     rest: Generator[Timed]
 
 
-def animation_frames(media: Media, probed: str, instants: Sequence[float], side: int) -> Iterator[Picture]:
+def animation_frames(media: Media, probed: str, instants: Sequence[float], cover: Area) -> Iterator[Picture]:
     """The frame on screen at each instant. `probed` is the file's `stamp`.
 
     An animation decodes only from its start, so it is left open for a later window to go on from.
     """
-    key = probed, side
+    key = probed, cover
     with _pausing:
         behind = [n for n, paused in enumerate(_paused) if paused.key == key and paused.current[0] <= instants[0]]
         paused = _paused.pop(max(behind, key=lambda n: _paused[n].current[0])) if behind else None
-    rest = paused.rest if paused else timed_frames(media, 1, side)
+    rest = paused.rest if paused else timed_frames(media, 1, cover)
     current = paused.current if paused else next(rest)
     for instant in instants:
         while current[1] <= instant and (following := next(rest, None)):
@@ -171,33 +174,36 @@ def _open(media: Media) -> Iterator[tuple[Image.Image, tuple[int, int] | None]]:
         raise Unusable(f"the picture is damaged ({error})", "Copy or export it again.") from None
 
 
-def _first_frame(media: Media, side: int | None) -> Picture:
+def _first_frame(media: Media, cover: Area | None) -> Picture:
     with _open(media) as (image, wide_gamut):
-        return _decode(image, wide_gamut, side, last=True)
+        return _decode(image, wide_gamut, cover, last=True)
 
 
-def _decode(image: Image.Image, wide_gamut: tuple[int, int] | None, side: int | None, last: bool) -> Picture:
+def _decode(image: Image.Image, wide_gamut: tuple[int, int] | None, cover: Area | None, last: bool) -> Picture:
     """Decode the current frame. If it is the `last`, the file's own copy is freed."""
-    if side and image.width * image.height > _LARGE:  # to twice the size, so that the final scaling hides this one
-        return _large_decoder.submit(_load, image, wide_gamut, 2 * side, last).result()
+    if cover and image.width * image.height > _LARGE:
+        return _large_decoder.submit(_load, image, wide_gamut, cover, last).result()
     return _load(image, wide_gamut, None, last)
 
 
-def _load(image: Image.Image, wide_gamut: tuple[int, int] | None, least: int | None, last: bool) -> Picture:
+def _load(image: Image.Image, wide_gamut: tuple[int, int] | None, cover: Area | None, last: bool) -> Picture:
     width, height = image.size
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
-    if least:
-        image.draft(None, (least, least))  # JPEG decodes straight to a fraction of its size
+    if cover:
+        image.draft(None, (2 * max(cover), 2 * max(cover)))  # JPEG decodes straight to a fraction of its size
     image.load()
-    factor = min(image.size) // least if least else 1
-    shown = _shrink(image, factor, bits) if factor > 1 else _to_8_bits(image, bits).copy()
     turn, rescaled = image.getexif().get(ExifTags.Base.Orientation, 1), image.mode == "F" or bits == 12
+    sideways = turn in (5, 6, 7, 8)
+    tall, wide = image.size if sideways else image.size[::-1]
+    # Twice the pixels a side that are needed stay, so that the final scaling hides this coarse one.
+    factor = min(tall // cover[0], wide // cover[1]) // 2 if cover else 1
+    shown = _shrink(image, factor, bits) if factor > 1 else _to_8_bits(image, bits).copy()
     if last:
         image.close()
     shown.info = {name: shown.info[name] for name in ("icc_profile", "transparency") if name in shown.info}
     shown.getexif()[ExifTags.Base.Orientation] = turn
     ImageOps.exif_transpose(shown, in_place=True)
-    return Picture(shown, (width, height) if turn in (5, 6, 7, 8) else (height, width), wide_gamut, rescaled)
+    return Picture(shown, (width, height) if sideways else (height, width), wide_gamut, rescaled)
 
 
 def _shrink(image: Image.Image, factor: int, bits: int) -> Image.Image:

@@ -93,7 +93,7 @@ def probe(media: Media, fps: float) -> VideoInfo:
 
 def _probe_pictures(media: Media, fps: float) -> VideoInfo:
     info, hdr, reshaped, revised = None, False, False, False
-    for count, (start, end, picture) in enumerate(pictures.timed_frames(media, fps, side=64), 1):
+    for count, (start, end, picture) in enumerate(pictures.timed_frames(media, fps, cover=(64, 64)), 1):
         reshaped |= info is not None and _is_other_shape(picture.displayed, (info.height, info.width))
         hdr |= picture.wide_gamut is not None and picture.wide_gamut[1] in frames.HDR
         revised |= reshaped or picture.rescaled or picture.wide_gamut is not None
@@ -107,7 +107,8 @@ def _probe_video(media: Media) -> VideoInfo:
     with containers.open_video(media) as (container, stream):
         decoder, tick, is_avi = containers.open_decoder(stream), float(stream.time_base), container.format.name == "avi"
         shape = _Shape(stream, decoder)
-        frame, displayed, keyframe, remarks = None, (0, 0), None, []
+        frame: Any = None
+        displayed, keyframe, remarks = (0, 0), None, []
         count, corrupt, first, last, length, restarted = 0, 0, math.inf, -math.inf, 0, False
         keyframes: list[tuple[int, int, int]] = []
         try:
@@ -154,8 +155,8 @@ def _probe_video(media: Media) -> VideoInfo:
         points = [((time - origin) * tick, *place) for time, *place in keyframes[1:]]
         seek_points = None if not restarted else points if containers.is_broadcast(container) else []
         shown = (last - origin) * tick
-        timing = count, shown + duration * tick, origin * tick, shown
-        return VideoInfo(*displayed, *timing, "; ".join(remarks), int(revised), delay, seek_points)
+        info = VideoInfo(*displayed, count, shown + duration * tick, origin * tick, shown, "; ".join(remarks))
+        return info._replace(revision=int(revised), delay=delay, seek_points=seek_points)
 
 
 class _Shape:
@@ -234,12 +235,12 @@ def read(
     count, height, width = size
     clip = np.empty((count, height, width, 3), np.uint8)
     instants = [(start + k) / fps + info.tolerance for k in range(count)]
-    shown: Iterator[Frame | pictures.Picture]
+    shown: Iterator[Any]
     if isinstance(media, File) and pictures.is_folder(media):
         numbers = [int(instant * info.stored_frames / info.seconds) for instant in instants]
-        shown = pictures.folder_frames(media, info.stamp, numbers, max(height, width))
+        shown = pictures.folder_frames(media, info.stamp, numbers, (height, width))
     elif pictures.is_picture(media):
-        shown = pictures.animation_frames(media, info.stamp, instants, max(height, width))
+        shown = pictures.animation_frames(media, info.stamp, instants, (height, width))
     else:
         shown = _resample(timed_frames(media, info, start / fps), instants, info)
     scaler, previous = VideoReformatter(), None
