@@ -144,6 +144,10 @@ def components_in(path: Path) -> set[str]:
 
 def find(path: Path) -> Path:
     """The LoRA file that `path` means: itself, or the one in a run, checkpoint or peft folder."""
+    step = next((p for p in (path, *path.parents) if p.parent.name in ("checkpoints", "exports")), None)
+    if step and not step.exists() and (others := sorted(step.parents[1].glob("*/step-*/lora"))):
+        remain = ", ".join(other.parent.relative_to(step.parents[1]).as_posix() for other in others)
+        raise UserError(f"{step} does not exist. Of {step.parents[1]}, these have weights: {remain}.")
     if not path.is_dir():
         return path
     for name in (DIFFUSERS_FILE, f"lora/{DIFFUSERS_FILE}", "adapter_model.safetensors", "adapter_model.bin"):
