@@ -44,10 +44,10 @@ def write_clips(folder: Path, shapes: tuple[str, ...], watermark: bool = False) 
 
 
 def has_watermark(video: Tensor) -> bool:
-    """Whether anything at least a third as bright as the watermark stays in its place for three frames in four."""
+    """Whether anything at least a third as bright as the watermark is in its place in most frames."""
     ground = torch.tensor(clips.BACKGROUND).float()
     paint = (video[:, WATERMARK, WATERMARK] - ground).norm(dim=-1).mean((1, 2))
-    return bool(paint.quantile(0.25) > (torch.tensor(WATERMARK_COLOUR) - ground).norm() / 3)
+    return bool(paint.median() > (torch.tensor(WATERMARK_COLOUR) - ground).norm() / 3)
 
 
 def sample(bench: Any, run: Path | None, prompts: list[clips.Prompt]) -> list[Tensor]:
@@ -57,11 +57,12 @@ def sample(bench: Any, run: Path | None, prompts: list[clips.Prompt]) -> list[Te
 
 def masks(bench: Any) -> Iterator[Row]:
     folder = write_clips(bench.folder / "watermarked", (clips.CONCEPT,), watermark=True)
-    run = bench.train("unmasked", "wan_lora", bench.wan, f"--data={folder}", "--no-masks", *QUIET)
+    flags = f"--data={folder}", "--steps=900", *QUIET  # after the usual 300 steps the watermark still flickers
+    run = bench.train("unmasked", "wan_lora", bench.wan, *flags, "--no-masks")
     share = fmean(map(has_watermark, sample(bench, run, bench.concept)))
     yield "watermark, --no-masks", f"in {share:.0%} of the samples", "at least 80%", share >= 0.8
 
-    run = bench.train("masked", "wan_lora", bench.wan, f"--data={folder}", *QUIET)
+    run = bench.train("masked", "wan_lora", bench.wan, *flags)
     videos = sample(bench, run, bench.concept)
     share, result = fmean(map(has_watermark, videos)), Score.of(bench.concept, videos)
     yield "watermark, masked", f"in {share:.0%} of the samples", "under 5%", share < 0.05
