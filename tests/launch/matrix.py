@@ -52,10 +52,10 @@ class Recipe:
     layouts: tuple[str, ...] = tuple(name for name in LAYOUTS if name != "single_gpu")
 
 
-def experts_and_teacher(path):
+def experts_and_teacher(path, variant="moe"):
     """A teacher equal to the critic leaves a generator gradient so small that fp32 resolves it only to about 1e-5."""
-    WAN(path, variant="moe")
-    WAN(path / "teacher", variant="moe", seed=1)
+    WAN(path, variant=variant)
+    WAN(path / "teacher", variant=variant, seed=1)
     shutil.copytree(path / "vae", path / "teacher" / "vae", dirs_exist_ok=True)
     return path
 
@@ -138,6 +138,20 @@ RECIPES = {
         WAN,
         f"{STUDENT} --stage dmd --generator-every 1 --window 2",
         data=scenes.unequal,
+    ),
+    "causal_long": Recipe(
+        CAUSAL,
+        partial(experts_and_teacher, variant="t2v"),
+        f"{STUDENT} --stage long --teacher {{model}}/teacher --generator-every 1 --window 3 --stream-frames 25 "
+        "--noisy-cache",
+        data=prompts_alone,
+    ),
+    "causal_windowed": Recipe(CAUSAL, WAN, f"{BLOCKS} --window 3", data=scenes.unequal),
+    "wan_sparse_imitation": Recipe(
+        WAN_LORA,
+        WAN,
+        f"{SPARSE} --sparse-neighbours --imitate-steps 2",
+        data=partial(tiny.clip_folder, count=3, size=80),
     ),
     "two_adapters": Recipe(HERE / "two_roles.py", WAN, "--steps 4"),
     "two_models": Recipe(HERE / "two_roles.py", WAN, "--steps 4 --full"),
