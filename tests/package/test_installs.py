@@ -28,6 +28,8 @@ COMMANDS = {
     "causal_forcing.py": f"{QUICK} --output causal",
     "generate.py": "--run wan --prompt ring --steps 2 --output out.mp4",
     "convert_lora.py": "--lora wan --to comfyui --output converted.safetensors",
+    "ltx2_lora.py": f"{QUICK} --output ltx2",
+    "prepare_clips.py": "--input out.mp4 --output clips --captioner none",
 }
 # One process runs them all, since the imports take longer than the work. It ends by saying what it imported.
 RUN_ALL = """
@@ -96,6 +98,7 @@ def test_an_install_holds_the_library_and_the_toys_under_one_name(library):
     assert {path.name for path in library.iterdir()} == {"reeltune", about.name}
     wanted = {"__init__.py", "py.typed"} | files(ROOT / "src/reeltune/assets", "assets/")
     wanted |= files(ROOT / "common", "common/") | files(ROOT / "kernels", "kernels/")
+    wanted |= files(ROOT / "src/reeltune/tools", "tools/")
     assert files(library / "reeltune") == wanted
     assert "Requires-Dist: diffusers" in (about / "METADATA").read_text()
 
@@ -107,12 +110,12 @@ def test_every_recipe_runs_from_an_install_on_its_default_model(library, tmp_pat
         shutil.copy(ROOT / "recipes" / recipe, tmp_path)
     run_from(library, list(COMMANDS.items()), tmp_path)
 
-    for name in ("wan", "experts", "hunyuan", "dmd", "causal"):
+    for name in ("wan", "experts", "hunyuan", "dmd", "causal", "ltx2"):
         assert [loss > 0 for loss in losses(tmp_path / name)] == [True, True]
         assert any((tmp_path / name / "lora").rglob("pytorch_lora_weights.safetensors"))
     with av.open(tmp_path / "out.mp4") as video:
         assert len(list(video.decode(video=0))) == 33
-    assert (tmp_path / "converted.safetensors").is_file()
+    assert (tmp_path / "converted.safetensors").is_file() and any(tmp_path.glob("clips/*.mp4"))
 
 
 def test_the_examples_train_and_sample_from_an_install(library, tmp_path):
