@@ -75,6 +75,8 @@ def warn_if_unnamed(*paths: Path | str | None) -> None:
             f"{found} is another trainer's checkpoint, which does not say how it is sampled: the defaults are unlikely "
             f"to suit it. Name its project with --origin, one of {', '.join(STREAMING)}."
         )
+    elif found := next((path for path in paths if path and "fastwan" in Path(path).name.lower()), None):
+        console.warn(f"If {found} is a FastWan student, it takes three unguided steps: pass --origin fastwan.")
 
 
 @dataclass(frozen=True, match_args=False)  # makes the members read-only, as in a frozen config

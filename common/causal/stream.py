@@ -130,6 +130,8 @@ def load_sampler(
     """Load the weights, leaving memory for the stream. If they all stay on the GPU, the passes use CUDA graphs."""
     channels, _, height, width = dit.spec.latent_shape(1, *size[1:])
     passes = 3, channels, streaming.blocks.frames, height, width  # one eager pass, and two graphs' private memory
+    if streaming.window.recache:  # its pass takes up to a whole window at once
+        passes = 1, channels, 2 * streaming.blocks.frames + streaming.window.frames, height, width
     resident = inference.load([dit], passes, device, check_memory(dit, streaming, size, device))
     return CausalSampler(dit.spec, dit, streaming, graphs=resident and device.type == "cuda")
 

@@ -87,6 +87,13 @@ def test_a_bidirectional_student_takes_its_few_steps_unguided(base, tmp_path, mo
     assert seen == pytest.approx(steps)
 
 
+def test_a_model_that_is_named_fastwan_gets_a_hint(capsys):
+    origins.warn_if_unnamed("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", None)
+    assert not capsys.readouterr().err
+    origins.warn_if_unnamed("FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers")
+    assert "--origin fastwan" in capsys.readouterr().err
+
+
 def resolved(flags):
     return causal_forcing.resolve_config(cli.parse(causal_forcing.Config, f"{SMALL} {flags}".split()))
 

@@ -278,7 +278,8 @@ class WanTransformer(FusedTransformer, WanTransformer3DModel):
 def _needs_sparsity() -> UserError:
     return UserError(
         f"These weights were trained with sparse attention (they have {GATE}), and dense attention would ignore a part "
-        "of them. Pass the --sparsity that they were trained with; FastWan's is 0.8 for 1.3B and 0.9 for 14B."
+        "of them. Pass the --sparsity that they were trained with; FastWan's is 0.8 for 1.3B and 0.9 for 14B. "
+        "To sample FastWan, pass --origin fastwan, which sets its steps too."
     )
 
 
