@@ -1,9 +1,11 @@
 """Tiny LTX-2 pipelines of the real classes, with each version's options, and clips with sound for them."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from diffusers import (
     AutoencoderKLLTX2Audio,
@@ -28,6 +30,7 @@ from reeltune.common.models.sound import VideoWithSound
 from tests.oracles import gradients
 from toy import ltx2 as toy
 
+slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 FPS, TEXT_TOKENS = 16, toy.TEXT_TOKENS
 
 

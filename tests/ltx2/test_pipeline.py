@@ -13,6 +13,7 @@ from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.ltx2 import sampling, sound
 from reeltune.common.weights import export, lora_files
 from tests.ltx2 import models
+from tests.ltx2.models import slow
 from tests.oracles import error, stir
 
 CPU, SIZE = torch.device("cpu"), {"height": 32, "width": 64}
@@ -22,11 +23,11 @@ TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "net.2", "proj_in", "time_embed.l
 @pytest.mark.parametrize(
     "version, image, file",
     [
-        ("2", False, lora_files.COMFYUI_FILE),
+        slow("2", False, lora_files.COMFYUI_FILE),
         ("2.3", True, lora_files.DIFFUSERS_FILE),
-        ("2.5", False, lora_files.DIFFUSERS_FILE),
-        pytest.param("2", True, lora_files.DIFFUSERS_FILE, marks=pytest.mark.exhaustive),
-        pytest.param("2.5", True, lora_files.COMFYUI_FILE, marks=pytest.mark.exhaustive),
+        slow("2.5", False, lora_files.DIFFUSERS_FILE),
+        slow("2", True, lora_files.DIFFUSERS_FILE),
+        slow("2.5", True, lora_files.COMFYUI_FILE),
     ],
 )
 def test_an_export_gives_our_sample_in_the_stock_pipeline(folders, tmp_path, monkeypatch, version, image, file):

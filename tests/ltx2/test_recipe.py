@@ -55,6 +55,7 @@ def test_both_streams_learn_are_logged_apart_and_samples_have_sound(train, tmp_p
     assert "controls" in (run / "report.html").read_text()
 
 
+@pytest.mark.exhaustive
 def test_verify_passes_and_catches_a_fault_in_the_audio_stream(train, tmp_path, monkeypatch, capsys):
     train(tmp_path / "right", "--steps 0 --verify")
     assert "Verified" in (said := capsys.readouterr().out) and "not compared" not in said

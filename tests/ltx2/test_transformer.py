@@ -8,6 +8,7 @@ from reeltune.common.errors import UserError
 from reeltune.common.models import ltx2
 from reeltune.common.models.config import ModelConfig
 from tests.ltx2 import models
+from tests.ltx2.models import slow
 from tests.oracles import error, gradients, stir
 
 CPU = torch.device("cpu")
@@ -55,7 +56,7 @@ def backward(model, velocities):
 
 
 @versions
-@pytest.mark.parametrize("given, full", [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("given, full", [slow(False, False), (True, False), slow(True, True)])
 def test_outputs_and_gradients_equal_stock(folders, version, given, full):
     ours = load(folders(version), full=full)
     stock = models.stock_transformer(folders(version), ours, *(() if full else (4, 8)))
@@ -87,7 +88,7 @@ def test_the_pass_of_spatio_temporal_guidance_equals_stock(folders):
     assert max(map(error, ours(*arguments, skip_attention=(1,)), expected)) < 1e-5
 
 
-@pytest.mark.parametrize("budget, mode", [(0, "recompute"), (400_000, "recompute"), (0, "offload"), (0, "lean")])
+@pytest.mark.parametrize("budget, mode", [slow(0, "recompute"), slow(400_000, "keep"), slow(0, "offload"), (0, "lean")])
 def test_memory_plans_change_no_gradient(tmp_path_factory, budget, mode):
     folder = tmp_path_factory.getbasetemp() / "ltx2-deep"
     ours = load(folder if folder.exists() else models.pipeline_folder(folder, num_layers=3))
@@ -98,6 +99,7 @@ def test_memory_plans_change_no_gradient(tmp_path_factory, budget, mode):
     assert error(backward(ours, ours(*arguments)), expected) < 1e-5
 
 
+@pytest.mark.exhaustive
 def test_fp8_stays_near_and_features_are_the_blocks_outputs(folders):
     exact, rounded = load(folders("2.5")), load(folders("2.5"), precision="fp8")
     stock, seen = models.stock_transformer(folders("2.5"), exact, 4, 8), []
