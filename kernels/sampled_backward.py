@@ -27,8 +27,9 @@ Grid = tuple[int, int, int]
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 PROBES = 8
-"""The queries of each tile whose true attention estimates the whole tile's."""
+"""The queries of each tile whose true attention estimates the whole tile's. benchmarks/tile_estimates.py compares."""
 HOPPER = {"mass": Tuning(64, 3, tma=True), "queries": Tuning(64, 3, tma=True), "keys": Tuning(64, 2, tma=True)}
+"""On an H200 at 81x480x832, with 12 heads and a share of 0.25: 0.9, 3.5 and 5.2 ms. Steps of 32 are slower."""
 OTHERS = {"mass": Tuning(64, 3), "queries": Tuning(32, 3), "keys": Tuning(32, 3)}
 """Within the 99 KiB of shared memory that sm_86, sm_89 and sm_120 give a program."""
 _REFERENCE_VALUES = 2**24
@@ -85,10 +86,10 @@ class Tiled:
         """[batch, heads, tiles, tiles]: the attention that each tile's probes pay to each tile of the grid."""
         batch, heads, _, d = self.q.shape
         mass = self.lse.new_empty(batch, heads, self.tiles, self.tiles)
-        tuning, rows = self.tunings["mass"], 128
-        kernels.mass[math.ceil(self.tiles * PROBES / rows), heads, batch](
+        tuning = self.tunings["mass"]
+        kernels.mass[math.ceil(self.tiles * PROBES / SLOTS), heads, batch](
             self.q, *_walked(tuning, self.k), self.lse, mass, len(self.order), self.total,
-            D=d, PROBES=PROBES, ROWS=rows, num_stages=tuning.stages, num_warps=8,
+            D=d, PROBES=PROBES, num_stages=tuning.stages, num_warps=4,
         )  # fmt: skip
         return mass
 

@@ -91,24 +91,24 @@ def by_tile(
 @triton.jit(do_not_specialize=["on_grid", "total"])
 def mass(
     Q: tl.tensor, K: tl.tensor, k_blocks: tl.tensor_descriptor, Lse: tl.tensor, Mass: tl.tensor, on_grid: int,
-    total: int, D: tl.constexpr, PROBES: tl.constexpr, ROWS: tl.constexpr,
+    total: int, D: tl.constexpr, PROBES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program holds ROWS probes, of several query tiles, and walks all key tiles of the grid."""
+    """A program holds 64 probes, of several query tiles, and walks all key tiles of the grid."""
     SCALE: tl.constexpr = 1.4426950408889634 * D**-0.5
     GAP: tl.constexpr = 64 // PROBES
     tiles, head = tl.cdiv(on_grid, 64), head_index()
-    probe = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    probe = tl.program_id(0) * 64 + tl.arange(0, 64)
     # One probe in each run of GAP slots, at a moving offset, which spreads them over time, height and width.
     slots = head * total * 64 + tl.minimum(probe * GAP + 3 * (probe % PROBES) % GAP, tiles * 64 - 1)
     q = tl.load(Q + slots[:, None] * D + tl.arange(0, D)[None, :])
     lse = tl.load(Lse + slots)
-    held = tl.program_id(0) * (ROWS // PROBES) + tl.arange(0, ROWS // PROBES)
+    held = tl.program_id(0) * GAP + tl.arange(0, GAP)  # the query tiles
     Mass += (head * tiles + held) * tiles
     for tile in range(tiles):
         k = _rows(K, k_blocks, (head.to(tl.int32) * total + tile) * 64, 64, D)
         p = tl.exp2(tl.dot(q, tl.trans(k)) * SCALE - lse[:, None])
         by_probe = tl.sum(tl.where(tl.arange(0, 64)[None, :] < on_grid - tile * 64, p, 0.0), 1)
-        tl.store(Mass + tile, tl.sum(tl.reshape(by_probe, [ROWS // PROBES, PROBES]), 1), held < tiles)
+        tl.store(Mass + tile, tl.sum(tl.reshape(by_probe, [GAP, PROBES]), 1), held < tiles)
 
 
 @triton.jit(do_not_specialize=["on_grid", "queries"])
@@ -157,9 +157,10 @@ def backward_keys(
         q, dout = _rows(Q, q_blocks, first, STEP, D), _rows(DOut, dout_blocks, first, STEP, D)
         lse = tl.load(Lse + first + tl.arange(0, STEP))
         delta = tl.load(Delta + first + tl.arange(0, STEP))
-        p = tl.exp2(tl.dot(k, tl.trans(q)) * SCALE - (lse - log_weight)[None, :])
+        s = tl.dot(k, tl.trans(q))
+        dp = tl.dot(v, tl.trans(dout))
+        p = tl.exp2(s * SCALE - (lse - log_weight)[None, :])
         dv = tl.dot(p.to(dout.dtype), dout, dv)
-        ds = p * (tl.dot(v, tl.trans(dout)) - delta[None, :])
-        dk = tl.dot(ds.to(q.dtype), q, dk)
+        dk = tl.dot((p * (dp - delta[None, :])).to(q.dtype), q, dk)
     _scatter(DK, dk * D**-0.5, tokens, keys, D)
     _scatter(DV, dv, tokens, keys, D)
