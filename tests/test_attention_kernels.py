@@ -53,6 +53,14 @@ def test_the_backward_pass_never_gets_such_a_count_and_stays_exact(keys, seen, m
         assert counts == seen
 
 
+@pytest.mark.parametrize("keys", [5, 64])
+def test_many_queries_on_few_keys_go_in_chunks_and_stay_exact(keys):
+    generator = torch.Generator().manual_seed(0)
+    *qkv, d_out = (torch.randn(2, n, 2, 8, generator=generator).double() for n in (8200, keys, keys, 8200))
+    exact = oracle.with_gradients(partial(oracle.masked_attention, mask=torch.tensor(True)), qkv, d_out)
+    assert max(map(oracle.error, oracle.with_gradients(Dense("cudnn"), qkv, d_out), exact)) < 1e-10
+
+
 @pytest.mark.parametrize(("keys", "grad", "allowed"), [(192, True, False), (192, False, True), (256, True, True)])
 def test_sdpa_may_pick_cudnn_at_all_other_counts(keys, grad, allowed, monkeypatch):
     sdpa, seen = F.scaled_dot_product_attention, []
@@ -87,6 +95,14 @@ def test_disabling_triton_reaches_the_attention_kernels(monkeypatch):
 @pytest.mark.parametrize("keys", [64, 192, 1600, 12480, 32, 96, 128, 200])
 def test_logits_far_below_zero(backend, keys):
     assert_as_good_as_the_efficient_kernel(Dense(backend), far_below_zero(300, keys, torch.bfloat16, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "keys"), [(32760, 512), (8200, 257), (8192, 192)])
+def test_cross_attention_in_chunks(queries, keys):
+    assert_as_good_as_the_efficient_kernel(Dense("cudnn"), far_below_zero(queries, keys, torch.bfloat16, "cuda"))
+    inputs = [torch.randn(2, n, 2, 128, dtype=torch.bfloat16, device="cuda") for n in (queries, keys, keys, queries)]
+    assert_as_good_as_the_efficient_kernel(Dense("cudnn"), inputs)
 
 
 @pytest.mark.gpu

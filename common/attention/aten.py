@@ -13,10 +13,17 @@ ops = torch.ops.aten
 Backward = Callable[..., Sequence[Tensor]]
 """From (d_out, q, k, v, out, log-sum-exp), the gradients of q, k and v."""
 
+_QUERY_CHUNKS = 8
+
 
 def cudnn_backward_overflows(keys: int) -> bool:
     """Whether cuDNN's dQ is NaN, with so many keys, in a row whose logits all lie below about -90 (seen in 9.19)."""
     return keys % 128 == 64
+
+
+def cudnn_backward_idles(queries: int, keys: int) -> bool:
+    """Whether chunks of the queries are faster: cuDNN divides its work by keys, and cross-attention has too few."""
+    return keys <= 512 and queries >= 8192 and queries % _QUERY_CHUNKS == 0
 
 
 def attend(backend: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Backward]:
@@ -33,8 +40,23 @@ def attend(backend: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
         return [grad.transpose(1, 2) for grad in grads]
 
     out, lse, backward = _attend(backend, *heads_first(q, k, v))
-    halved = backend == "cudnn" and cudnn_backward_overflows(k.shape[1])
-    return out.transpose(1, 2), lse.transpose(1, 2), _in_halves(tokens_first) if halved else tokens_first
+    gradients: Backward = tokens_first
+    if backend == "cudnn" and cudnn_backward_idles(q.shape[1], k.shape[1]):
+        gradients = _in_query_chunks(gradients)
+    if backend == "cudnn" and cudnn_backward_overflows(k.shape[1]):
+        gradients = _in_halves(gradients)
+    return out.transpose(1, 2), lse.transpose(1, 2), gradients
+
+
+def _in_query_chunks(backward: Backward) -> Backward:
+    """Run `backward` on a batch of chunks of the queries, each with a copy of the keys and values."""
+
+    def chunked(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
+        d_out, chunks, out, lse = (x.reshape(len(x) * _QUERY_CHUNKS, -1, *x.shape[2:]) for x in (d_out, q, out, lse))
+        dq, *copies = backward(d_out, chunks, *(x.repeat_interleave(_QUERY_CHUNKS, 0) for x in (k, v)), out, lse)
+        return [dq.reshape(q.shape), *(x.unflatten(0, (-1, _QUERY_CHUNKS)).sum(1) for x in copies)]
+
+    return chunked
 
 
 def _in_halves(backward: Backward) -> Backward:
@@ -65,12 +87,12 @@ def _attend(backend: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tens
         return out, lse[:, :, : q.shape[2]], efficient
     if backend == "cudnn" and min(q.shape[2], k.shape[2]) > 1:
         out, lse, *rest = ops._scaled_dot_product_cudnn_attention(q, k, v, None, True)
-        offsets, random, shape = rest[:2], rest[4:6], lse.shape
+        offsets, random, trailing = rest[:2], rest[4:6], lse.shape[3:]
 
         def cudnn(*saved: Tensor) -> Sequence[Tensor]:
             lengths = saved[1].shape[2], saved[2].shape[2]
             return ops._scaled_dot_product_cudnn_attention_backward(
-                *saved[:5], saved[5].view(shape), *random, None, *offsets, *lengths, 0.0, False
+                *saved[:5], saved[5].view(saved[5].shape + trailing), *random, None, *offsets, *lengths, 0.0, False
             )
 
         return out, lse.reshape(q.shape[:3]), cudnn

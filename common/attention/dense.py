@@ -40,8 +40,9 @@ class Dense:
         if self.backend == "flash" and not needs_sdpa:
             return importlib.import_module("flash_attn").flash_attn_func(q, k, v)
         cudnn = self.backend == "cudnn" and not needs_sdpa
-        if cudnn and aten.cudnn_backward_overflows(k.shape[1]) and torch.is_grad_enabled():
-            return _CudnnInHalves.apply(q, k, v)
+        in_parts = aten.cudnn_backward_overflows(k.shape[1]) or aten.cudnn_backward_idles(q.shape[1], k.shape[1])
+        if cudnn and in_parts and torch.is_grad_enabled():
+            return _CudnnInParts.apply(q, k, v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if cudnn else safe_kernels(k.shape[2]):
             return F.scaled_dot_product_attention(q, k, v, None if bias is None else bias[None]).transpose(1, 2)
@@ -57,8 +58,8 @@ def safe_kernels(keys: int) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-class _CudnnInHalves(torch.autograd.Function):
-    """cuDNN's attention with the backward pass of `aten.attend`, which is safe for any number of keys."""
+class _CudnnInParts(torch.autograd.Function):
+    """cuDNN's attention with the backward pass of `aten.attend`, which splits the unsafe and the slow lengths."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
