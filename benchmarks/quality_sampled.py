@@ -5,6 +5,7 @@ At 49x128x128 the toy has 832 tokens, which `small_tiles.py` cuts into 104 tiles
 
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from toy import make
 
 SIZE = {"frames": 49, "size": 128}
 FLAGS = "--frames 49 --height 128 --width 128 --steps 600 --holdout 8 --eval-every 600 --sample-every 0 --save-every 0"
-SEEDS = (1, 2, 3)
+SEEDS = (2, 3, 4)
 KINDS = {
     "exact": "--edge 2",
     "quarter": "--edge 2 --attention-backward 0.25",
@@ -26,8 +27,8 @@ class Outcome(NamedTuple):
     """On the held-out clips."""
     follows: float
     """Through stock diffusers."""
-    shares: dict[float, float]
-    """Each share below 1 that the run used, with auto's latest added variance."""
+    shares: list[tuple[float, float]]
+    """Each share that the run used, in order, with the added variance that auto measured."""
 
 
 def trained(bench: Any, kind: str, seed: int) -> Outcome:
@@ -36,7 +37,7 @@ def trained(bench: Any, kind: str, seed: int) -> Outcome:
     flags = f"--recipe wan_lora {KINDS[kind]} {FLAGS} --seed {seed}".split()
     run = bench.train(f"sampled-{kind}-{seed}", "../benchmarks/small_tiles", bench.wan, f"--data={folder}", *flags)
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    shares = {s["attention_share"]: s.get("added_variance", 0) for s in steps if s.get("attention_share", 1) < 1}
+    shares = [pair for pair, _ in groupby((s.get("attention_share", 1), s.get("added_variance", 0)) for s in steps)]
     return Outcome(steps[-1]["val_loss"], bench.stock(bench.wan, bench.concept, run / "lora", **SIZE).follows, shares)
 
 
@@ -52,4 +53,6 @@ def lines(bench: Any) -> Iterator[tuple[str, str, str, bool]]:
         yield kind, result, target, close != (kind == "control")
         if kind == "auto":
             shares = [outcome.shares for outcome in outcomes]
-            yield "auto's shares", str(shares), "some, but never 0.125", all(s and 0.125 not in s for s in shares)
+            yield "auto's shares", str(shares), "never 0.125", all(0.125 not in dict(run) for run in shares)
+            last = [run[-1][0] for run in shares]
+            yield "auto's last shares", str(last), "between 0.125 and 1", all(0.125 < share < 1 for share in last)

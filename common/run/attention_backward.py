@@ -26,8 +26,9 @@ SHARES = (0.125, 0.25, 0.5)
 LIMIT = 0.1
 """The most variance that `auto` lets sampling add."""
 BATCHES = 4
-INTERVAL = 500
-"""A role's updates between measurements. One takes as long as 8 to 16 updates, and 24 if it finds a large change."""
+INTERVALS = (150, 1000)
+"""A role's updates until its second measurement, and between later ones. The first is too hopeful: batches differ most
+while the concept is new. A measurement takes as long as 8 to 16 updates, and 24 if it finds a large change."""
 _VALUES = 2**20
 """Of a larger gradient, about this many evenly spaced values are compared."""
 
@@ -149,7 +150,7 @@ class AttentionBackward:
             added[share] = max(distance - noise / 2, 0) / between if math.isfinite(distance) else math.inf
 
         share = min((share for share, variance in added.items() if variance <= LIMIT), default=1.0)
-        self.choice = Choice(share, added.get(share, 0.0), updates + INTERVAL)
+        self.choice = Choice(share, added.get(share, 0.0), updates + INTERVALS[self.choice.next_update > 0])
         action = f"samples {share:g} of the tile pairs" if share < 1 else "stays exact"
         found = ", ".join(f"{_percent(variance)} at {share:g}" for share, variance in sorted(added.items()))
         console.say(

@@ -91,7 +91,7 @@ def test_measuring_changes_nothing_and_a_share_that_adds_too_much_is_refused(
 
 def test_a_resume_keeps_the_choice_and_the_measurement_that_is_due(train, small_tiles, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(attention_backward, "BATCHES", 2)
-    monkeypatch.setattr(attention_backward, "INTERVAL", 3)
+    monkeypatch.setattr(attention_backward, "INTERVALS", (3, 100))
     monkeypatch.setattr(attention_backward, "LIMIT", 1e9)
     whole = train(f"--attention-backward auto --steps 7 --output {tmp_path / 'whole'}")
     for steps in (2, 5, 7):
@@ -173,3 +173,15 @@ def test_on_the_kernels_every_memory_plan_and_cuda_graphs_train_alike(train, tmp
     distances = {plan: apart(run(plan), kept) for plan in ("auto", "recompute", "stream", "lean")}
     print(f"from the exact gradient: {noise:.4f}; between plans: {distances}")
     assert max(distances.values()) < noise / 2
+
+
+@pytest.mark.gpu
+def test_on_the_kernels_auto_samples_a_clip_of_enough_tiles(train, tmp_path, capsys):
+    model, data = (
+        tiny.wan_folder(tmp_path / "model", attention_head_dim=64),
+        tiny.clip_folder(tmp_path / "clips", size=736),
+    )
+    run = train(f"--model {model} --data {data} --height 736 --width 736 --steps 8 --attention-backward auto")
+    shares, variances = column(run, "attention_share"), column(run, "added_variance")
+    assert shares[:4] == [1] * 4 and shares[-1] < 1 and 0 <= variances[-1] <= 0.1
+    assert f"samples {shares[-1]:g} of the tile pairs. Added variance" in capsys.readouterr().out
