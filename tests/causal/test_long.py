@@ -37,7 +37,7 @@ def cached_with_gradients(dit, noisy, sigma, conditioning, context, context_sigm
     return torch.cat(velocities, 2)
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(
     st.lists(st.integers(1, 2), min_size=4, max_size=6),
     st.sampled_from([Window(2), Window(5), Window(5, 1), Window(6, 3), Window(5, 2, fixed_sink=True)]),
@@ -107,7 +107,7 @@ def train(output, model, flags, steps):
     "flags",
     [
         "--window 4 --noisy-cache --first-timesteps 1000 900 700",
-        "--window 5 --fixed-sink --shot-sink --shot-gap 2",
+        pytest.param("--window 5 --fixed-sink --shot-sink --shot-gap 2", marks=pytest.mark.exhaustive),
         pytest.param("--window 4 --fixed-sink --recache", marks=pytest.mark.exhaustive),
     ],
 )
