@@ -7,9 +7,8 @@ It draws its own pictures. The exit status is 1 if a target is missed.
 """
 
 import json
-import re
+import runpy
 import statistics
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -22,6 +21,8 @@ from PIL import Image
 
 from benchmarks import full_pipelines
 from reeltune.common import data
+from reeltune.common.memory import devices
+from reeltune.common.run import cli, timing
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "wan_lora.py"
 STILLS = 6
@@ -36,58 +37,54 @@ class Config:
     model: Literal["wan-1.3b", "wan-14b"] = "wan-1.3b"
     memory_gb: float = 23.0
     epochs: int = 3
-    """The first is not timed: it captures the CUDA graphs. 0 times --verify alone."""
+    """The first is not timed: it captures the CUDA graphs. 0 times --verify alone, on the clip."""
+    verify: bool = True
     text_layers: int | None = None
     """Makes the text encoder shallower."""
     memory_plan: Literal["auto", "keep"] = "auto"
     """keep runs without CUDA graphs."""
 
 
-def write_data(folder: Path) -> Path:
+def write_data(folder: Path, stills: int) -> Path:
     """One clip of drifting colours, and stills cut from it."""
     folder.mkdir()
-    colours = torch.rand(1, 3, 6, 15, 26, generator=torch.Generator().manual_seed(0))
-    frames = torch.nn.functional.interpolate(255 * colours, (81, 480, 832))[0].permute(1, 2, 3, 0).byte().contiguous()
+    colours = torch.rand(3, 1, 15, 26, generator=torch.Generator().manual_seed(0))
+    picture = torch.nn.functional.interpolate(255 * colours, (480, 832), mode="bilinear")[:, 0].permute(1, 2, 0).byte()
+    frames = torch.stack([picture.roll(2 * time, 1) for time in range(81)])
     data.write_video(folder / "clip.mp4", frames, 16)
-    for index in range(STILLS):
-        picture = Image.fromarray(frames[15 * index].numpy())
-        picture.rotate(90 * (index % 2), expand=True).save(folder / f"still{index}.png")
+    for index in range(stills):
+        still = Image.fromarray(frames[15 * index].numpy())
+        still.rotate(90 * (index % 2), expand=True).save(folder / f"still{index}.png")
     for number, file in enumerate(sorted(folder.iterdir())):
         file.with_suffix(".txt").write_text("a red square" + " moving left" * number)
     return folder
 
 
-def train(cfg: Config, scratch: Path) -> tuple[str, list[dict[str, float]]]:
-    """What the recipe printed, and its metrics."""
+def train(cfg: Config, scratch: Path) -> Path:
+    """Run the recipe, and return its folder."""
     if not (model := cfg.work / cfg.model).exists():
         full_pipelines.write(cfg.model, scratch / "model", text_layers=cfg.text_layers)
         (scratch / "model").rename(model)
-    flags = {
-        "model": model,
-        "data": write_data(scratch / "data"),
-        "output": scratch / "run",
-        "cache": scratch / "cache",
-    }
-    command = [sys.executable, str(RECIPE), *(f"--{name}={value}" for name, value in flags.items())]
-    command += ["--verify", "--buckets", f"--steps={cfg.epochs * (STILLS + 1)}", "--sample-every=0", "--eval-every=0"]
-    command += [f"--memory-gb={cfg.memory_gb}", f"--memory-plan={cfg.memory_plan}"]
-    printed = ""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        for line in process.stdout or ():
-            print(line, end="", flush=True)
-            printed += line
-    if process.returncode:
-        sys.exit(f"FAILED {RECIPE.name}")
-    lines = (scratch / "run" / "metrics.jsonl").read_text().splitlines() if cfg.epochs else []
-    return printed, [json.loads(line) for line in lines]
+    clips = write_data(scratch / "data", STILLS if cfg.epochs else 0)
+    flags: dict[str, object] = {"model": model, "data": clips, "output": scratch / "run", "cache": scratch / "cache"}
+    flags |= {"steps": cfg.epochs * (STILLS + 1), "sample-every": 0, "eval-every": 0}
+    words = [f"--{name}={value}" for name, value in flags.items()]
+    words += [f"--memory-gb={cfg.memory_gb}", f"--memory-plan={cfg.memory_plan}", "--buckets"]
+    recipe = runpy.run_path(str(RECIPE))
+    recipe["main"](cli.parse(recipe["Config"], words + ["--verify"] * cfg.verify))
+    return scratch / "run"
 
 
 def main(cfg: Config) -> bool:
     cfg.work.mkdir(parents=True, exist_ok=True)
+    devices.avoid_fragmentation()
     with tempfile.TemporaryDirectory(dir=cfg.work) as scratch:
-        printed, steps = train(cfg, Path(scratch))
-    (verifying,) = map(int, re.findall(r"Verified on .* in (\d+) s", printed))
-    checks = {f"--verify takes {verifying} s, of {VERIFY_SECONDS}": verifying < VERIFY_SECONDS}
+        run = train(cfg, Path(scratch))
+        steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        verifying = timing.read(run).get("verifying", 0)
+    checks = (
+        {f"--verify takes {verifying:.0f} s, of {VERIFY_SECONDS}": verifying < VERIFY_SECONDS} if cfg.verify else {}
+    )
     if clips := max(0, cfg.epochs - 1):
         seconds, peak = sorted(step["seconds"] for step in steps[STILLS + 1 :]), steps[-1]["memory_gib"]
         still, clip = statistics.median(seconds[:-clips]), statistics.median(seconds[-clips:])

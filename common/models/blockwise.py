@@ -5,6 +5,7 @@ is compared with stock's and replaced by it. So errors do not add up, and the fi
 fault. What counts as rounding is measured on the same weights: it is a multiple of the stock block's own error in bf16.
 """
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -127,7 +128,8 @@ class Comparison:
             # In bf16 the hidden states are bf16 too, while tables such as RoPE's stay exact.
             args, kwargs = tree_map_only(Tensor, lambda x: x.bfloat16() if x.shape in shapes else x, (args, kwargs))
             in_bf16 = torch.autocast(self._device.type, torch.bfloat16)(forward)
-            self._rounding[name] = self._call(name, block, in_bf16, args, kwargs)[1].errors(exact)
+            with warnings.catch_warnings(action="ignore"):  # that RMS norms of mixed dtypes run unfused
+                self._rounding[name] = self._call(name, block, in_bf16, args, kwargs)[1].errors(exact)
         block.to_empty(device="meta")
         self._expected[name] = _Result([x.to("cpu", dtype) for x in exact.outputs], exact.gradients)
         return tree_map_only(Tensor, lambda x: x.detach().to(dtype).float(), output)

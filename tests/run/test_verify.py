@@ -10,13 +10,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks import full_size
 from reeltune.common.errors import UserError
-from reeltune.common.models import stock
+from reeltune.common.models import lora, stock
+from reeltune.common.models.config import ModelConfig
+from reeltune.common.models.hunyuan import HunyuanTransformer, read_spec
 from reeltune.common.models.hunyuan import block as hunyuan_block
 from reeltune.common.models.hunyuan import encoder as hunyuan_encoder
 from reeltune.common.models.wan import block, encoder
 from reeltune.common.models.wan.key_map import KEY_MAP
 from reeltune.common.run import Run
+from reeltune.common.run.verify import _check_export
 from reeltune.common.weights import export
 from reeltune.common.weights.weight_files import split_name
 from tests import tiny, tiny_control, tiny_hunyuan
@@ -169,6 +173,21 @@ def test_a_fault_in_the_key_map_of_the_export_is_found(verify, monkeypatch):
     monkeypatch.setattr(KEY_MAP, "_by_diffusers", entries | swapped)
     with pytest.raises(UserError, match=r"blocks\.0\.attn1\.to_q in the exported comfyui\.safetensors"):
         verify()
+
+
+def test_hunyuans_comfyui_export_is_checked_at_the_released_width(tmp_path, monkeypatch):
+    spec = read_spec(str(full_size.write_hunyuan_configs(tmp_path)))
+    spec = replace(spec, config={**spec.config, "num_layers": 1, "num_single_layers": 1, "num_refiner_layers": 1})
+    model = full_size.meta_model(HunyuanTransformer, spec, torch.device("meta"))
+    for name, parameter in lora.make_trainable(model, ModelConfig(rank=8, alpha=12)).named_parameters():
+        if "lora_B" in name:
+            model.set_initial_value(name, torch.randn(parameter.shape).clone)
+    assert _check_export(model, model.stock_class(model)) < 1e-5
+
+    fused = export._fused
+    monkeypatch.setattr(export, "_fused", lambda entry, *more: fused(replace(entry, parts=entry.parts[::-1]), *more))
+    with pytest.raises(UserError, match=r"to_q in the exported comfyui\.safetensors"):
+        _check_export(model, model.stock_class(model))
 
 
 def test_an_export_that_forgets_alpha_is_found(verify, monkeypatch):

@@ -1,12 +1,14 @@
 """HunyuanVideo through stock diffusers, for --verify."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 from diffusers.loaders.single_file_utils import convert_hunyuan_video_transformer_to_diffusers
 from PIL import Image
+from safetensors.torch import load_file
 from torch import Tensor
 
 from reeltune.common.memory import devices
@@ -38,6 +40,18 @@ class HunyuanStock(Stock):
 
     def convert(self, original: Tensors) -> Tensors:
         return convert_hunyuan_video_transformer_to_diffusers(original)
+
+    def read_lora(self, path: Path) -> Tensors:
+        """diffusers' LoRA loader takes no block-diagonal fused layers, so each B goes through its weight converter."""
+        if path.name != lora_files.COMFYUI_FILE:
+            return super().read_lora(path)
+        stored, read = load_file(path), {}
+        for key in (key for key in stored if key.endswith(".lora_B.weight")):
+            layer = key.removeprefix("diffusion_model.").removesuffix(".lora_B.weight")
+            for name, up in self.convert({f"{layer}.weight": stored[key]}).items():
+                read[name.replace(".weight", ".lora_B.weight")] = up
+                read[name.replace(".weight", ".lora_A.weight")] = stored[key.replace("lora_B", "lora_A")]
+        return read
 
     def text(self, caption: str, device: torch.device) -> Tensors:
         from transformers import AutoTokenizer, CLIPTextModel, LlamaModel
