@@ -114,8 +114,8 @@ def _probe_video(media: Media) -> VideoInfo:
         try:
             for packet, offset in containers.packets(container, stream):
                 time = packet.dts if packet.pts is None or is_avi else packet.pts
-                if frame is None and (frame := next(iter(decoder.decode(packet)), None)):
-                    displayed = shape.of(frame)
+                if frame is None and (decoded := decoder.decode(packet)):
+                    frame, displayed = decoded[0], shape.of(decoded[0])
                 elif count and packet.is_keyframe:
                     keyframe = packet
                 corrupt += packet.is_corrupt
@@ -235,7 +235,7 @@ def read(
     count, height, width = size
     clip = np.empty((count, height, width, 3), np.uint8)
     instants = [(start + k) / fps + info.tolerance for k in range(count)]
-    shown: Iterator[Any]
+    shown: Iterator[Frame | pictures.Picture]
     if isinstance(media, File) and pictures.is_folder(media):
         numbers = [int(instant * info.stored_frames / info.seconds) for instant in instants]
         shown = pictures.folder_frames(media, info.stamp, numbers, (height, width))
@@ -244,7 +244,7 @@ def read(
     else:
         shown = _resample(timed_frames(media, info, start / fps), instants, info)
     scaler, previous = VideoReformatter(), None
-    for k, frame in enumerate(shown):
+    for k, frame in enumerate[Frame | pictures.Picture](shown):
         if frame is previous:
             clip[k] = clip[k - 1]
         elif isinstance(frame, pictures.Picture):
