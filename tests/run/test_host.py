@@ -36,7 +36,7 @@ def start(train, tiny_wan, tmp_path, monkeypatch):
     ("gib", "more", "fits"),
     [
         (32, "", False),
-        (96, "", True),
+        pytest.param(96, "", True, marks=pytest.mark.exhaustive),
         pytest.param(96, "--frames 81", False, marks=pytest.mark.exhaustive),
         pytest.param(96, "--frames 81 --buckets", True, marks=pytest.mark.exhaustive),
         pytest.param(96, "--full", False, marks=pytest.mark.exhaustive),

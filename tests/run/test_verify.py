@@ -25,6 +25,7 @@ from reeltune.common.weights import export
 from reeltune.common.weights.weight_files import split_name
 from tests import tiny, tiny_control, tiny_hunyuan
 from tests.launch.compare import metrics
+from tests.models import foreign_files
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 PARTS = ["text", "latents", "worst block", "output", "LoRA gradient", "export"]
@@ -128,6 +129,18 @@ def test_a_family_around_a_stock_transformer_has_its_blocks_and_export_compared(
     assert re.search(r"text not compared, latents not compared, worst block .* export \d", capsys.readouterr().out)
 
 
+@slow
+@pytest.mark.parametrize("spelling", [str, foreign_files.as_comfyui_holds_hunyuan], ids=["Tencent", "ComfyUI"])
+def test_weights_that_diffusers_cannot_name_are_counted(train, hunyuan, tmp_path, capsys, spelling):
+    folder, path = Path(hunyuan.split()[1]), tmp_path / "hunyuan.safetensors"
+    state = load_file(next((folder / "transformer").glob("*.safetensors")))
+    original = foreign_files.original_checkpoint(state, HunyuanTransformer.naming)
+    save_file({spelling(name): value.contiguous() for name, value in original.items()}, path)
+    train(f"--verify --steps 0 --model {path} --base-model {folder}", runpy.run_path(str(RECIPES / "hunyuan_lora.py")))
+    (count,) = re.findall(r"Verified on .* cannot read the names of (\d+) weights", capsys.readouterr().out)
+    assert int(count) == 16 if spelling is str else 16 < int(count) < len(state)  # the single-stream blocks' linear1
+
+
 def test_a_large_clip_is_cropped(verify, single_file, monkeypatch, capsys):
     monkeypatch.setattr(stock, "MAX_TOKENS", 7)
     assert max(verify(single_file).values()) < 1e-4
@@ -190,6 +203,7 @@ def test_hunyuans_comfyui_export_is_checked_at_the_released_width(tmp_path, monk
         _check_export(model, model.stock_class(model))
 
 
+@slow
 def test_an_export_that_forgets_alpha_is_found(verify, monkeypatch):
     real = export.write_diffusers
     monkeypatch.setattr(export, "write_diffusers", lambda path, lora, *more: real(path, lora.scaled(2 / 3), *more))
@@ -206,6 +220,7 @@ def test_a_fault_in_the_latent_scaling_is_found(verify, hunyuan, monkeypatch, tm
         verify(f"--cache {tmp_path / 'cache'} {hunyuan * (recipe == 'hunyuan_lora')}", recipe)
 
 
+@slow
 def test_a_fault_in_the_text_is_found(verify, monkeypatch, tmp_path):
     monkeypatch.setattr(encoder, "TEXT_TOKENS", 3)
     with pytest.raises(UserError, match=r"the text of 'a .* square moving"):

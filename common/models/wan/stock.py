@@ -29,7 +29,7 @@ class WanStock(Stock):
 
     @property
     def pipeline_class(self) -> Any:
-        return diffusers.WanImageToVideoPipeline
+        return diffusers.WanImageToVideoPipeline if self.spec.image_channels else diffusers.WanPipeline
 
     def inputs(self, encoded: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         return super().inputs({name: x for name, x in encoded.items() if name != "reference"})
