@@ -36,6 +36,7 @@ from reeltune.common.run.role import Role, TrainingState, state_kind
 FORMAT = 2
 _MANIFEST = "checkpoint.json"
 _REQUIRED = {"step", "identity", "settings", "data", "roles", "files"}
+_TRUSTED = ("step", "roles", "files", "metadata", "metrics")
 _ROLES_FILE = "roles.pt"
 _FORMAT_1_OPTIMIZER = {"name": "AdamW", "state": ["exp_avg", "exp_avg_sq", "step"]}
 _FILE_BYTES = 2**28  # bounds the host memory of a save, and the time between its heartbeats
@@ -239,7 +240,7 @@ def _lengths(file: Any) -> dict[str, int]:
 
 def _crc32(manifest: Mapping[str, Any]) -> int:
     """Of the entries that a resume takes on trust. The rest it compares with the run's own, and names what differs."""
-    return zlib.crc32(json.dumps([manifest.get(key) for key in ("step", "roles", "files", "metadata")]).encode())
+    return zlib.crc32(json.dumps([manifest.get(key) for key in _TRUSTED]).encode())
 
 
 def _restore_role(role: Role, reader: ShardReader, rest: Mapping[str, Any], world: World) -> None:

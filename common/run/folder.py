@@ -125,9 +125,12 @@ class RunFolder:
             best = {"format": FORMAT, "step": step, "val_loss": held_out_loss, "held_out": held_out}
         return Wanted(checkpoint and step != self.saved, export and step != self._exported, best)
 
-    def store(self, step: int, training: TrainingState, metadata: Mapping[str, Any], wanted: Wanted) -> None:
+    def store(
+        self, step: int, training: TrainingState, metadata: Mapping[str, Any], wanted: Wanted, notes: dict[str, Any]
+    ) -> None:
         """Write the step's exports once, put them wherever they are wanted, and drop the oldest checkpoints.
 
+        `metadata` goes into the exports, and `notes` into the checkpoint's manifest.
         After a skipped update the weights may have diverged, so they replace nothing until an update succeeds.
         """
         cfg, name, phase = self._cfg, checkpoints.step_name(step), f"saving step {step}"
@@ -138,7 +141,7 @@ class RunFolder:
         path = self._path / "checkpoints" / name if wanted.checkpoint else self._path / ".draft-export"
         with self._atomic(path, phase) as draft:
             if wanted.checkpoint:
-                notes = self._notes() | {"metadata": metadata, "published": publish}
+                notes = notes | self._notes() | {"metadata": metadata, "published": publish}
                 saved = checkpoints.save(draft, step, training, notes, self._world)
             else:
                 saved = checkpoints.save_exported(draft, training.roles, self._world, phase)

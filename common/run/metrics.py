@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -55,10 +56,11 @@ class Tracker:
 class MetricsLogger:
     """Writes one line a step to metrics.jsonl, and shows progress in the terminal."""
 
-    def __init__(self, cfg: TrainConfig, resumed_step: int, tracker: Tracker | None) -> None:
+    def __init__(self, cfg: TrainConfig, resumed_step: int, tracker: Tracker | None, checksum: Any = None) -> None:
+        """`checksum` is what `sync` returned for the checkpoint of `resumed_step`."""
         self._folder, self._tracker, self._steps = Path(cfg.output), tracker, cfg.steps
         path = self._folder / "metrics.jsonl"
-        lines = _keep_until(path, resumed_step)
+        lines = _keep_until(path, resumed_step, checksum)
         self._size = sum(map(len, lines))
         self._line_start = self._size - len(lines[-1]) if lines else 0
         self._file = path.open("r+b")
@@ -100,9 +102,12 @@ class MetricsLogger:
             console.say(f"step {step}/{self._steps}: {text}")
             self._last_printed = time.monotonic()
 
-    def sync(self) -> None:
-        """Flush to disk. Call it before a checkpoint, whose steps will never be logged again."""
+    def sync(self) -> tuple[int, int]:
+        """Flush to disk before a checkpoint, whose steps will never be logged again. Returns their length and CRC."""
         os.fsync(self._file.fileno())
+        self._file.seek(0)
+        settled = self._file.read()[: -len("}\n")]  # the last line may still gain values
+        return len(settled), zlib.crc32(settled)
 
     def close(self) -> None:
         self._file.close()
@@ -116,7 +121,7 @@ def peak_gib(device: torch.device) -> float:
     return psutil.Process().memory_info().rss / GIB
 
 
-def _keep_until(path: Path, step: int) -> list[bytes]:
+def _keep_until(path: Path, step: int, checksum: Any) -> list[bytes]:
     """Drop the lines of steps that will run again, and any that cannot be read. Returns the lines that stay."""
     kept: dict[int, bytes] = {}
     damaged = []
@@ -130,6 +135,8 @@ def _keep_until(path: Path, step: int) -> list[bytes]:
                 damaged.append(number)
     if damaged:
         console.warn(f"{path} is damaged in line {damaged[0]} ({len(damaged)} in all); the other lines are kept")
+    elif checksum and zlib.crc32(b"".join(kept.values())[: checksum[0]]) != checksum[1]:
+        console.warn(f"{path} has lost or changed lines since step {step} was saved; training is not affected")
     with files.atomic(path) as draft, draft.open("wb") as file:
         file.writelines(kept.values())
         file.flush()

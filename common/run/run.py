@@ -299,7 +299,8 @@ class Run:
         self._files.begin(self._training, facts)
 
         def open_metrics() -> None:
-            self._metrics = MetricsLogger(self.cfg, max(self._files.saved, 0), self._tracker)
+            checksum = self._files.resumed and self._files.resumed.manifest.get("metrics")
+            self._metrics = MetricsLogger(self.cfg, max(self._files.saved, 0), self._tracker, checksum)
 
         self._files.on_first_rank("opening metrics.jsonl", open_metrics)
         if self.world.device.type == "cuda":
@@ -365,10 +366,9 @@ class Run:
         wanted = self._files.still_to_store(step, checkpoint, export or self.due(step, self.cfg.export_every), loss)
         if any(wanted):
             with self._clock.phase("saving"):
-                if self._metrics:
-                    self._metrics.sync()
+                notes = {"metrics": self._metrics.sync()} if self._metrics else {}
                 about = {"trigger": self.cfg.triggers(), "base_model": self.spec.name}
-                self._files.store(step, self._training, about | self.metadata | {"step": step}, wanted)
+                self._files.store(step, self._training, about | self.metadata | {"step": step}, wanted, notes)
                 self._report()
 
     def _report(self) -> None:

@@ -118,6 +118,11 @@ def test_a_bad_line_costs_only_itself(train, capsys):
     path.write_bytes(first + b'{"step": 2, "lo\xff\n' + third)
     assert [line["step"] for line in compare.metrics(train("--steps 4"))] == [1, 3, 4]
     assert "metrics.jsonl is damaged in line 2 (1 in all)" in capsys.readouterr().err
+    train("--steps 4")
+    assert "metrics.jsonl" not in capsys.readouterr().err
+    path.write_bytes(first)
+    train("--steps 4")
+    assert "metrics.jsonl has lost or changed lines" in capsys.readouterr().err
 
 
 def test_skipped_steps_rotate_out_no_checkpoint_and_replace_no_export(train, tmp_path, monkeypatch):
