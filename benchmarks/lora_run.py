@@ -8,6 +8,7 @@ The clips need 81 frames at 16 a second, and captions. The exit status is 1 if a
 
 import json
 import math
+import signal
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,7 @@ import yaml
 from diffusers import WanPipeline
 
 from benchmarks import full_pipelines, lora_step, timing
+from reeltune.common.data.prompts import DEFAULT_COUNT
 from reeltune.common.memory import devices
 from reeltune.common.run import attention_backward
 from reeltune.common.run import timing as run_timing
@@ -82,32 +84,40 @@ def check(cfg: Config, run: Path) -> bool:
 
 
 def wall_time(cfg: Config, run: Path) -> bool:
-    """Run the config for --steps. Samples and evaluation come twice in that, a save and `auto` once."""
-    command = [word for word in recipe_command(cfg, run, cfg.steps) if not word.startswith(("--prompts", "--cache"))]
-    # One prompt, twice, costs what the default two do once.
-    (prompts := cfg.work / "prompt.txt").write_text("a street\n")
-    started = time.perf_counter()
-    subprocess.run([*command, f"--config={CONFIG}", f"--prompts={prompts}", f"--cache={run / 'cache'}"], check=True)
+    """Start the config with one prompt, and stop it after --steps. Every phase has then come once."""
+    if not (model := cfg.work / "model").exists():
+        full_pipelines.write("wan-1.3b", model, text_layers=1)
+    (prompt := cfg.work / "prompt.txt").write_text("a street\n")
+    flags = {"config": CONFIG, "model": model, "data": cfg.data, "prompts": prompt, "memory-gb": cfg.memory_gb}
+    flags |= {"output": run, "cache": run / "cache"}
+    command = [sys.executable, str(ROOT / "recipes" / "wan_lora.py"), *(f"--{k}={v}" for k, v in flags.items())]
+    started, metrics = time.perf_counter(), run / "metrics.jsonl"
+    with subprocess.Popen(command) as recipe:
+        while recipe.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= cfg.steps - 1):
+            time.sleep(0.1)
+        recipe.terminate()
+    if recipe.returncode != 128 + signal.SIGTERM:
+        sys.exit("The recipe failed.")
     measured = run_timing.read(run)
     measured["starting Python"] = time.perf_counter() - started - sum(measured.values())
 
     settings = yaml.safe_load((run / "config.yaml").read_text())
-    steps = yaml.safe_load(CONFIG.read_text())["steps"]
+    steps = settings["steps"]
     times = {name: math.ceil(steps / settings[f"{name}_every"]) for name in ("sample", "eval", "save")}
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     share_sampled = lines[-1].get("attention_share", 1.0)  # `auto` is exact until its first measurement
     step = statistics.median(line["seconds"] for line in lines[1:] if line.get("attention_share", 1.0) == share_sampled)
     whole = measured | {
         "steps": steps * step,
-        "samples": measured["samples"] * (1 + times["sample"]),
-        "evaluation": measured["evaluation"] / 2 * (1 + times["eval"]),
+        "samples": measured["samples"] * DEFAULT_COUNT * (1 + times["sample"]),
+        "evaluation": measured["evaluation"] * (1 + times["eval"]),
         "saving": measured["saving"] * times["save"],
         "measuring variance": measured.get("measuring variance", 0) * math.ceil(steps / attention_backward.INTERVAL),
     }
     clips = json.loads((run / "data_report.json").read_text())["samples_per_epoch"]
     share = whole["steps"] / sum(whole.values())
     print(f"A step takes {step:.3f} s, with an attention backward share of {share_sampled:g}.")
-    print(f"Measured over {cfg.steps} steps on {clips} clips. {run_timing.summary(measured)}")
+    print(f"Measured over {len(lines)} steps on {clips} clips. {run_timing.summary(measured)}")
     print(f"Added up for {steps} steps. {run_timing.summary(whole)}")
     holds = share >= LEAST_SHARE_IN_STEPS
     print(
