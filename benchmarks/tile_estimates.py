@@ -82,11 +82,10 @@ def dino_calls(path: Path) -> Iterator[list[Tensor]]:
 
 def head_variances(tensors: list[Tensor], grid: Grid, edge: int, shares: tuple[float, ...]) -> dict[Any, Tensor]:
     """For one head: by (estimate, share), the variances of dQ, dK and dV; and under "norm", their squared norms."""
-    out, lse, backward = aten.attend("sdpa", *tensors[:3])
-    tiled, size = TiledReference(*tensors[:3], out, lse, tensors[3], grid, edge), edge**3
-    found: dict[Any, Tensor] = {
-        "norm": torch.stack([x.square().sum() for x in backward(tensors[3], *tensors[:3], out, lse)])
-    }
+    q, k, v, d_out = tensors
+    out, lse, backward = aten.attend("sdpa", q, k, v)
+    tiled, size = TiledReference(q, k, v, out, lse, d_out, grid, edge), edge**3
+    found: dict[Any, Tensor] = {"norm": torch.stack([x.square().sum() for x in backward(d_out, q, k, v, out, lse)])}
     q, k, v, d_out, out, lse = (x[:, tiled.order, 0].unflatten(1, (-1, size)) for x in (*tensors, out, lse))
     scale = q.shape[-1] ** -0.5
     p = (torch.einsum("biqd,bjkd->bijqk", q, k) * scale - lse[:, :, None, :, None]).exp()

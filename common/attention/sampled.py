@@ -119,8 +119,8 @@ class _Sampled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        sampled = ctx.sampled
-        arguments = *ctx.saved_tensors, d_out, ctx.grid, sampled.draws, sampled.share
+        sampled, (q, k, v, out, lse) = ctx.sampled, ctx.saved_tensors
+        arguments = q, k, v, out, lse, d_out, ctx.grid, sampled.draws, sampled.share
         if _fused(sampled.edge, d_out.device, d_out.dtype, d_out.shape[-1]):
             return *sampled_backward.gradients(*arguments), None, None
         return *sampled_backward.gradients_reference(*arguments, edge=sampled.edge), None, None
