@@ -23,7 +23,11 @@ _TEXT_SHARE = 5  # this many tokens of text hold as many activations in a block 
 
 
 class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
-    """The transformer of LTX-2, 2.3 and 2.5, with a fused, sequence-parallel forward pass."""
+    """The transformer of LTX-2, 2.3 and 2.5, with a fused, sequence-parallel forward pass.
+
+    It calls no module but the blocks, and takes the others' `forward` directly. ZeRO-3 needs the same calls on every
+    rank, and in evaluation one rank's clip may have sound while another's is silent.
+    """
 
     naming = KEY_MAP
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
@@ -131,7 +135,9 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
 
         def embed(name: str, timestep: Tensor) -> tuple[Tensor, Tensor]:
             layers = getattr(self, name)
-            sinusoids = layers.emb.time_proj(timestep.flatten()).unflatten(0, timestep.shape).to(self.compute_dtype)
+            sinusoids = (
+                layers.emb.time_proj.forward(timestep.flatten()).unflatten(0, timestep.shape).to(self.compute_dtype)
+            )
             hidden = F.silu(linear(sinusoids, layers.emb.timestep_embedder.linear_1, adapters))
             time = linear(hidden, layers.emb.timestep_embedder.linear_2, adapters)
             modulations = linear(F.silu(time), layers.linear, adapters).unflatten(2, (-1, time.shape[-1]))
@@ -153,7 +159,7 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
         """The tables that `BlockContext.ropes` describes. Positions are in seconds and pixels."""
 
         def table(embedding: Any, positions: Tensor) -> Tensor:
-            return torch.cat([part[0].transpose(0, 1) for part in embedding(positions)], -1)
+            return torch.cat([part[0].transpose(0, 1) for part in embedding.forward(positions)], -1)
 
         video = self.sequence.split(self.rope.prepare_video_coords(1, *grid, device, self.spec.fps), 2)
         ropes = {"video": table(self.rope, video)}
