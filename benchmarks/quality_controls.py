@@ -60,12 +60,12 @@ def masks(bench: Any) -> Iterator[Row]:
     flags = f"--data={folder}", "--steps=900", *QUIET  # after the usual 300 steps the watermark still flickers
     run = bench.train("unmasked", "wan_lora", bench.wan, *flags, "--no-masks")
     share = fmean(map(has_watermark, sample(bench, run, bench.concept)))
-    yield "watermark, --no-masks", f"in {share:.0%} of the samples", "at least 80%", share >= 0.8
+    yield "watermark, --no-masks", f"in {share:.1%} of the samples", "at least 80%", share >= 0.8
 
     run = bench.train("masked", "wan_lora", bench.wan, *flags)
     videos = sample(bench, run, bench.concept)
     share, result = fmean(map(has_watermark, videos)), Score.of(bench.concept, videos)
-    yield "watermark, masked", f"in {share:.0%} of the samples", "under 5%", share < 0.05
+    yield "watermark, masked", f"in {share:.1%} of the samples", "under 5%", share < 0.05
     yield "concept, masked", result, "at least 80%", result.follows >= 0.8
 
 
