@@ -64,7 +64,7 @@ def _backward(
     dw1, dw2 = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for i in range(ROWS):
         row = program * ROWS + i
-        inside = in_row & (row < rows)
+        inside = pair < tl.where(row < rows, WIDTH // 2, 0)
         x1, x2 = _halves(X + row * WIDTH + at, inside, HALF)
         g1, g2 = _halves(DY + row * WIDTH + at, inside, HALF)
         cos, sin = _halves(Rope + row % tokens * WIDTH + at, inside, HALF)
