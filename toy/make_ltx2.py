@@ -197,7 +197,7 @@ def ship(cfg: Config) -> None:
     (video, audio), (dit, gemma, connectors) = load(cfg, "vaes"), load(cfg, "transformer")
     for model in (video, audio):
         ltx2.denormalise(model, model.encoder.conv_out.conv, model.decoder.conv_in.conv)
-    video, audio, dit, gemma, connectors = map(nn.Module.half, (video, audio, dit, gemma, connectors))
+    video, audio, dit, connectors = map(nn.Module.half, (video, audio, dit, connectors))  # Gemma would load as stored
     with files.atomic(cfg.assets / "toy-ltx2") as draft:
         ltx2.pipeline(video, audio, dit, (ltx2.text_models()[0], gemma, connectors)).save_pretrained(draft)
         make.write_hints(draft, ltx2, ltx2.DEFAULTS)
