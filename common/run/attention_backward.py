@@ -23,12 +23,12 @@ from reeltune.common.run.config import TrainConfig
 
 SHARES = (0.125, 0.25, 0.5)
 """Those that `auto` tries. A smaller one would save little more, and a larger one nothing."""
+FIRST_SHARE = 0.25
 LIMIT = 0.1
 """The most variance that `auto` lets sampling add."""
 BATCHES = 4
 INTERVALS = (150, 1000)
-"""A role's updates until its second measurement, and between later ones. The first is too hopeful: batches differ most
-while the concept is new. A measurement takes as long as 8 to 16 updates, and 24 if it finds a large change."""
+"""A role's updates until its second measurement, and between later ones."""
 _VALUES = 2**20
 """Of a larger gradient, about this many evenly spaced values are compared."""
 
@@ -122,10 +122,15 @@ class AttentionBackward:
         return stats | ({"added_variance": 0.0 if reason else round(choice.variance, 4)} if self._auto else {})
 
     def measure(self, updates: int) -> Iterator[Replay]:
-        """If a measurement is due, yield its replays, and then take the smallest share that stays within the limit."""
+        """If a measurement is due, yield its replays, and then take the smallest share that stays within the limit.
+
+        The first measurement tries nothing under 0.25: batches differ most while the concept is new, so its result does
+        not last. Later ones at most halve the share, which keeps the first two under 30 replays in all.
+        """
         if not self._auto or len(self.choice.steps) < BATCHES:
             return
-        start = min(self.share, SHARES[-1]) if self.choice.next_update else SHARES[1]
+        first = self.choice.next_update == 0
+        start = FIRST_SHARE if first else min(self.share, SHARES[-1])
         added: dict[float, float] = {}
 
         def gradients(share: float, draw: int) -> Generator[Replay, None, Tensor]:
@@ -144,13 +149,13 @@ class AttentionBackward:
             if added[share] <= LIMIT:
                 break
         # Half the share has at least twice the variance. The mean of the two draws stands in for the exact gradient.
-        while added[share] <= LIMIT / 2 and share / 2 in SHARES and share / 2 not in added:
+        if not first and share == start > SHARES[0] and added[share] <= LIMIT / 2:
             share /= 2
             distance = mean_square((yield from gradients(share, 3)) - mean)
             added[share] = max(distance - noise / 2, 0) / between if math.isfinite(distance) else math.inf
 
         share = min((share for share, variance in added.items() if variance <= LIMIT), default=1.0)
-        self.choice = Choice(share, added.get(share, 0.0), updates + INTERVALS[self.choice.next_update > 0])
+        self.choice = Choice(share, added.get(share, 0.0), updates + INTERVALS[0 if first else 1])
         action = f"samples {share:g} of the tile pairs" if share < 1 else "stays exact"
         found = ", ".join(f"{_percent(variance)} at {share:g}" for share, variance in sorted(added.items()))
         console.say(

@@ -14,7 +14,7 @@ from reeltune.common.attention.sampled import SampledBackward
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.run import attention_backward
-from reeltune.common.run.attention_backward import AttentionBackward, Choice, Replay
+from reeltune.common.run.attention_backward import AttentionBackward, Replay
 from tests import tiny, tiny_hunyuan
 from tests.launch import compare
 
@@ -69,7 +69,6 @@ def test_every_step_slot_block_head_and_pass_has_its_own_draws():
 def test_distillation_samples_both_roles_and_auto_measures_each(train, small_tiles, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(attention_backward, "BATCHES", 2)
     monkeypatch.setattr(attention_backward, "LIMIT", 1e9)
-    monkeypatch.setattr(attention_backward, "SHARES", (0.25, 0.5))
     recipe = runpy.run_path(str(RECIPES / "dmd_distill.py"))
     run = train("--attention-backward auto --generator-every 2 --steps 6", recipe)
     assert [share < 1 for share in column(run, "attention_share")] == [False] * 2 + [True] * 4
@@ -97,7 +96,8 @@ def test_a_resume_keeps_the_choice_and_the_measurement_that_is_due(train, small_
     for steps in (2, 5, 7):
         resumed = train(f"--attention-backward auto --steps {steps}")
     assert compare.metrics(resumed) == compare.metrics(whole) and apart(resumed, whole) == 0
-    assert column(whole, "attention_share")[:3] == [1, 1, 0.125] and len(set(column(whole, "added_variance"))) == 3
+    assert column(whole, "attention_share") == [1, 1, 0.25, 0.25, 0.25, 0.25, 0.125]
+    assert len(set(column(whole, "added_variance"))) == 3
 
 
 def test_a_replay_reads_the_true_gradient_although_it_is_clipped(train, small_tiles, monkeypatch):
@@ -117,24 +117,41 @@ def test_a_replay_reads_the_true_gradient_although_it_is_clipped(train, small_ti
         torch.testing.assert_close(read, true, rtol=1e-5, atol=0)
 
 
-def measured(added, before=None):
-    """auto's choice and its number of replays, for gradients whose added variance at a share is `added(share)`."""
-    cfg = SimpleNamespace(attention_backward="auto")
-    auto, replays = AttentionBackward("role", cfg, World.single(CPU), SampledBackward()), 0
-    auto.choice = Choice(before or 1.0, 0.0, 504 if before else 0, [1, 2, 3, 4])
-    for replay in auto.measure(4):
-        exact = 5 + torch.randn(20_000, generator=rng.generator(replay.step))
-        noise = torch.randn(20_000, generator=rng.generator(replay.step, replay.share, replay.draw))
-        replay.gradient, replays = exact + math.sqrt(added(replay.share)) * noise, replays + 1
-    return auto.choice, replays
+def simulated(added, steps=1000):
+    """auto's choice at each step and its number of replays, if a share's added variance is `added(share, step)`."""
+    setting, choices, replays = SampledBackward(), [], 0
+    auto = AttentionBackward("role", SimpleNamespace(attention_backward="auto"), World.single(CPU), setting)
+    for step in range(1, steps + 1):
+        for replay in auto.measure(step - 1):
+            exact = 5 + torch.randn(20_000, generator=rng.generator(replay.step))
+            noise = torch.randn(20_000, generator=rng.generator(replay.step, replay.share, replay.draw))
+            replay.gradient, replays = exact + math.sqrt(added(replay.share, step)) * noise, replays + 1
+        choices.append((auto.choice.share, auto.choice.variance))
+        auto.after_update(step, step)
+    return choices, replays
 
 
-@pytest.mark.parametrize("before", [None, 0.125, 0.25, 0.5, 1.0])
-@pytest.mark.parametrize(("at_half", "share"), [(0.01, 0.125), (0.02, 0.25), (0.09, 0.5), (0.12, 1.0), (math.nan, 1.0)])
-def test_auto_takes_the_smallest_share_within_the_limit(at_half, share, before):
-    choice, replays = measured(lambda share: at_half * (1 / share - 1), before)
-    assert (choice.share, choice.steps) == (share, []) and replays <= (24 if before else 16)
-    assert choice.variance == pytest.approx(at_half * (1 / share - 1) if share < 1 else 0, rel=0.05)
+AT_HALF = {0.01: 0.125, 0.02: 0.25, 0.09: 0.5, 0.12: 1.0, math.nan: 1.0}
+"""By the added variance at 0.5, the smallest share within the limit if the variance goes with 1 / share - 1."""
+
+
+@pytest.mark.parametrize("early", AT_HALF)
+@pytest.mark.parametrize("late", AT_HALF)
+def test_auto_reaches_the_smallest_share_within_the_limit_and_replays_under_3_percent(early, late):
+    def added(share, step):
+        return (early if step < 100 else late) * (1 / share - 1)
+
+    choices, _ = simulated(added, 1200)
+    share, variance = choices[-1]
+    assert share == AT_HALF[late] and variance == pytest.approx(added(share, 1200) if share < 1 else 0, rel=0.05)
+    assert choices[4][0] == max(AT_HALF[early], 0.25) and choices[200][0] >= share
+    assert simulated(added)[1] < 30
+
+
+def test_auto_never_takes_a_share_that_only_suits_the_first_steps():
+    early, late = {0.125: 0.059, 0.25: 0.007}, {0.125: 0.125, 0.25: 0.029}  # as on the toy
+    choices, replays = simulated(lambda share, step: (early if step < 100 else late)[share])
+    assert {share for share, _ in choices[4:]} == {0.25} and replays == 20
 
 
 def test_auto_stays_exact_on_stills_and_small_clips_and_says_so(train, tmp_path, capsys):
