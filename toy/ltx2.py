@@ -142,7 +142,9 @@ def vocoder() -> LTX2Vocoder:
     Every pitch fits a whole number of periods into a frame, so that overlapping windows join without a click.
     """
     count = len(OSCILLATORS)
-    model = LTX2Vocoder(2 * BANDS, 8, 2, [2 * HOP], [HOP], [1], [[1]], leaky_relu_negative_slope=0.0)
+    model = LTX2Vocoder(
+        2 * BANDS, 8, 2, [2 * HOP], [HOP], [1], [[1]], leaky_relu_negative_slope=0.0, output_sampling_rate=tones.RATE
+    )
     assert count <= model.conv_in.out_channels
     for weight in model.parameters():
         weight.zero_()

@@ -17,7 +17,8 @@ def tone(pitch, loudness=0.3):
 @pytest.mark.parametrize("pitch", tones.PITCHES.values())
 def test_the_judge_hears_each_pitch_also_through_the_vocoder(pitch):
     assert tones.judge(tone(pitch), tones.RATE) == pitch
-    assert tones.judge(ltx2.vocoder()(ltx2.log_mel(tone(pitch)[None]))[0], tones.RATE) == pitch
+    vocoder = ltx2.vocoder()
+    assert tones.judge(vocoder(ltx2.log_mel(tone(pitch)[None]))[0], vocoder.config.output_sampling_rate) == pitch
 
 
 def test_the_judge_refuses_silence_noise_chords_and_a_tone_that_changes():
