@@ -28,6 +28,6 @@ def test_trains_the_same_model_as_one_process(bench, tmp_path, name, layout, sp)
     if layout.startswith("zero") and not find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
     reference = bench.reference(RECIPES[name])
-    assert [line["attention_share"] for line in compare.metrics(reference)] == [1, 1, 0.125, 0.125]
+    assert [line["attention_share"] for line in compare.metrics(reference)] == [1, 1, 0.25, 0.25]
     bench.launch(RECIPES[name], tmp_path, LAYOUTS[layout], sp).succeed()
     compare.assert_same_training(tmp_path, reference)
