@@ -108,12 +108,13 @@ def wall_time(cfg: Config, run: Path) -> bool:
     share_sampled = lines[-1].get("attention_share", 1.0)  # `auto` is exact until its first measurement
     step = statistics.median(line["seconds"] for line in lines[1:] if line.get("attention_share", 1.0) == share_sampled)
     second, later = attention_backward.INTERVALS
+    measurements = 1 + 1.5 * math.ceil((steps - second) / later)  # later ones also try half the share
     whole = measured | {
         "steps": steps * step,
         "samples": measured["samples"] * DEFAULT_COUNT * (1 + times["sample"]),
         "evaluation": measured["evaluation"] * (1 + times["eval"]),
         "saving": measured["saving"] * times["save"],
-        "measuring variance": measured.get("measuring variance", 0) * (1 + math.ceil((steps - second) / later)),
+        "measuring variance": measured.get("measuring variance", 0) * measurements,
     }
     clips = json.loads((run / "data_report.json").read_text())["samples_per_epoch"]
     share = whole["steps"] / sum(whole.values())
