@@ -21,6 +21,8 @@ VERSION = 1
 _STAMP = "reeltune"
 _WRAPPERS = ("module", "state_dict", "generator_ema", "generator", "generator_lora", "model")  # by preference
 _DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_UNMAPPABLE = RuntimeError, MemoryError, OSError
+"""How mapping a file larger than memory fails. Reading it instead copies every tensor, which is much slower."""
 _SHOWN_AS = {"trigger": "modelspec.trigger_phrase", "base_model": "ss_sd_model_name", "step": "ss_steps"}
 """Metadata that is repeated under the header keys that LoRA browsers show."""
 
@@ -64,7 +66,10 @@ def open_file(path: Path, entry: str | None = None) -> tuple[dict[str, Stored], 
     if is_pickle(path):
         return _open_pickle(path, (entry, *_WRAPPERS) if entry else _WRAPPERS), {}
     try:
-        file = safe_open(path, "pt", backend="pread")  # Linux refuses to map a file that is larger than its memory
+        try:
+            file = safe_open(path, "pt")
+        except _UNMAPPABLE:
+            file = safe_open(path, "pt", backend="pread")
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a readable safetensors file ({error}). {_advice(path)}") from None
     views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -147,9 +152,11 @@ def _header(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _open_pickle(path: Path, wrappers: tuple[str, ...]) -> dict[str, Stored]:
-    zipped = zipfile.is_zipfile(path)  # torch's older format has no offsets, and is read whole
     try:
-        state = torch.load(path, map_location="meta" if zipped else "cpu", weights_only=True)
+        try:
+            state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except _UNMAPPABLE:
+            state = torch.load(path, "meta", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError, SafetensorError):
         raise UserError(
             f"{path} is damaged, or holds objects other than tensors, which could run code when loaded. "
@@ -160,7 +167,7 @@ def _open_pickle(path: Path, wrappers: tuple[str, ...]) -> dict[str, Stored]:
     if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
         raise UserError(f"{path} is not a table of named tensors. Pass the model's or the LoRA's own weights file.")
     return {
-        name: Stored(tuple(t.shape), _dtype_name(t), partial(_read_pickled, path, t) if zipped else t.detach)
+        name: Stored(tuple(t.shape), _dtype_name(t), partial(_read_pickled, path, t) if t.is_meta else t.detach)
         for name, t in state.items()
     }
 
@@ -172,8 +179,10 @@ def _read_pickled(path: Path, meta: Tensor) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.stride(), strict=True))
     values = torch.empty(span, dtype=meta.dtype)
     storage: Any = meta.untyped_storage()
+    if (start := getattr(storage, "_checkpoint_offset", None)) is None:  # private to torch, which is not capped for it
+        raise UserError(f"{path} is too large to map into memory, or holds no values. Use a safetensors copy of it.")
     with path.open("rb") as file:
-        file.seek(storage._checkpoint_offset + meta.storage_offset() * meta.element_size())
+        file.seek(start + meta.storage_offset() * meta.element_size())
         if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
             raise UserError(f"{path} ends before its tensors do. {_advice(path)}")
     return values.as_strided(meta.shape, meta.stride())

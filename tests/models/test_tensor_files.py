@@ -1,11 +1,13 @@
 """Reading and writing files a tensor at a time, judged by torch's and safetensors' own readers."""
 
+from unittest.mock import patch
+
 import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from reeltune.common.weights import tensor_files
 from tests.models.foreign_files import sparse_file
@@ -37,8 +39,18 @@ def test_views_in_a_pickle_keep_their_values(tmp_path_factory, shape, dtype, sta
     state = {"first": torch.randn(3), "whole": whole, "turned": whole.movedim(0, -1), "row": whole[3]}
     state["part"] = whole[..., start::step]
     torch.save(state, path, _use_new_zipfile_serialization=zipped)
-    stored = tensor_files.open_file(path)[0]
-    torch.testing.assert_close({name: tensor.load() for name, tensor in stored.items()}, state, rtol=0, atol=0)
+    with patch("torch.UntypedStorage.from_file", side_effect=RuntimeError("unable to mmap")):
+        unmapped = tensor_files.open_file(path)[0]
+    for stored in (tensor_files.open_file(path)[0], unmapped):
+        torch.testing.assert_close({name: tensor.load() for name, tensor in stored.items()}, state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_a_file_that_fits_in_memory_is_mapped_and_not_copied(tmp_path, save):
+    save({"weight": torch.ones(1000)}, tmp_path / "m")
+    stored = tensor_files.open_file(tmp_path / "m")[0]["weight"]
+    first, second = stored.load(), stored.load()
+    assert first.data_ptr() == second.data_ptr()
 
 
 @given(st.dictionaries(st.text('ab.é"', min_size=1), SHAPES, max_size=4), DTYPES)
