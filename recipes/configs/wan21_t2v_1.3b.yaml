@@ -7,7 +7,7 @@ width: 832
 rank: 32
 lr: 0.0001
 steps: 2000
-sample_every: 500
+sample_every: 1000
 sample_steps: 15
 eval_every: 500
 verify: true
