@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
+import yaml
 from tyro.conf import Suppress
 
 from reeltune.common.data import DataConfig
@@ -150,6 +152,8 @@ class FineTuneConfig(TrainConfig, LossConfig):
         cfg = super().for_model(spec, section)
         if cfg.optimizer == "prodigy" and "lr" not in self.given and self.lr == TrainConfig.lr:
             cfg = replace(cfg, lr=1.0)
+        if cfg.masks and "masks" not in self.given and _trains_without_masks(Path(cfg.output)):
+            cfg = replace(cfg, masks=False)
         cfg.optimizer_class  # noqa: B018 (a missing package is named before the long work)
         if cfg.optimizer == "prodigy" and cfg.lr < 0.01:
             raise UserError(f"Prodigy finds its own rate, and --lr {cfg.lr:g} would all but stop it. Pass --lr 1.")
@@ -171,6 +175,14 @@ class FineTuneConfig(TrainConfig, LossConfig):
         except ImportError as error:
             raise UserError(f"--optimizer {self.optimizer} needs a package: pip install {error.name}") from None
         return partial(torch.optim.AdamW, fused=True)
+
+
+def _trains_without_masks(run: Path) -> bool:
+    """Whether a run to resume uses no masks, as none of an earlier release does. They would change its loss."""
+    with suppress(OSError, yaml.YAMLError, AttributeError):
+        settings = yaml.safe_load((run / "config.yaml").read_bytes())
+        return any(run.glob("checkpoints/step-*")) and not settings.get("masks")
+    return False
 
 
 def _absolute(value: Any) -> Any:

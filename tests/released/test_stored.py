@@ -7,6 +7,7 @@ import av
 import pytest
 import torch
 import yaml
+from PIL import Image
 from safetensors.torch import load_file
 
 from tests.released import stored
@@ -81,3 +82,14 @@ def test_a_stored_adapter_merges_whole(root, recipes, file):
 def test_config_files_keep_their_names(root):
     released = {path.name for path in (root / "recipes" / "configs").iterdir()}
     assert released and released <= {path.name for path in (TODAY / "configs").iterdir()}
+
+
+def test_masks_that_a_release_ignored_do_not_change_its_run(tmp_path, capsys):
+    root = stored.unpack(tmp_path, "a2df84b")
+    for path in list((root / "clips").glob("*.txt")):
+        Image.linear_gradient("L").resize((32, 32)).save(path.with_name(f"{path.stem}-masklabel.png"))
+    stored.train(root, TODAY, "lora", stored.STOPPED + 1)
+    found = stored.outcome(stored.train(root, TODAY, "lora", stored.CONTINUED))
+    expected = json.loads((root / "expected.json").read_text())["lora"]
+    assert {key: found.get(key) for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-7)
+    assert capsys.readouterr().out.count("has masks, which this run does not use") == 2
