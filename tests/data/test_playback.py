@@ -226,3 +226,29 @@ def test_samples_too_wide_for_an_mp4_are_refused_before_anything_loads(tmp_path)
     with pytest.raises(UserError, match="16400 wide cannot be saved"):
         prepare(tmp_path, tmp_path / "data", encoder := Encoder(), trigger="x", width=16400)
     assert encoder.loads == []
+
+
+def test_a_thumbnail_that_the_muxer_made_the_default_track_is_not_the_clip(tmp_path):
+    with av.open(str(path := tmp_path / "a.mp4"), "w") as container:
+        streams = [container.add_stream("libx264rgb", rate=16, width=n, height=n, pix_fmt="rgb24") for n in (64, 32)]
+        for stream, count in zip(streams, (1, 9), strict=True):
+            for frame in grey(100, count, stream.height, stream.width):
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.copy())))
+            container.mux(stream.encode())
+    assert video.probe(File(str(path)), 16)[:3] == (32, 32, 9)
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options", "wanted"),
+    [
+        ("a.png", {"transparency": 0}, [255, 100]),
+        ("a.tif", {"tiffinfo": {262: 0}}, [255, 155]),  # zero is white
+        ("a.tif", {"big_tiff": True}, [0, 100]),
+    ],
+)
+def test_16_bit_grey_is_shown_as_its_tags_say(tmp_path, monkeypatch, name, options, wanted, large):
+    if large:
+        monkeypatch.setattr(pictures, "_LARGE", 0)
+    Image.fromarray(np.array([[0, 100 * 257]] * 128, np.uint16).repeat(64, 1)).save(tmp_path / name, **options)
+    assert decode(tmp_path / name, (1, 16, 16))[0, 8, [2, 13], 0].tolist() == wanted

@@ -18,7 +18,10 @@ _JUMP = 10  # seconds: in a broadcast format, a longer gap is a new clock and no
 
 @contextmanager
 def open_video(media: Media) -> Iterator[tuple[Any, Any]]:
-    """The container and its main video stream: the default one, or else the largest. Errors become `Unusable`."""
+    """The container and its main video stream: the default one, or else the largest. Errors become `Unusable`.
+
+    A track of one frame is a thumbnail, although a muxer flags it as the default if it comes first.
+    """
     try:
         with (
             media.open() as file,
@@ -28,7 +31,7 @@ def open_video(media: Media) -> Iterator[tuple[Any, Any]]:
             if not streams:
                 raise Unusable("it has no video stream that can be decoded", "Convert it to H.264 in an mp4 file.")
             default = av.stream.Disposition.default
-            stream = max(streams, key=lambda s: (bool(s.disposition & default), s.width * s.height))
+            stream = max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & default), s.width * s.height))
             pictures.check_frame(stream.width, stream.height)
             yield container, stream
     except av.FFmpegError as error:

@@ -17,7 +17,7 @@ from reeltune.common.data.media import frames, hashing
 from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, frame_files
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")  # not EPS, which would start Ghostscript
-_MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
+_MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Primaries and transfer as ITU-T H.273 numbers them, in PNG's cICP chunk and AVIF's colr box. Pillow reads neither.
 _CODE_POINTS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}
 
@@ -64,7 +64,7 @@ class Picture(NamedTuple):
     wide_gamut: tuple[int, int] | None
     """Its primaries and transfer curve, if it is HDR or BT.2020."""
     rescaled: bool
-    """Whether it is stored with floating-point or 12-bit samples."""
+    """Whether it has deep grey samples of a kind that a release read wrongly."""
 
     def to_frame(self, background: int = 255) -> av.VideoFrame:
         """It as an RGB frame, with this grey level behind what is transparent."""
@@ -188,16 +188,21 @@ def _decode(image: Image.Image, wide_gamut: tuple[int, int] | None, cover: Area 
 
 def _load(image: Image.Image, wide_gamut: tuple[int, int] | None, cover: Area | None, last: bool) -> Picture:
     width, height = image.size
-    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    tags, deep = getattr(image, "tag_v2", {}), image.mode.startswith("I;16")
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    zero_is_white = deep and tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # Pillow inverts up to 8 bits
     if cover:
         image.draft(None, (2 * max(cover), 2 * max(cover)))  # JPEG decodes straight to a fraction of its size
     image.load()
-    turn, rescaled = image.getexif().get(ExifTags.Base.Orientation, 1), image.mode == "F" or bits == 12
+    turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+    rescaled = image.mode == "F" or bits == 12 or zero_is_white or (deep and image.has_transparency_data)
     sideways = turn in (5, 6, 7, 8)
     tall, wide = image.size if sideways else image.size[::-1]
     # Twice the pixels a side that are needed stay, so that the final scaling hides this coarse one.
     factor = min(tall // cover[0], wide // cover[1]) // 2 if cover else 1
     shown = _shrink(image, factor, bits) if factor > 1 else _to_8_bits(image, bits).copy()
+    if zero_is_white:
+        shown = ImageOps.invert(shown)
     if last:
         image.close()
     shown.info = {name: shown.info[name] for name in ("icc_profile", "transparency") if name in shown.info}
@@ -220,7 +225,11 @@ def _shrink(image: Image.Image, factor: int, bits: int) -> Image.Image:
 def _to_8_bits(image: Image.Image, bits: int) -> Image.Image:
     """Scale deep grey to 8 bits. Pillow would clip it."""
     if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
+        levels = np.asarray(image)
+        grey = Image.fromarray((levels >> (bits - 8)).astype(np.uint8))
+        if image.has_transparency_data:
+            grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+        return grey
     if image.mode not in ("F", "I"):
         return image
     values = np.asarray(image)
