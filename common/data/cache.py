@@ -97,8 +97,10 @@ class Cache:
         try:
             return _read(self.path(key))[0]
         except _DAMAGED as error:
-            with suppress(OSError):  # the next start then reads it whole, and finds the damage
-                os.utime(self.path(key))
+            # A power cut seldom damages just one. Without these indexes, the next start reads all that it needs whole.
+            for index in self.folder.glob("files/sound-*") if os.path.exists(self.path(key)) else ():
+                with suppress(OSError):
+                    index.unlink()
             raise UserError(
                 f"The cache entry {self.path(key)} is gone or damaged ({error}). "
                 "Run the same command again, which encodes it anew."

@@ -120,3 +120,15 @@ def test_a_copy_with_other_times_is_no_edit(tmp_path, name):
         Image.fromarray(grey(100)[0]).save(tmp_path / "data/a/0.png")
     (tmp_path / "data/metadata.csv").write_text(f"video,caption\n{name},a\n")
     assert len(prepare(tmp_path, tmp_path / "data", Copying())) == 1
+
+
+def test_one_stop_repairs_all_damage_that_no_timestamp_shows(tmp_path):
+    """As after a power cut, which the index of sound entries outlived."""
+    whole, entries = filled(tmp_path), cache.Cache(tmp_path / "cache")
+    paths = list(entries.folder.rglob("*.safetensors"))
+    for path in paths:
+        zero_the_end(path, 16)
+    entries.missing([path.stem for path in paths], lambda: None, just_written=True)
+    with pytest.raises(UserError, match="gone or damaged"):
+        entries.load(paths[0].stem)
+    torch.testing.assert_close(everything(prepare(tmp_path, tmp_path / "data")), whole)
