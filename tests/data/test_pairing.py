@@ -55,6 +55,9 @@ def test_a_mask_goes_to_its_clip_and_is_no_sample(tmp_path, mask, caption):
         ("a_depth.mp4", "depth map of a.png"),
         ("a-condlabel.png", "map of a.png"),
         ("depth/a.png", "by its folder it belongs to"),
+        ("a_depth_map.png", "depth map of a.png"),
+        ("a_openpose.png", "openpose map of a.png"),
+        ("conditioning_images/a.png", "by its folder it belongs to"),
         ("gone.mask.png", "no one clip of that name"),
     ],
 )

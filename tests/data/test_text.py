@@ -22,7 +22,7 @@ def read_captions(path, content):
 
     def caption(record):
         try:
-            return record.captions("caption")[0]
+            return None if record.fault else record.captions("caption")[0]
         except Unusable:
             return None
 
@@ -134,3 +134,16 @@ def test_a_table_of_prompts_loses_none(prompts_of):
         prompts_of("p.csv", 'caption,height\n"a fox,32\na dog,32\na cat,32\n')
     with pytest.raises(UserError, match="prompt 1: width is 'wide'"):
         prompts_of("p.txt", "a kite --w wide")
+
+
+def test_a_prompt_with_commas_in_a_csv_of_one_column_is_whole(prompts_of):
+    found = prompts_of("p.csv", 'caption\na cat, asleep, at noon\n"a dog, awake"\n')
+    assert [caption for caption, *_ in found] == ["a cat, asleep, at noon", "a dog, awake"]
+
+
+def test_a_caption_is_not_lost_to_a_second_key_of_its_name(tmp_path):
+    assert read_captions(tmp_path / "a.json", '[{"Caption": "one", "caption": "two"}, {"caption": "x"}]') == [None, "x"]
+    clip(tmp_path / "data", "a.mp4", None)
+    save(tmp_path / "data/a.json", '{"caption": "one", "caption": "two"}')
+    with pytest.raises(UserError, match="the key 'caption' has two values"):
+        prepare(tmp_path, tmp_path / "data")

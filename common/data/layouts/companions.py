@@ -27,9 +27,15 @@ from reeltune.common.errors import UserError
 
 _MASK_MARKS = (".mask", "-masklabel")  # ours, and OneTrainer's
 _LIKELY_MASK_MARKS = ("_mask", "-mask")
-_MAPS = "depth|depthmap|pose|line|canny|normal|inpaint|condlabel|control|alpha|matte|mask"
+_MAPS = (
+    *("depth", "depthmap", "depth_map", "pose", "openpose", "dwpose", "line", "lineart", "canny", "normal"),
+    *("inpaint", "condlabel", "control", "alpha", "matte", "mask"),
+)
 _MASK_FOLDERS = ("masks", "mask")
-_MAP_FOLDERS = (*_MASK_FOLDERS, "depth", "depths", "depth_maps", "control", "controls")
+_MAP_FOLDERS = (
+    *(*_MASK_FOLDERS, "mattes", "depth", "depths", "depth_maps", "canny", "openpose", "dwpose"),
+    *("control", "controls", "control_images", "control_videos", "conditioning", "conditioning_images"),
+)
 _GENERATED = "_controls"  # ai-toolkit writes its depth maps and poses there
 _TO_TRAIN_ON_IT = "To train on it, give it a caption."
 
@@ -61,7 +67,7 @@ def pair(rows: list[Row], options: ReadOptions) -> list[Row]:
     if not found:
         return rows
     if MASK not in options.media_columns and any(column == MASK for _, column in found):
-        console.say(f"{source.path} has masks, which this run does not use.")
+        console.say(f"{source.path} has masks, which this run does not use: see Masks in docs/controls.md.")
     return [_with_media(row, found, options) if row.media else row for row in rows]
 
 
@@ -104,7 +110,8 @@ def _by_name(rows: list[Row], options: ReadOptions) -> tuple[list[Row], _Found]:
     """Pair the files whose names tell their clip. A name that a sample could have counts only without a caption."""
     marks = {f".{column}": column for column in (*MEDIA_ALIASES, *options.media_columns) if column != "audio"}
     marks = dict.fromkeys(_MASK_MARKS, MASK) | marks
-    marked = re.compile(rf"(?:{'|'.join(map(re.escape, marks))}|[._-](?:{_MAPS}))$", re.IGNORECASE)
+    endings = (*marks, *(joint + name for joint in "._-" for name in _MAPS))
+    marked = re.compile(rf"(?:{'|'.join(map(re.escape, endings))})$", re.IGNORECASE)
     rows = [_check_frames(row, marked) for row in rows]
     files = _clip_files(rows)
     folders = {name.rpartition(os.sep)[0] for name in (*files, *(row.name for row in rows if row.fault))}
@@ -113,7 +120,7 @@ def _by_name(rows: list[Row], options: ReadOptions) -> tuple[list[Row], _Found]:
     candidates = [
         path
         for path in {*files, *(path for folder in folders for path in listing(folder))}
-        if (marked.search(clip_stem(path)[-40:]) or path.rpartition(os.sep)[0] in special)
+        if (clip_stem(path).lower().endswith(endings) or path.rpartition(os.sep)[0] in special)
         and (suffix(path) in MEDIA_SUFFIXES or os.path.isdir(path))
     ]
     if not candidates:
@@ -148,7 +155,8 @@ def _by_name(rows: list[Row], options: ReadOptions) -> tuple[list[Row], _Found]:
             reason = f"it is named as a clip's {column.replace('_', ' ')}, but there is no one clip of that name"
             faults[path] = Unusable(reason, f"Name it as its clip is named. {_TO_TRAIN_ON_IT}")
         elif owners:
-            reason = f"by its name it is the {mark[1:]} map of {os.path.basename(owners[0])}"
+            what = mark.removesuffix("map").strip("._-")
+            reason = f"by its name it is the {what} map of {os.path.basename(owners[0])}"
             faults[path] = Unusable(reason, _TO_TRAIN_ON_IT)
         elif folder in special and (clip := ordinary.get(fold(os.path.basename(stem)))):
             way_out = f"If it is a mask or a control video, give {folder} as the source's mask_path or control_path."

@@ -1,6 +1,5 @@
 """Layouts made of plain files: sidecar captions, webdataset shards, LongLive's scenes, and lists of clips."""
 
-import json
 import os
 import re
 import tarfile
@@ -38,10 +37,11 @@ def read_sidecars(files: Mapping[str, File], options: ReadOptions) -> list[Row]:
     """Read clips with sidecar files: `a.mp4`, or a folder of frames `a/`, with `a.txt` or `a.json`."""
     sidecars = Sidecars(files)
     clips = {name: file for name, file in files.items() if suffix(name) in MEDIA_SUFFIXES}
-    stems_with_pixels = {fold(clip_stem(name)) for name in clips if suffix(name) not in LATENT_SUFFIXES}
+    latents = {name for name in clips if suffix(name) in LATENT_SUFFIXES}
+    stems_with_pixels = {fold(clip_stem(name)) for name in clips if name not in latents} if latents else set()
     rows = []
     for name, clip in clips.items():
-        if suffix(name) in LATENT_SUFFIXES and fold(clip_stem(name)) in stems_with_pixels:
+        if name in latents and fold(clip_stem(name)) in stems_with_pixels:
             # It is another trainer's cache, and perhaps not normalised.
             fault = Unusable("the clip of the same name is used instead", "To train on it, move that clip away.")
             rows.append(Row(name, media={"latents": clip}, fault=fault))
@@ -49,7 +49,7 @@ def read_sidecars(files: Mapping[str, File], options: ReadOptions) -> list[Row]:
             rows.append(_sidecar_row(name, clip, files, sidecars, options))
 
     for folder in _folders_of_frames(rows):
-        if fold(folder) not in stems_with_pixels and sidecars.find(folder, options.caption_endings(folder)):
+        if not sidecars.has_clip(folder) and sidecars.find(folder, options.caption_endings(folder)):
             row = _sidecar_row(folder, File(folder), files, sidecars, options)
             note = "the folder has a caption and its pictures have none, so they are the frames of one clip"
             rows.append(replace(row, notes=(note,)))
@@ -59,7 +59,7 @@ def read_sidecars(files: Mapping[str, File], options: ReadOptions) -> list[Row]:
     fault = Unusable("it has a caption, but is no kind of clip that can be read", "Convert it to mp4, JPEG or PNG.")
     known = {"", ".caption", suffix(f"a{options.source.caption_extension}"), *MEDIA_SUFFIXES, *CONTAINER_SUFFIXES}
     for name in files:
-        if suffix(name) not in known:
+        if name not in clips and suffix(name) not in known:
             stem = os.path.splitext(name)[0]
             if sidecars.find(stem, [".txt"]) and not sidecars.has_clip(stem) and stem not in folders:
                 rows.append(Row(name, fault=fault))
@@ -111,7 +111,7 @@ def _read_fields(file: File) -> dict[str, Any]:
     """The fields of a clip's JSON sidecar, by normalised name."""
     try:
         with file.open() as stream:
-            fields = json.loads(text.decode(stream.read(2**24)))
+            fields = tables.JSON_DECODER.decode(text.decode(stream.read(2**24)))
         return {column_name(key): value for key, value in fields.items()}
     except (OSError, ValueError, AttributeError, RecursionError):
         raise Unusable("its .json file cannot be read as a JSON object", 'Write {"caption": "..."}.') from None

@@ -50,9 +50,9 @@ class Sidecars:
     """Finds the caption files of clips among `names`, which are files and clips alike."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        names = list(names)
-        self._files = by_folded(name for name in names if suffix(name) not in MEDIA_SUFFIXES)
-        self._stems = by_folded(clip_stem(name) for name in names if suffix(name) in MEDIA_SUFFIXES)
+        stems = {name: clip_stem(name) for name in names}
+        self._files = by_folded(name for name, stem in stems.items() if stem == name)
+        self._stems = by_folded(stem for name, stem in stems.items() if stem != name)
 
     def has_clip(self, stem: str) -> bool:
         """Whether a clip has this stem, in any spelling."""
@@ -63,12 +63,13 @@ class Sidecars:
         stem = clip_stem(clip)
         key = fold(stem)
         for ending in endings:
-            for name in sorted(self._files.get(key + ending.lower(), ()), key=lambda name: name != stem + ending):
+            alike = self._files.get(key + ending.lower(), ())
+            for name in [stem + ending] if stem + ending in alike else alike:
                 # Another spelling counts only if no other clip could be meant, as A.mp4 could beside a.mp4.
                 if not name.startswith(stem) and self._stems.get(key, [stem]) != [stem]:
                     continue
                 # a.prompt.txt is not for a.mp4 if there is an a.prompt.mp4.
-                own = fold(os.path.splitext(name)[0])
+                own = key + ending.lower().rpartition(".")[0]
                 if own == key or own == fold(clip) or own not in self._stems:
                     return name
         return None

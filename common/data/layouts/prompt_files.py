@@ -31,8 +31,9 @@ def read_prompt_file(
         table = _table(_toml_entries(path))
     elif suffix(path) in (*tables.SUFFIXES, *hf_datasets.SUFFIXES):
         table = read_table(path, known_columns, cache_folder, extra_columns)
-        if table.columns == ["caption"] and all(isinstance(r.values.get("caption"), str) for r in table.records):
-            table = _table([_line_entry(record.values["caption"]) for record in table.records])
+        plain = all(isinstance(record.values.get("caption"), str) and not record.fault for record in table.records)
+        if table.columns == ["caption"] and plain:
+            table = _table([_line_entry(record.values["caption"] + record.surplus) for record in table.records])
     else:
         lines = list(filter(None, read_lines(path)))
         if comments := sum(line.startswith("#") for line in lines):

@@ -84,7 +84,7 @@ def read(path: str | Path, known_columns: Collection[str]) -> Table:
     text, ending = read_text(path), suffix(str(path))
     with naming(path):
         if ending == ".json" or ending in _JSON_LINES_SUFFIXES:
-            return _json_table(text, is_json_lines=ending in _JSON_LINES_SUFFIXES)
+            return _json_table(text, known_columns, is_json_lines=ending in _JSON_LINES_SUFFIXES)
         return _csv_table(text, known_columns)
 
 
@@ -94,7 +94,7 @@ def read_prompts(path: str | Path) -> Table:
     return Table(["caption"] if records else [], records)
 
 
-def _json_table(text: str, is_json_lines: bool) -> Table:
+def _json_table(text: str, known_columns: Collection[str], is_json_lines: bool) -> Table:
     try:
         entries = _unwrap(_parse_json(text))
     except Unusable:
@@ -114,7 +114,10 @@ def _json_table(text: str, is_json_lines: bool) -> Table:
             for key in entry:
                 if key not in names:
                     names[key] = column_name(key)
-            records.append(Record({names[key]: value for key, value in entry.items()}))
+            records.append(record := Record({names[key]: value for key, value in entry.items()}))
+            for key, value in entry.items() if len(record.values) < len(entry) else ():  # such as Caption and caption
+                if names[key] in known_columns and record.values[names[key]] != value:
+                    record.fault = Unusable(f"it has two keys named {names[key]}", "Rename or remove one.")
         else:
             records.append(Record({}, fault=entry if isinstance(entry, Unusable) else _not_an_object(entry)))
     if not names and records and records[0].fault:
@@ -136,7 +139,7 @@ def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-_JSON_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_distinct_keys)  # strings may have line breaks
+JSON_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_distinct_keys)  # strings may have line breaks
 
 
 def _parse_json(text: str, first_line: int = 1) -> list[Any]:
@@ -144,7 +147,7 @@ def _parse_json(text: str, first_line: int = 1) -> list[Any]:
     documents, position = [], 0
     try:
         while start := _NOT_SPACE.search(text, position):
-            document, position = _JSON_DECODER.raw_decode(text, start.start())
+            document, position = JSON_DECODER.raw_decode(text, start.start())
             documents.append(document)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
@@ -206,8 +209,9 @@ def _csv_table(text: str, known_columns: Collection[str]) -> Table:
     find_splits = csv_cells.SplitFinder(lines[header_line], body, len(header))
     records = []
     for cells in body:
-        if any(isinstance(c, csv_cells.Unclosed) or ("\n" in c and swallowed_line.search(c)) for c in cells):
-            raise Unusable(f"a quote in the row of {cells[0][:60]} is never closed", 'Close it, or write it as "".')
+        for cell in cells:
+            if isinstance(cell, csv_cells.Unclosed) or ("\n" in cell and swallowed_line.search(cell)):
+                raise Unusable(f"a quote in the row of {cells[0][:60]} is never closed", 'Close it, or write it as "".')
         while len(cells) > len(header) and not cells[-1].strip():
             cells.pop()
         if column_name(cells[0]) == header[0] and [column_name(cell) for cell in cells] == header:
