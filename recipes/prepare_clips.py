@@ -6,6 +6,7 @@ The input is only read. The same command continues after an interruption, and ta
 """
 
 import importlib.util
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from tqdm import tqdm
 from reeltune.common import console, files
 from reeltune.common.data.media import video
 from reeltune.common.data.rows import VIDEO_SUFFIXES, File, Unusable
+from reeltune.common.data.store import threaded_map
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range, check_ranges
 from reeltune.common.run import launch
@@ -98,24 +100,27 @@ def cut(cfg: Config, film: str, path: Path, start: float, journal: Journal, seen
     media, stem = File(str(path)), re.sub(r"\W+", "-", path.stem)[:50].strip("-")
     info = video.probe(media, 1)
     cutter = Cutter(media, info)
+    for note in filter(None, (info.remarks, cutter.sound_problem and f"no sound, as {cutter.sound_problem}")):
+        console.say(f"{path}: {note}.")
+
+    def keep_or_drop(stretch: shots.Stretch) -> dict[str, Any]:
+        if stretch.dropped:
+            return {"dropped": stretch.dropped}
+        if original := seen.find(stretch.fingerprint):
+            return {"dropped": "a duplicate", "of": original}
+        name = f"{stem}-{film[:6]}-{round(stretch.start * 1000):08}.mp4"
+        cutter.write(cfg.output / name, stretch)
+        seen.add(name, stretch.fingerprint)
+        return {"clip": name, "crop": stretch.crop, "bars": any(stretch.crop[:2]), "fingerprint": stretch.fingerprint}
+
+    found = (shots.stretches(piece, cfg.min_seconds) for piece in shots.pieces(media, info, start, cfg.seconds))
+    ahead = threaded_map(lambda _: next(found, None), itertools.count(), 1)  # it looks on while clips are encoded
     form = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
     with tqdm(desc=console.plain(path.name), total=info.seconds, initial=start, bar_format=form, disable=None) as bar:
-        for piece in shots.pieces(media, info, start, cfg.seconds):
-            entries: list[dict[str, Any]] = []
-            for stretch in shots.stretches(piece, cfg.min_seconds):
-                entries.append(entry := {"start": stretch.start, "end": stretch.end})
-                if stretch.dropped:
-                    entry["dropped"] = stretch.dropped
-                elif original := seen.find(stretch.fingerprint):
-                    entry |= {"dropped": "a duplicate", "of": original}
-                else:
-                    name = f"{stem}-{film[:6]}-{round(stretch.start * 1000):08}.mp4"
-                    cutter.write(cfg.output / name, stretch)
-                    seen.add(name, stretch.fingerprint)
-                    entry |= {"clip": name, "crop": stretch.crop, "fingerprint": stretch.fingerprint}
-                    entry["bars"] = any(stretch.crop[:2])
+        while stretches := next(ahead):
+            entries = [{"start": stretch.start, "end": stretch.end} | keep_or_drop(stretch) for stretch in stretches]
             journal.add(film=path.name, id=film, stretches=entries)
-            bar.update(min(piece.end, info.seconds) - bar.n)
+            bar.update(min(stretches[-1].end, info.seconds) - bar.n)
     journal.add(film=path.name, id=film, finished=True)
 
 

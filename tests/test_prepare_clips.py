@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -11,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recipes import prepare_clips
+from reeltune.common.data.media import video
+from reeltune.common.data.rows import File
 from reeltune.common.errors import UserError
 from reeltune.tools.footage import captions, shots
 from reeltune.tools.footage.cutter import Cutter
@@ -73,6 +76,85 @@ def test_every_frame_lands_in_a_clip_of_its_own_shot_or_is_too_short(tmp_path_fa
     write(folder / "in/a.mkv", np.concatenate([shot(i, n) for i, n in enumerate(lengths)]), pix_fmt=pix_fmt)
     frames = list(map(decode, prepare(folder / "in", folder / "out")))
     assert [(shots_in(clip), len(clip)) for clip in frames] == [({i}, n) for i, n in enumerate(lengths) if n >= FPS]
+
+
+def encode(path, frames, codec="libx264", times=None, rotation=0, options=None, **settings):
+    """A film with any codec settings. `times` are in frames."""
+    path.parent.mkdir()
+    with av.open(path, "w") as file:
+        stream = file.add_stream(codec, rate=FPS, options={"crf": "10"} | (options or {}))
+        (stream.height, stream.width), stream.pix_fmt = frames.shape[1:3], settings.pop("pix_fmt", "yuv420p")
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for time, pixels in zip(times or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, FPS)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return path
+
+
+KINDS = {
+    "rotated 90": ("mp4", {"rotation": 90}),
+    "rotated 180": ("mp4", {"rotation": 180}),
+    "rotated 270": ("mp4", {"rotation": 270}),
+    "HDR": ("mp4", {"pix_fmt": "yuv420p10le", "color_trc": 18, "color_primaries": 9, "colorspace": 9}),
+    "10-bit 4:2:2": ("mov", {"pix_fmt": "yuv422p10le", "colorspace": 1}),
+    "full range": ("mp4", {"pix_fmt": "yuvj420p", "color_range": 2}),
+    "interlaced": ("ts", {"options": {"x264-params": "tff=1"}}),
+    "anamorphic": ("mp4", {"sample_aspect_ratio": Fraction(4, 3)}),
+    "variable rate": ("mp4", {"times": [index + index // 3 for index in range(18)]}),
+    "repeated times": ("mkv", {"codec": "ffv1", "times": [*range(9), *range(8, 17)]}),
+    "odd size": ("webm", {"codec": "libvpx-vp9"}),
+    "RGB": ("mov", {"codec": "png", "pix_fmt": "rgb24"}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_clip_shows_what_a_player_shows_of_any_kind_of_film(tmp_path, kind, capsys):
+    suffix, settings = KINDS[kind]
+    frames = shot(0, 18, height=48)[:, kind == "odd size" :, kind == "odd size" :]
+    if kind == "repeated times":  # encoders refuse them, so the packets are stamped afterwards
+        whole = encode(tmp_path / "whole/a.mkv", frames, **settings | {"times": None})
+        (tmp_path / "in").mkdir()
+        with av.open(whole) as old, av.open(tmp_path / "in/a.mkv", "w") as new:
+            stream = new.add_stream_from_template(old.streams.video[0])
+            for time, packet in zip(settings["times"], old.demux(), strict=False):
+                packet.stream, packet.pts, packet.dts = stream, *[round(time * 1000 / FPS)] * 2
+                new.mux(packet)
+    else:
+        encode(tmp_path / f"in/a.{suffix}", frames, **settings)
+    (clip,), film = prepare(tmp_path / "in", tmp_path / "out"), File(str(tmp_path / f"in/a.{suffix}"))
+    info, own = video.probe(film, FPS), video.probe(File(str(clip)), FPS)
+    top, left, height, width = json.loads((tmp_path / "out/prepare_clips.log").read_text().splitlines()[1])[
+        "stretches"
+    ][0]["crop"]
+    assert own.seconds == pytest.approx(info.seconds, abs=0.5 / FPS) and not own.remarks
+    assert info.remarks in capsys.readouterr().out and bool(info.remarks) == (kind in ("HDR", "interlaced"))
+    shown = video.read(film, info, (16, info.height, info.width), FPS)[:, top : top + height, left : left + width]
+    error = np.abs(video.read(File(str(clip)), own, (16, height, width), FPS).astype(int) - shown).mean((1, 2, 3))
+    assert np.sort(error)[-2] < 2.5 and shown.max(-1).min() > 30
+    assert 0.57 < height * width / (info.height * info.width) < 0.67
+
+
+def test_a_dark_scene_loses_its_bars_too(tmp_path):
+    frames = shot(0, 14, height=48)
+    frames[:, :30] //= 10  # a night sky
+    (clip,) = prepare(write(tmp_path / "in/a.mp4", frames), tmp_path / "out")
+    assert 44 <= decode(clip).shape[1] <= 48
+
+
+def test_what_the_decoder_paints_over_is_dropped(tmp_path, capsys):
+    film = encode(tmp_path / "in/a.mp4", shot(0, 48), options={"g": "16", "bf": "0", "crf": "1"})
+    with av.open(film) as file:
+        position, size = [(packet.pos, packet.size) for packet in file.demux()][16]
+    with film.open("rb+") as file:
+        file.seek(position + size // 2)
+        file.write(b"\xff" * (size // 4))
+    assert [len(decode(clip)) for clip in prepare(film, tmp_path / "out")] == [16, 16]
+    assert "1.3 s as damaged" in capsys.readouterr().out
 
 
 def test_a_montage_of_two_frame_shots_is_no_clip(tmp_path):
@@ -151,6 +233,39 @@ def test_other_lengths_are_refused_in_a_folder_that_has_clips(tmp_path):
     prepare(write(tmp_path / "in/a.mp4", shot(0, 14)), tmp_path / "out")
     with pytest.raises(UserError, match="was cut with --seconds 2"):
         prepare(tmp_path / "in", tmp_path / "out", seconds=3.0)
+
+
+@pytest.mark.exhaustive
+def test_the_default_captioners_architecture_gets_the_frames_and_their_times(tmp_path, monkeypatch):
+    """Qwen3-VL's own processor and model classes, with a few random weights."""
+    pytest.importorskip("torchvision"), pytest.importorskip("num2words")
+    import tokenizers
+    import transformers as tf
+
+    letters = {char: index for index, char in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = tf.Qwen2Tokenizer(vocab=letters, merges=[])
+    marks = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    tokenizer.add_tokens([f"<|{mark}|>" for mark in marks.values()], special_tokens=True)
+    template = "<|vision_start|><|video_pad|><|vision_end|>{{ messages[0].content[1].text }}"
+    parts = tf.Qwen2VLImageProcessor(patch_size=16), tokenizer, tf.Qwen3VLVideoProcessor()
+    tf.Qwen3VLProcessor(*parts, chat_template=template).save_pretrained(tmp_path / "model")
+    small = {"hidden_size": 16, "intermediate_size": 16}
+    text = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 128}
+    vision = {"depth": 1, "num_heads": 1, "out_hidden_size": 16, "deepstack_visual_indexes": [0]}
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in marks.items()}
+    text["vocab_size"] = len(tokenizer)
+    model = tf.Qwen3VLForConditionalGeneration
+    model(tf.Qwen3VLConfig(text_config=small | text, vision_config=small | vision, **ids)).save_pretrained(
+        tmp_path / "model"
+    )
+    calls, generate = [], model.generate
+    monkeypatch.setattr(model, "generate", lambda self, **inputs: calls.append(inputs) or generate(self, **inputs))
+    monkeypatch.setattr(captions, "_MAX_TOKENS", 8)
+    film = write(tmp_path / "in/a.mp4", shot(0, 36))
+    (clip,) = prepare(film, tmp_path / "out", captioner=str(tmp_path / "model"), instruction="Say.")
+    asked = tokenizer.decode(calls[0]["input_ids"][0], skip_special_tokens=True)
+    assert asked == "<0.2 seconds><1.0 seconds><1.9 seconds><2.7 seconds>Say."
+    assert calls[0]["video_grid_thw"].tolist() == [[4, 4, 8]] and clip.with_suffix(".txt").read_text()
 
 
 @pytest.mark.exhaustive

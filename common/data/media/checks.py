@@ -8,6 +8,7 @@ import numpy as np
 BLACK = 24
 """The brightest level, of 255, that counts as black. Compression and film grain lift black a little."""
 
+_DEEP_BLACK = 5  # a dark scene is itself below BLACK in places, but its bars are darker still
 _CUT = 8  # the mean change between two frames, of 255, below which there is no cut
 _GRID = 32  # cuts are sought on about this many points a side
 _REACH = 2  # points that something may move between two frames without counting as a change
@@ -15,7 +16,12 @@ _REACH = 2  # points that something may move between two frames without counting
 
 def is_black(frame: np.ndarray) -> bool:
     """Whether a frame [height, width, 3] is black, but for a thousandth of it."""
-    return bool((frame.max(-1) > BLACK).mean() <= 0.001)
+    return bool(_lit(frame).mean() <= 0.001)
+
+
+def _lit(pixels: np.ndarray, black: int = BLACK) -> np.ndarray:
+    above = pixels > black
+    return above[..., 0] | above[..., 1] | above[..., 2]  # many times faster than a reduction over three values
 
 
 def bars(frames: np.ndarray) -> tuple[int, int, int, int]:
@@ -24,8 +30,12 @@ def bars(frames: np.ndarray) -> tuple[int, int, int, int]:
     A bar is black in every frame, has a like one opposite, and ends in a straight edge. The last two tell it from a
     night sky, or from an object on a black ground.
     """
-    lit = (frames.max(-1) > BLACK).any(0)
-    return *_bar_pair(lit.mean(1)), *_bar_pair(lit.mean(0))
+    brightest = frames.max(0)
+    usual, dark = _lit(brightest), _lit(brightest, _DEEP_BLACK)
+    rows, columns = (
+        found if any(found := _bar_pair(usual.mean(axis))) else _bar_pair(dark.mean(axis)) for axis in (1, 0)
+    )
+    return *rows, *columns
 
 
 def _bar_pair(lit: np.ndarray) -> tuple[int, int]:

@@ -21,16 +21,20 @@ def open_processor(name: str) -> Any:
     """Fetch the captioner's small files, so that a wrong name or a missing package shows before the long work."""
     from transformers import AutoProcessor
 
-    try:
-        processor = AutoProcessor.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise UserError(f"--captioner {name} cannot be opened: {reason} Check it, or pass --captioner none.") from None
+    processor = _load(AutoProcessor, name)
     if not (hasattr(processor, "video_processor") and processor.chat_template):
         raise UserError(
             f"--captioner {name} is no chat model that takes video. Name one, such as Qwen3-VL or SmolVLM2."
         )
     return processor
+
+
+def _load(cls: Any, name: str, **options: Any) -> Any:
+    try:
+        return cls.from_pretrained(name, **options)
+    except (OSError, ValueError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"--captioner {name} cannot be opened: {reason} Check it, or pass --captioner none.") from None
 
 
 class Captioner:
@@ -42,7 +46,7 @@ class Captioner:
         self._processor, self._instruction, self._device = processor, instruction, preflight.best_device()
         dtype = preflight.default_dtype(self._device)
         console.say(f"Captioning with {name}, on {self._device} in {dtype}.")
-        self._model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).eval()
+        self._model = _load(AutoModelForImageTextToText, name, dtype=dtype).eval()
         devices.place_encoder(self._model, self._device)
 
     @torch.no_grad()

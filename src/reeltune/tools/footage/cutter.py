@@ -16,7 +16,10 @@ from reeltune.common.data.rows import Media
 from reeltune.tools.footage.shots import Stretch
 
 _SOUND_RATE = 48_000
+# Encoding is most of the work. This takes half of the superfast preset's time, for larger files of the same quality.
+_X264 = {"crf": "17", "preset": "ultrafast", "x264-params": "cabac=1:deblock=0,0"}
 _TICK = Fraction(1, 90_000)
+_TO_YUV: dict[str, Any] = {"format": "yuv420p", "dst_color_range": ColorRange.MPEG, "interpolation": frames.SCALING}
 _BT709, _BT601, _UNTAGGED = 1, 6, (2, 3)  # colour matrices, as ITU-T H.273 numbers them
 
 
@@ -25,7 +28,8 @@ class Cutter:
 
     def __init__(self, media: Media, info: video.VideoInfo) -> None:
         self._media, self._info, self._scaler = media, info, VideoReformatter()
-        self._has_sound = not audio.probe(media).problem
+        self.sound_problem = audio.probe(media).problem
+        """Why its clips have no sound, if they have none."""
         self._frames: Iterator[video.Frame] = iter(())
         self._next: video.Frame | None = None
 
@@ -38,12 +42,12 @@ class Cutter:
             files.atomic(path) as draft,
             av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "faststart"}) as container,
         ):
-            stream = container.add_stream("libx264", rate=rate, options={"crf": "17", "preset": "superfast"})
+            stream = container.add_stream("libx264", rate=rate, options=dict(_X264))
             (stream.height, stream.width), stream.pix_fmt, stream.thread_type = stretch.crop[2:], "yuv420p", "FRAME"
             context: Any = stream.codec_context
             context.time_base, context.colorspace, context.color_range = _TICK, first[1].colorspace, ColorRange.MPEG
             context.color_primaries = context.color_trc = _BT709
-            if self._has_sound:
+            if not self.sound_problem:
                 track = audio.Track(self._info.origin, _SOUND_RATE)
                 sound = audio.read(self._media, track, stretch.start, stretch.end - stretch.start)
                 audio.write(container, sound, _SOUND_RATE)
@@ -56,38 +60,46 @@ class Cutter:
         if self._next is None or not 0 <= stretch.start - self._next.time < 20:
             self._frames = video.timed_frames(self._media, self._info, stretch.start)
             self._next = next(self._frames, None)
+        earliest = stretch.start
         while self._next and self._next.time < stretch.end:
-            if self._next.time >= stretch.start:
+            if self._next.time >= earliest:
                 yield self._next
+                earliest = self._next.time + 2 * _TICK  # some recorders give two frames one time, which mp4 refuses
             self._next = next(self._frames, None)
 
     def _cropped(self, frame: video.Frame, crop: tuple[int, int, int, int]) -> av.VideoFrame:
-        """A frame in 8-bit 4:2:0. One that is stored as it is shown keeps its values; others go through RGB."""
+        """A frame upright, in 8-bit 4:2:0. It goes through RGB, which is slow, only if colours or fields need it."""
         top, left, height, width = crop
         source = frame.decoded
-        if not _is_plain(frame):
+        if _needs_rgb(source):
             rgb = frame.rgb(*frame.displayed, self._scaler)[top : top + height, left : left + width]
             picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
-            return picture.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
+            return picture.reformat(dst_colorspace=Colorspace.ITU709, **_TO_YUV)
         picture = av.VideoFrame(width, height, "yuv420p")
-        for old, new, scale in zip(source.planes, picture.planes, (1, 2, 2), strict=True):
-            y, x = top // scale, left // scale
-            _rows(new)[:, : new.width] = _rows(old)[y : y + new.height, x : x + new.width]
         picture.colorspace = source.colorspace
         if source.colorspace in _UNTAGGED:  # players go by the size, which the crop changes
-            picture.colorspace = _BT709 if max(frame.displayed) >= 1280 or min(frame.displayed) > 576 else _BT601
+            sides = source.height, source.width
+            picture.colorspace = _BT709 if max(sides) >= 1280 or min(sides) > 576 else _BT601
+        transpose, mirror, flip = frames.orientation(source)
+        tall, wide = frame.displayed[:: -1 if transpose else 1]
+        is_plain = (source.format.name, source.height, source.width) == ("yuv420p", tall, wide)
+        if not is_plain or source.color_range == ColorRange.JPEG:
+            source = self._scaler.reformat(source, wide, tall, **_TO_YUV)
+        for old, new, scale in zip(source.planes, picture.planes, (1, 2, 2), strict=True):
+            upright = (_values(old).T if transpose else _values(old))[:: -1 if flip else 1, :: -1 if mirror else 1]
+            _values(new)[:] = upright[top // scale :, left // scale :][: new.height, : new.width]
         return picture
 
 
-def _is_plain(frame: video.Frame) -> bool:
-    source = frame.decoded
+def _needs_rgb(frame: av.VideoFrame) -> bool:
     return (
-        (source.format.name, source.height, source.width) == ("yuv420p", *frame.displayed)
-        and source.color_range != ColorRange.JPEG
-        and not (source.interlaced_frame or any(frames.orientation(source)))
-        and not frames.is_wide_gamut(source.color_primaries, source.color_trc)
+        frame.interlaced_frame
+        or frame.format.is_rgb
+        or frame.format.has_palette
+        or frames.has_alpha(frame)
+        or frames.is_wide_gamut(frame.color_primaries, frame.color_trc)
     )
 
 
-def _rows(plane: Any) -> np.ndarray:
-    return np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: plane.height]
+def _values(plane: Any) -> np.ndarray:
+    return np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: plane.height, : plane.width]

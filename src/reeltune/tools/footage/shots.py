@@ -26,6 +26,8 @@ class Thumbnail(NamedTuple):
     pixels: np.ndarray
     displayed: tuple[int, int]
     """The frame's own height and width."""
+    damaged: bool
+    """Whether the decoder painted over an error, here or since the last keyframe."""
 
 
 class Piece(NamedTuple):
@@ -50,16 +52,16 @@ class Stretch:
 
 
 def pieces(media: Media, info: video.VideoInfo, start: float, seconds: float) -> Iterator[Piece]:
-    """Split a film from `start` on: at cuts, where it turns black or changes size, and long shots every `seconds`.
+    """Split a film from `start` on: at cuts, where it turns black, damaged or to another size, and every `seconds`.
 
     The rest of a long shot stays with its last piece, so that splitting makes none shorter than `seconds`.
     """
     held: list[Thumbnail] = []
     previous = None
     for frame, is_cut in _with_cuts(_thumbnails(media, info, max(0.0, start - _WARM_UP))):
-        if frame.time < start:
+        if frame.time < start - 1e-6:  # the first frame's time can round to just below 0
             continue
-        kind = checks.is_black(frame.pixels), frame.displayed
+        kind = checks.is_black(frame.pixels), frame.displayed, frame.damaged
         if held and (is_cut or kind != previous):
             yield Piece(held, frame.time)
             held = []
@@ -76,8 +78,12 @@ def pieces(media: Media, info: video.VideoInfo, start: float, seconds: float) ->
 def _thumbnails(media: Media, info: video.VideoInfo, start: float) -> Iterator[Thumbnail]:
     scale, scaler = min(1, _THUMBNAIL / max(info.height, info.width)), VideoReformatter()
     size = max(1, round(info.height * scale)), max(1, round(info.width * scale))
+    damaged, latest = False, -1.0
     for frame in video.timed_frames(media, info, start):
-        yield Thumbnail(frame.time, frame.rgb(*size, scaler).copy(), frame.displayed)
+        damaged = frame.decoded.is_corrupt or (damaged and not frame.decoded.key_frame)
+        if frame.time > latest:
+            latest = frame.time
+            yield Thumbnail(frame.time, frame.rgb(*size, scaler).copy(), frame.displayed, damaged)
 
 
 def _with_cuts(frames: Iterator[Thumbnail]) -> Iterator[tuple[Thumbnail, bool]]:
@@ -115,11 +121,11 @@ def _with_cuts(frames: Iterator[Thumbnail]) -> Iterator[tuple[Thumbnail, bool]]:
 
 
 def stretches(piece: Piece, min_seconds: float) -> list[Stretch]:
-    """Divide a piece into what is kept, and what is dropped as black, frozen, a fade or too short."""
+    """Divide a piece into what is kept, and what is dropped as damaged, black, frozen, a fade or too short."""
     times = [frame.time for frame in piece.frames] + [piece.end]
+    if piece.frames[0].damaged or checks.is_black(piece.frames[0].pixels):
+        return [Stretch(times[0], piece.end, "damaged" if piece.frames[0].damaged else "black")]
     pixels = np.stack([frame.pixels for frame in piece.frames])
-    if checks.is_black(pixels[0]):
-        return [Stretch(times[0], piece.end, "black")]
     reasons = np.full(len(pixels), "", object)
     for first, stop in _frozen(pixels, times):
         reasons[first:stop] = "frozen"
