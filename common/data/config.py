@@ -172,7 +172,7 @@ class LossConfig(DataConfig):
         if self.preserve and getattr(self, "full", False):
             raise UserError(
                 "--preserve turns the LoRA off to ask the base model, and --full has no LoRA. "
-                "Use a regularisation source instead: see docs/data.md."
+                "Use a regularisation source instead: see docs/controls.md."
             )
         for source in self.source_list() if self.preserve else ():
             if not source.regularisation and not self._trigger(source):
