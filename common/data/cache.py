@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
 
-from reeltune.common import files
+from reeltune.common import console, files
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Tensors
 
@@ -67,24 +67,31 @@ class Cache:
         shards = defaultdict(list)
         for key in keys:
             shards[key[:2]].append(key)
-        absent = set()
-        for shard, members in shards.items():
-            sound, changed = self.read_index(f"sound-{shard}"), False  # by key, the file's stamp and its `tiled`
-            for key in members:
-                try:
-                    status = os.stat(path := self.path(key))
-                    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-                    if key not in sound or sound[key][0] != stamp:
-                        tiled = (_metadata(path) if just_written else _verify(path)).get("tiled")
-                        sound[key], changed = [stamp, None if tiled is None else int(tiled)], True
-                    if sound[key][1] is not None and sound[key][1] < memory:
-                        absent.add(key)
-                except _DAMAGED:
-                    absent.add(key)
-                heartbeat()
-            if changed:
-                self.write_index(f"sound-{shard}", sound)
+        absent: set[str] = set()
+        with console.progress("Checking the cache", sum(map(len, shards.values())), "file") as advance:
+            for shard, members in shards.items():
+                absent.update(self._missing_of_shard(shard, members, heartbeat, memory, just_written))
+                advance(len(members))
         return absent
+
+    def _missing_of_shard(
+        self, shard: str, keys: list[str], heartbeat: Callable[[], None], memory: int, just_written: bool
+    ) -> Iterator[str]:
+        sound, changed = self.read_index(f"sound-{shard}"), False  # by key, the file's stamp and its `tiled`
+        for key in keys:
+            try:
+                status = os.stat(path := self.path(key))
+                stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+                if key not in sound or sound[key][0] != stamp:
+                    tiled = (_metadata(path) if just_written else _verify(path)).get("tiled")
+                    sound[key], changed = [stamp, None if tiled is None else int(tiled)], True
+                if sound[key][1] is not None and sound[key][1] < memory:
+                    yield key
+            except _DAMAGED:
+                yield key
+            heartbeat()
+        if changed:
+            self.write_index(f"sound-{shard}", sound)
 
     def save(self, key: str, tensors: Tensors, tiled: int | None = None) -> None:
         """Write an entry. `tiled` is the device memory that there was, if the VAE had to work in tiles."""
