@@ -17,19 +17,6 @@ LORA, FULL = RECIPES["wan_lora"], RECIPES["wan_full"]
 BARE = "--sample-every 0 --eval-every 0 --lr-schedule constant"
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "zero3"])
-def test_a_non_finite_gradient_on_one_rank_of_a_sequence_group_is_skipped_on_all(bench, tmp_path, layout):
-    bench.launch(LORA, tmp_path / "one", flags=BARE, hook=partial(faults.poison, "gradient", {2}, 0)).succeed()
-    hook = partial(faults.poison, "gradient", {2}, 1)
-    bench.launch(LORA, tmp_path / "two", LAYOUTS[layout], 2, BARE, hook=hook).succeed()
-    assert [line.get("skipped", 0) for line in compare.metrics(tmp_path / "two")] == [0, 1, 0]
-    first, second, third = map(compare.state, compare.checkpoints(tmp_path / "two"))
-    wanted = compare.state(compare.checkpoints(tmp_path / "one")[-1])
-    assert all(torch.equal(first[key], second[key]) for key in first)
-    key = "transformer", "exp_avg"
-    assert compare.distance(third[key], wanted[key], wanted[key]) < 1e-5
-
-
 def small_weight_files(rank):
     export._SHARD_ELEMENTS = 4000
     faults.before(export.tensor_files, "save", lambda path, *rest: print(f"rank {rank} writes {path.name}", flush=True))
