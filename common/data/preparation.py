@@ -15,6 +15,7 @@ import torch
 
 from reeltune.common import console
 from reeltune.common.data import cache, contact_sheet, extras, prompts, report
+from reeltune.common.data.captions import for_sampling
 from reeltune.common.data.config import DataConfig
 from reeltune.common.data.loader import Clips
 from reeltune.common.data.media import audio
@@ -199,9 +200,9 @@ class _ClipPipeline(Pipeline[Sample, ClipPrompt]):
     def read_prompts(self, path: Path) -> list[ClipPrompt]:
         encoder = self.store.encoder
         size = self.cfg.clip_size(encoder.spec)
-        return prompts.read_file(
-            path, self.store, size, prompts.accepted_media(encoder), self.columns, triggers=self.cfg.triggers()
-        )
+        found = prompts.read_file(path, self.store, size, prompts.accepted_media(encoder), self.columns)
+        texts = for_sampling([prompt.caption for prompt in found], self.cfg.triggers())
+        return [replace(prompt, caption=text) for prompt, text in zip(found, texts, strict=True)]
 
     def cut(self, rows: list[ProbedRow]) -> tuple[list[Sample], list[Finding]]:
         encoder, groups = self.store.encoder, ((row,) for row in rows)

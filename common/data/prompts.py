@@ -10,7 +10,6 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from reeltune.common import console
-from reeltune.common.data import captions as trigger_words
 from reeltune.common.data import extras, layouts
 from reeltune.common.data.batch import collate
 from reeltune.common.data.config import check_size
@@ -143,12 +142,7 @@ def accepted_media(encoder: Encoder) -> list[str]:
 
 
 def read_file(
-    path: Path,
-    store: Store,
-    size: Size,
-    media_columns: Sequence[str],
-    extra_columns: Sequence[str] = (),
-    triggers: Sequence[str] = (),
+    path: Path, store: Store, size: Size, media_columns: Sequence[str], extra_columns: Sequence[str] = ()
 ) -> list[ClipPrompt]:
     """Read a --prompts file, with a line or a table row for each video. `size` is for prompts without their own."""
     spec, aliases = store.encoder.spec, layouts.column_aliases
@@ -184,8 +178,7 @@ def read_file(
         check_size(spec, frames, height, width, prefix=f"{origin}: ")
         extra = {name: cell for name, cell in table.extra(record, extra_columns).items() if not extras.is_empty(cell)}
         requests += [ClipPrompt(text, (frames, height, width), media, 0, steps, extra, origin) for text in captions]
-    texts = trigger_words.for_sampling([request.caption for request in requests], triggers)
-    return [replace(request, caption=text) for request, text in zip(requests, texts, strict=True)]
+    return requests
 
 
 def _positive_integer(record: layouts.Record, names: Sequence[str]) -> int | None:

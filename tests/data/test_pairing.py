@@ -177,3 +177,8 @@ def test_videox_funs_index_names_the_control_video(tmp_path):
     save(tmp_path / "metadata.json", json.dumps([entry]))
     rows = read(tmp_path, "train/a.mp4", "control/a.mp4", media=("control_video",))
     assert paired(rows, tmp_path, "control_video") == {"train/a.mp4": "control/a.mp4"} and len(rows) == 1
+
+
+def test_a_list_of_a_folders_pictures_is_not_their_caption(tmp_path):
+    save(tmp_path / "train.txt", "train/2.png\ntrain/1.png\n")
+    assert paired(read(tmp_path, "train/1.png", "train/2.png"), tmp_path) == {"train/1.png": None, "train/2.png": None}

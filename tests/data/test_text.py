@@ -13,6 +13,7 @@ from reeltune.common.data import captions
 from reeltune.common.data.layouts import csv_cells, tables
 from reeltune.common.data.rows import Unusable
 from reeltune.common.errors import UserError
+from tests.causal import test_data
 from tests.data.helpers import Encoder, clip, prepare
 from tests.data.layouts import save
 
@@ -147,3 +148,9 @@ def test_a_caption_is_not_lost_to_a_second_key_of_its_name(tmp_path):
     save(tmp_path / "data/a.json", '{"caption": "one", "caption": "two"}')
     with pytest.raises(UserError, match="the key 'caption' has two values"):
         prepare(tmp_path, tmp_path / "data")
+
+
+def test_the_trigger_word_reaches_a_causal_models_prompts(tmp_path, capsys):
+    test_data.two_shots(tmp_path)
+    [prompt] = test_data.prepare(tmp_path, prompts=save(tmp_path / "p.txt", "[trigger] runs"), trigger="SKS").prompts
+    assert prompt.caption == "SKS runs" and "trigger" not in capsys.readouterr().err.replace(str(tmp_path), "")

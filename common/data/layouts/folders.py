@@ -5,6 +5,7 @@ import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from reeltune.common.data.rows import (
     Uncaptioned,
     Unusable,
     as_fault,
+    frame_files,
     suffix,
 )
 from reeltune.common.errors import UserError
@@ -49,7 +51,8 @@ def read_sidecars(files: Mapping[str, File], options: ReadOptions) -> list[Row]:
             rows.append(_sidecar_row(name, clip, files, sidecars, options))
 
     for folder in _folders_of_frames(rows):
-        if not sidecars.has_clip(folder) and sidecars.find(folder, options.caption_endings(folder)):
+        caption = sidecars.find(folder, options.caption_endings(folder))
+        if caption and not sidecars.has_clip(folder) and not _names_pictures(caption, folder):
             row = _sidecar_row(folder, File(folder), files, sidecars, options)
             note = "the folder has a caption and its pictures have none, so they are the frames of one clip"
             rows.append(replace(row, notes=(note,)))
@@ -78,6 +81,14 @@ def _folders_of_frames(rows: Sequence[Row]) -> list[str]:
         and all(isinstance(row.fault, Uncaptioned) and suffix(row.name) in PICTURE_SUFFIXES for row in own)
         and os.path.isdir(folder)
     ]
+
+
+def _names_pictures(path: str, folder: str) -> bool:
+    """Whether the text beside a folder is a list of its pictures, as train.txt often is, and so no caption."""
+    first = os.path.basename(frame_files(folder)[0])
+    with suppress(Unusable):  # reading it as the caption will report the fault
+        return first in text.read_text(path)
+    return False
 
 
 def _sidecar_row(name: str, clip: File, files: Mapping[str, File], sidecars: Sidecars, options: ReadOptions) -> Row:
