@@ -23,12 +23,14 @@ from reeltune.common.models.spec import Tensors
 from reeltune.common.models.stock import Stock
 from reeltune.common.models.transformer import Transformer
 
-_ROUNDING_MULTIPLE = {"bf16": 4, "fp8": 32, "nvfp4": 96}
-"""By --base-precision, how many times stock's error in bf16 ours may have. fp8 rounds 16 times as coarsely."""
+_ROUNDING_MULTIPLES = {"bf16": (4, 8), "fp8": (32, 32), "nvfp4": (96, 96)}
+"""By --base-precision, how many times stock's error in bf16 our outputs and gradients may have.
+
+fp8 rounds 16 times as coarsely. Under sharp attention a few near ties decide a gradient's error, so it varies widely.
+"""
 _FLOOR = {torch.bfloat16: 0.02, torch.float32: 0.001}
-"""Added to that by compute dtype, for the embeddings that every block reads, and for TF32."""
+"""Added to that by compute dtype, for the embeddings that every block reads."""
 _EDGE = 3  # floors, for the first block and the output, which have the layers outside the blocks before them
-_MOST = 0.8  # an unrelated result has an error of 1 or more
 
 
 class Difference(NamedTuple):
@@ -94,6 +96,7 @@ class Comparison:
         return None
 
     @torch.no_grad()
+    @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # TF32's rounding would exceed the limits of fp32
     def run(self, latents: Tensor, sigma: Tensor, conditioning: Tensors) -> Difference:
         """Fill in `blocks` and `gradients`, and return the difference of the output."""
         device, dtype = self._device, self.ours.compute_dtype
@@ -140,8 +143,8 @@ class Comparison:
         block.to_empty(device="meta")
         expected = self._expected.pop(name)
         floor = _FLOOR[self.ours.compute_dtype] * (_EDGE if name == self._blocks[0] else 1)
-        multiple = _ROUNDING_MULTIPLE[self.ours.base_precision]
-        limits = [min(_MOST, floor + multiple * rounding) for rounding in self._rounding[name]]
+        multiples = _ROUNDING_MULTIPLES[self.ours.base_precision]
+        limits = [floor + times * rounding for times, rounding in zip(multiples, self._rounding[name], strict=True)]
         output_error, gradient_error = found.errors(expected)
         self.blocks.append(Difference(name, output_error, limits[0]))
         if expected.gradients:
@@ -177,6 +180,11 @@ class Comparison:
 def relative_error(found: Tensor, expected: Tensor) -> float:
     """The L2 distance as a share of the expected norm."""
     return _row_errors(found.flatten(), expected.flatten()).item()
+
+
+def median_error(found: Tensor, expected: Tensor) -> float:
+    """The relative error of the median token. Rounding can move a few tokens far; a fault moves them all."""
+    return _row_errors(found, expected).median().item()
 
 
 def _row_errors(found: Tensor, expected: Tensor) -> Tensor:

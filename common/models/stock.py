@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from reeltune.common import rng, schedulers
+from reeltune.common.memory import devices
 from reeltune.common.models.spec import Spec, Tensors
 from reeltune.common.weights import hub, lora_files, weight_files
 
 MAX_TOKENS = 5000
 """The clip is cropped to this. A 14B model's stock block then takes about 7 GiB in fp32, with its backward pass."""
-_MAX_FRAMES, _SIGMA = 3, 0.7
+_BYTES_PER_TOKEN = 3 * 2**20  # a GPU with less than 15 GiB gets fewer tokens in proportion
+_MIN_TOKENS, _MAX_FRAMES, _SIGMA = 500, 3, 0.7
 
 
 class Stock:
@@ -70,7 +72,8 @@ class Stock:
 
     def weights(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Callable[[], Tensor]]:
         """Readers for those of these weights that diffusers finds in the model's files without our key map."""
-        stored = weight_files.open_weights(self.spec.transformers[self.model.component], weight_files.KeyMap({}))
+        entry = getattr(self.spec, "entry", None)  # Wan's choice among the models of one pickle
+        stored = weight_files.open_weights(self.spec.transformers[self.model.component], weight_files.KeyMap({}), entry)
         if shapes.keys() <= stored.shapes.keys():
             return {name: lambda name=name: stored[name] for name in shapes}  # type: ignore[misc]
         converted = lru_cache(2)(lambda key: self.convert({key: stored[key]}))  # one fused layer gives several
@@ -87,9 +90,12 @@ class Stock:
         return self.pipeline_class.lora_state_dict(str(path.parent), weight_name=path.name)
 
     def _cropped_size(self, shape: torch.Size) -> list[int]:
-        """The first frames, with the longer side halved until there are at most `MAX_TOKENS`."""
+        """The first frames, with the longer side halved until the tokens are few enough."""
         size, multiple = [min(shape[2], _MAX_FRAMES), *shape[3:]], self.spec.size_multiple // self.spec.spatial_scale
-        while self.model.count_tokens((shape[1], *size)) > MAX_TOKENS:
+        most, device = MAX_TOKENS, devices.in_use()
+        if device.type == "cuda":
+            most = min(most, max(_MIN_TOKENS, devices.limit(device) // _BYTES_PER_TOKEN))
+        while self.model.count_tokens((shape[1], *size)) > most:
             side = 1 if size[1] > size[2] else 2
             size[side] = math.ceil(size[side] / 2 / multiple) * multiple
         return size

@@ -15,9 +15,9 @@ from torch import Tensor
 from reeltune.common import console, data, rng
 from reeltune.common.data.batch import collate
 from reeltune.common.data.rows import naming
-from reeltune.common.errors import UserError
+from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.models import lora
-from reeltune.common.models.blockwise import Comparison, Difference, relative_error
+from reeltune.common.models.blockwise import Comparison, Difference, median_error, relative_error
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.stock import Stock
@@ -30,6 +30,8 @@ _RANK, _ALPHA = 8, 12
 """Of the LoRA that both models get. A run's own starts at zero, where half of its gradients and its export vanish."""
 _TEXT_LIMIT, _LATENT_LIMIT, _EXPORT_LIMIT = 0.2, 0.05, 0.01
 """Relative errors. The text encoders run in 16 bits, where the padding changes their rounding."""
+_COARSE = 0.5
+"""An error above this is worth a warning even if rounding explains it. An unrelated result has 1 or more."""
 
 _REPORT = "report this message to reeltune's maintainers"
 _CACHE = f"Try an empty --cache folder. If that does not help, {_REPORT}"
@@ -43,11 +45,24 @@ def verify(
         console.warn(f"--verify checks nothing: {models[0].spec.family} has no `stock_class` to be compared with.")
         return
     console.say("Verifying against stock diffusers...")
+    try:
+        _verify(cfg, clips, models, device, dtype)
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory(
+            error, ["pass --no-verify: stock diffusers ran out of memory, and training may not"]
+        ) from None
+
+
+def _verify(
+    cfg: ModelConfig, clips: data.Loader, models: Sequence[Transformer], device: torch.device, dtype: torch.dtype
+) -> None:
+    assert models[0].stock_class is not None
     started, (sample, caption, text, clip) = time.perf_counter(), clips.first_sample()
     stock, errors = models[0].stock_class(models[0]), {}
     with torch.no_grad():
         if expected := stock.text(caption, device):
-            errors["text"] = _check(_difference(f"the text of {caption[:50]!r}", text, expected, _TEXT_LIMIT), _CACHE)
+            error = _largest(median_error, text, expected)
+            errors["text"] = _check(Difference(f"the text of {caption[:50]!r}", error, _TEXT_LIMIT), _CACHE)
         if sample.cache_key:
             with naming(sample.name):
                 media = sample.job.decode(stock.spec.fps)
@@ -89,15 +104,17 @@ def _comparison(model: Transformer, cfg: ModelConfig, device: torch.device, dtyp
 
 def _check_latents(candidates: Iterator[Tensors], cached: Tensors, name: str) -> dict[str, float]:
     """The cached latents must match one of the ways in which the stock VAE encodes: whole, or in tiles."""
-    differences = []
+    errors = []
     with closing(candidates):  # type: ignore[type-var]
         for expected in candidates:
             frames = min(x["latents"].shape[1] for x in (cached, expected))
             ours, theirs = ({n: x[:, :frames] if x.ndim == 4 else x for n, x in d.items()} for d in (cached, expected))
-            differences.append(_difference(f"the latents of {name}", ours, theirs, _LATENT_LIMIT))
-            if differences[-1].error <= _LATENT_LIMIT:
+            errors.append(_largest(relative_error, ours, theirs))
+            if errors[-1] <= _LATENT_LIMIT:
                 break
-    return {"latents": _check(min(differences, key=lambda d: d.error), _CACHE)} if differences else {}
+    if not errors:
+        return {}
+    return {"latents": _check(Difference(f"the latents of {name}", min(errors), _LATENT_LIMIT), _CACHE)}
 
 
 def _check_transformer(comparison: Comparison, inputs: tuple[Tensor, Tensor, Tensors]) -> dict[str, float]:
@@ -119,11 +136,19 @@ def _check_transformer(comparison: Comparison, inputs: tuple[Tensor, Tensor, Ten
     def check(differences: Sequence[Difference], describe: Callable[[str], str]) -> float:
         return max(_check(d._replace(where=f"{describe(d.where)} of {ours.component}"), advice) for d in differences)
 
-    return {
+    errors = {
         "worst block": check(comparison.blocks, "the output of {}".format),
         "output": check([output], str),
         "LoRA gradient": check(comparison.gradients, "the LoRA gradient in {}".format),
     }
+    where, error, _ = max(*comparison.blocks, *comparison.gradients, key=lambda d: d.error)
+    if error > _COARSE:
+        finer = "--precision fp32" if ours.base_precision == "bf16" else "a wider --base-precision"
+        console.warn(
+            f"--verify: {where} of {ours.component} is so sensitive to rounding that its error of {error:.2g} could "
+            f"hide a fault. If training goes badly, try {finer}."
+        )
+    return errors
 
 
 def _check_export(ours: Transformer, stock: Stock) -> float:
@@ -151,11 +176,10 @@ def _updates(matrices: Tensors) -> Tensors:
     return {layer: ups[layer] @ (down @ torch.arange(down.shape[1]).cos()) for layer, down in downs.items()}
 
 
-def _difference(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Difference:
+def _largest(error: Callable[[Tensor, Tensor], float], ours: Tensors, theirs: Tensors) -> float:
     """The largest error among the tensors that both have."""
     pairs = [(ours[name], theirs[name]) for name in ours if name in theirs]
-    errors = [relative_error(a, b) if a.shape == b.shape else math.inf for a, b in pairs]
-    return Difference(what, torch.tensor(errors).max().item(), limit)
+    return torch.tensor([error(a, b) if a.shape == b.shape else math.inf for a, b in pairs]).max().item()
 
 
 def _mismatch(finding: str, advice: str) -> UserError:

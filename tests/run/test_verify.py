@@ -5,6 +5,7 @@ import runpy
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,13 +13,15 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks import full_size
 from reeltune.common.errors import UserError
-from reeltune.common.models import lora, stock
+from reeltune.common.memory import devices
+from reeltune.common.models import lora, stock, wan
 from reeltune.common.models.config import ModelConfig
 from reeltune.common.models.hunyuan import HunyuanTransformer, read_spec
 from reeltune.common.models.hunyuan import block as hunyuan_block
 from reeltune.common.models.hunyuan import encoder as hunyuan_encoder
 from reeltune.common.models.wan import block, encoder
 from reeltune.common.models.wan.key_map import KEY_MAP
+from reeltune.common.models.wan.stock import WanStock
 from reeltune.common.run import Run
 from reeltune.common.run.verify import _check_export
 from reeltune.common.weights import export
@@ -44,26 +47,31 @@ def verify(train, monkeypatch, capsys):
     def stop(*args, **kwargs):
         raise Verified
 
-    def run(more="", recipe="wan_lora"):
+    def run(more="", recipe="wan_lora", unnamed=0):
         monkeypatch.setattr(Run, "train", stop)
         with pytest.raises(Verified):
             train(f"--verify {more}", runpy.run_path(str(RECIPES / f"{recipe}.py")))
-        (line,) = re.findall("Verified on .*", capsys.readouterr().out)
-        print(line)
-        assert "cannot read" not in line
+        out, warnings = capsys.readouterr()
+        (line,) = re.findall("Verified on .*", out)
+        print(line, warnings)
+        assert re.findall(r"cannot read the names of (\d+)", line) == [str(unnamed)] * bool(unnamed)
         return {name: float(re.search(rf"{name} (\S+e.\d+)", line)[1]) for name in PARTS}
 
     return run
 
 
+def as_single_file(pipeline, folder):
+    """A pipeline's transformer under its authors' names."""
+    (file,) = (pipeline / "transformer").glob("*.safetensors")
+    named = ((*split_name(name), value) for name, value in load_file(file).items())
+    path = folder / "wan.safetensors"
+    save_file({KEY_MAP.from_diffusers(layer).spellings[0] + leaf: value for layer, leaf, value in named}, path)
+    return path
+
+
 @pytest.fixture(scope="module")
 def single_file(tiny_wan, tmp_path_factory):
-    """The tiny transformer under its authors' names."""
-    (file,) = (tiny_wan / "transformer").glob("*.safetensors")
-    named = ((*split_name(name), value) for name, value in load_file(file).items())
-    path = tmp_path_factory.mktemp("single") / "wan.safetensors"
-    save_file({KEY_MAP.from_diffusers(layer).spellings[0] + leaf: value for layer, leaf, value in named}, path)
-    return f"--model {path} --base-model {tiny_wan}"
+    return f"--model {as_single_file(tiny_wan, tmp_path_factory.mktemp('single'))} --base-model {tiny_wan}"
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +123,67 @@ def test_both_experts_of_fun_control_agree_under_sparse_training(verify, tmp_pat
 def test_rounding_is_no_mismatch(verify, hunyuan, precision, base, recipe):
     flags = f"--precision {precision} --base-precision {base} {hunyuan * (recipe == 'hunyuan_lora')}"
     assert verify(flags, recipe)["worst block"] > 1e-3
+
+
+def with_outliers(folder, sharpness, massive):
+    """A tiny Wan with what trained models have: nearly one-hot attention, and a few channels of huge activations."""
+    (file,) = (tiny.wan_folder(folder, num_layers=3, attention_head_dim=64, ffn_dim=256) / "transformer").glob(
+        "*.safe*"
+    )
+    weights = {name: value.clone() for name, value in load_file(file).items()}
+    for name, value in weights.items():
+        value *= sharpness if ".norm_q." in name or ".norm_k." in name else 4 if "to_out.0.weight" in name else 1
+        value[:2] += massive * name.endswith("ffn.net.2.bias")
+    save_file(weights, file)
+    return f"--model {folder} --height 96 --width 96"
+
+
+@slow
+@pytest.mark.parametrize("base", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize(("sharpness", "massive"), [(3, 0), (12, 0), (6, 300)])
+def test_outliers_are_no_mismatch(verify, tmp_path, capsys, sharpness, massive, base):
+    errors = verify(f"{with_outliers(tmp_path / 'model', sharpness, massive)} --precision bf16 --base-precision {base}")
+    assert ("could hide a fault" in capsys.readouterr().out) == (errors["LoRA gradient"] > 0.5)
+
+
+@slow
+def test_a_fault_in_a_kernel_is_found_among_outliers(verify, tmp_path, monkeypatch):
+    real = block.gate_residual
+    monkeypatch.setattr(block, "gate_residual", lambda x, branch, gate: real(x, branch, gate.roll(1, -1)))
+    with pytest.raises(UserError, match=r"disagrees about .* blocks\.0 "):
+        verify(f"{with_outliers(tmp_path / 'model', 3, 300)} --precision bf16")
+
+
+def test_stock_reads_the_same_entry_of_a_pickle(tiny_wan, tmp_path):
+    state = load_file(next((tiny_wan / "transformer").glob("*.safetensors")))
+    torch.save({"generator": state, "generator_ema": {n: x + 1 for n, x in state.items()}}, tmp_path / "model.pt")
+    spec = replace(wan.read_spec(str(tmp_path / "model.pt"), str(tiny_wan)), entry="generator")
+    readers = WanStock(wan.WanTransformer.meta_model(spec)).weights({n: x.shape for n, x in state.items()})
+    torch.testing.assert_close({name: read() for name, read in readers.items()}, state)
+
+
+def test_running_out_of_memory_names_the_flag(verify, monkeypatch):
+    monkeypatch.setattr(WanStock, "text", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
+    with pytest.raises(UserError, match="pass --no-verify"):
+        verify()
+
+
+def test_a_small_gpu_gets_fewer_tokens(tiny_wan, monkeypatch):
+    model, tokens = wan.WanTransformer.meta_model(wan.read_spec(str(tiny_wan))), []
+    monkeypatch.setattr(devices, "in_use", lambda: torch.device("cuda"))
+    for gib in (15, 7.5):
+        monkeypatch.setattr(devices, "limit", Mock(return_value=int(gib * devices.GIB)))
+        latents = WanStock(model).inputs({"latents": torch.zeros(1, tiny.CHANNELS, 21, 60, 104)})[0]
+        tokens.append(model.count_tokens(latents.shape))
+    assert tokens == [4680, 2340]
+
+
+@slow
+@pytest.mark.parametrize("variant", ["i2v", "flf-i2v", "ti2v"])
+def test_diffusers_converter_agrees_on_single_files_of_other_tasks(verify, wan_folders, tmp_path, variant):
+    folder = wan_folders(variant)
+    flags = f"--model {as_single_file(folder, tmp_path)} --base-model {folder}"
+    assert max(verify(flags, unnamed=int(variant == "flf-i2v")).values()) < 1e-4  # the images' position embedding
 
 
 @slow
