@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reeltune.common import schedulers
+from reeltune.common import console, schedulers
 from reeltune.common.errors import UserError
 from reeltune.common.schedulers import Predictor, Velocity, guided
 
@@ -117,7 +117,14 @@ class FewStepSampler:
         shape = len(next(iter(conditioning.values()))), *latent_shape[-4:]
         sigmas = [timestep / 1000 for timestep in self.timesteps]
         denoise = denoiser(self.network_at, conditioning)
-        latents = few_steps(denoise, sigmas, lambda _: torch.randn(shape, generator=generator).to(device))
+        with console.progress("sampling", len(sigmas)) as advance:
+
+            def step(noisy: Tensor, level: float) -> Tensor:
+                clean = denoise(noisy, level)
+                advance()
+                return clean
+
+            latents = few_steps(step, sigmas, lambda _: torch.randn(shape, generator=generator).to(device))
         if "first_frame" in conditioning:
             latents[:, :, :1] = conditioning["first_frame"]
         return latents
