@@ -287,12 +287,13 @@ def load_tokenizer(spec: Located, component: str = "tokenizer") -> Any:
 
 
 def load_scheduler(spec: Located, shift: float | None = None) -> Any:
-    """Make the pipeline's diffusers scheduler, with another timestep shift if one is given."""
+    """Make the pipeline's diffusers scheduler, with a fixed `shift` if that is not the one in its config."""
     import diffusers
 
     config = read_json(spec.folder / "scheduler" / "scheduler_config.json")
-    if shift is not None:
-        config["flow_shift" if "flow_shift" in config else "shift"] = shift
+    key = "flow_shift" if "flow_shift" in config else "shift"
+    if shift is not None and shift != config.get(key, 1.0):
+        config |= {key: shift, "use_dynamic_shifting": False}  # which would take the place of the shift
     return getattr(diffusers, config["_class_name"]).from_config(config)
 
 
