@@ -331,6 +331,7 @@ def resolve_config(cfg: Config) -> tuple[Config, wan.WanSpec]:
     if cfg.stage == "long":
         stream_chunks(cfg, spec)  # refuses streams that are too short
     if cfg.stage in ("dmd", "long"):
+        stages.check_critic(cfg)
         cfg.warn_if_student_never_updates(cfg.steps)
     elif cfg.teacher:
         console.warn(
@@ -364,6 +365,8 @@ def main(cfg: Config) -> None:
             cuts_anywhere=cfg.stage == "long",
         )
         run.verify(clips, models[0])
+        if cfg.full_context and not is_dmd and streaming.window.frames < sum(clips.sizes):
+            console.say("Training ignores --window, since this run has --full-context. --no-full-context applies it.")
         stage = STAGES[cfg.stage](cfg, streaming, run, clips, *models)
         sampler = CausalSampler(spec, stage.student.model, streaming)
         run.metadata = streaming.metadata()

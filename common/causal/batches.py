@@ -222,10 +222,11 @@ class MultiShotClips(Loader[MultiShotSample, MultiShotBatch]):
         return [slot for slot in slots if slot // cfg.batch_size % world.dp_size == world.dp_rank]
 
     def shot_captions(self, step: int) -> list[list[str]]:
-        """For each sample of a step's global batch, the captions of its scene's shots."""
+        """For each sample of a step's global batch, its scene's captions, from the shot that it begins in."""
         samples = [self._samples[n] for n in self._global_batch(step)]
         picks = uniform((self._cfg.seed, step, "caption choice"), 0, len(samples)).tolist()
-        return [[shot.caption(pick) for shot in sample.shots] for sample, pick in zip(samples, picks, strict=True)]
+        scenes = (sample.shots[sample.segments[0].shot :] for sample in samples)
+        return [[shot.caption(pick) for shot in shots] for shots, pick in zip(scenes, picks, strict=True)]
 
     def embed(self, caption: str) -> Tensor:
         """A caption's text [tokens, width], on the host."""

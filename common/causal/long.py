@@ -81,9 +81,9 @@ class Streams:
         """By slot, on the host: along the frames, `Past.clean`, `Past.context` and `StreamBatch.overlap`."""
 
     def at(self, step: int) -> Iterator[StreamBatch]:
-        """This rank's micro-batches. A new stream takes this step's prompt, and changes to its scene's second shot.
+        """This rank's micro-batches. A new stream takes this step's prompt, and changes to its scene's next shot.
 
-        After a scene of one shot it changes to the next step's prompt.
+        After a scene's last shot it changes to the next step's prompt.
         """
         if not self._chunks_done:
             self._begin(step)
@@ -162,7 +162,7 @@ class Streams:
         clip = self._clips.sizes
         scored = BlockConditioning(clip, conditioning.text, conditioning.prompts[-len(clip) :])
         if streaming.start_image:
-            conditioning = replace(conditioning, first_frame=start_image)
+            conditioning = replace(conditioning, first_frame=start_image if blocks[0] == 0 else None)
             scored = replace(scored, first_frame=overlap[:, :, :1] if past else start_image)
         values = {field.name: getattr(batch, field.name) for field in fields(batch)}
         values |= {"names": tuple(own[-1] for own in captions), "block_conditioning": scored}

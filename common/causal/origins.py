@@ -93,14 +93,16 @@ def complete(metadata: Mapping[str, Any], cfg: _SamplingFlags, dit: Transformer)
     """The weights' metadata, with what --origin and --timesteps add. What a causal export stores stays as it is."""
     if "causal" in metadata:
         return dict(metadata)
-    added: dict[str, Any] = {}
     if cfg.origin in STREAMING:
         return {**metadata, **replace(STREAMING[cfg.origin], start_image=cfg.image is not None).metadata()}
+    added: dict[str, Any] = {}
     if cfg.origin == "fastwan":
         added["timesteps"] = list(_FASTWAN_TIMESTEPS)
         if any(GATE in name for name in dit.files()):
             added["sparsity"] = 0.9 if dit.config.num_layers == 40 else 0.8  # the 14B has 40 blocks
     if cfg.timesteps and cfg.block_frames is None:
+        if dit.spec.family == "ltx2":
+            raise UserError("--timesteps denoises video alone, and LTX-2 has sound too. Pass --steps and --guidance 1.")
         check_timesteps(cfg.timesteps)
         return {**added, **metadata, "timesteps": list(cfg.timesteps)}
     return {**added, **metadata}

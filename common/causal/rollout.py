@@ -208,12 +208,12 @@ def generate(
     Only the exit step takes gradients. It runs again for all new blocks at once, each on the cache that it had, so that
     a sharded model sees one forward pass for one backward pass.
     """
-    cache = KVCache(CacheIndex(window))
+    cache = KVCache(CacheIndex(window, now=past.times[0] if past else 0))
     rollout, spans, total = Rollout(dit, conditioning, cache), conditioning.spans, sum(conditioning.sizes)
     if past:
         for span, time in zip(spans, past.times[1:], strict=False):
-            if schedule.noisy_cache:
-                rollout.velocity(past.context[:, :, span], schedule.of(rollout.block)[-1])
+            if schedule.noisy_cache:  # without a sink, the past need not begin with the stream's first block
+                rollout.velocity(past.context[:, :, span], schedule.of(int(cache.index.now > 0))[-1])
             rollout.commit(past.clean[:, :, span], schedule.noisy_cache)
             rollout.skip_to(time)
 

@@ -46,7 +46,6 @@ class _InitFlags(Protocol):
     output: Path
     given: frozenset[str]
     origin: Origin | None
-    window: int | None
 
     def files_from(self, settings: Mapping[str, Any]) -> dict[str, Any]: ...
 
@@ -70,13 +69,13 @@ def with_origin(cfg: _Config) -> _Config:
 
 
 def with_saved_context(cfg: _Config) -> _Config:
-    """A resumed run keeps its --full-context. One whose config.yaml lacks that flag has trained with it."""
+    """A resumed run keeps its --full-context, whatever --init says."""
     saved = Path(cfg.output) / "config.yaml"
-    if cfg.window is None or "full_context" in cfg.given or not any(Path(cfg.output).glob("checkpoints/step-*")):
+    if "full_context" in cfg.given or not any(Path(cfg.output).glob("checkpoints/step-*")):
         return cfg
     with suppress(OSError, ValueError, yaml.YAMLError, AttributeError):  # the run rewrites a damaged config.yaml
-        changes: dict[str, Any] = {"full_context": yaml.safe_load(saved.read_bytes()).get("full_context", True)}
-        return replace(cfg, **changes)
+        changes: dict[str, Any] = {"full_context": _had_full_context(yaml.safe_load(saved.read_bytes()))}
+        return replace(cfg, **changes, given=cfg.given | {*changes})
     return cfg
 
 
@@ -87,6 +86,7 @@ def init_from_run(cfg: _Config, settings: Mapping[str, Any], weights: Path) -> _
     if Path(cfg.output).resolve() in weights.parents:
         raise UserError(f"--init {cfg.init} is this run's own folder. Give each stage its own --output.")
     was_causal = "block_frames" in settings
+    settings = {**settings, "full_context": _had_full_context(settings)}
     inherited = {*_INHERITED_FLAGS, *(["frames"] if was_causal else []), *([] if cfg.data else _DATA_FLAGS)}
     unset = _unset_flags(cfg)
     changes: dict[str, Any] = {
@@ -122,9 +122,17 @@ def init_from_file(cfg: _Config) -> _Config:
 
 def with_bidirectional_critic(cfg: _Config) -> _Config:
     """Another trainer's causal student cannot score. Where it would be DMD's critic, its --base-model is."""
-    if origins.is_foreign_student(cfg.model) and cfg.critic in (None, cfg.model):
-        return replace(cfg, critic=cfg.base_model)
-    return cfg
+    is_student = origins.is_foreign_student(cfg.model) or (cfg.origin and cfg.base_model)
+    return replace(cfg, critic=cfg.base_model) if is_student and cfg.critic in (None, cfg.model) else cfg
+
+
+def check_critic(cfg: _InitFlags) -> None:
+    """Refuse DMD without a critic if --origin can only mean --model, whose files may not show that it is causal."""
+    if cfg.origin and not (cfg.init or cfg.init_lora or cfg.critic):
+        raise UserError(
+            f"--origin {cfg.origin} says that --model is causal, and DMD scores whole clips with full attention. Pass "
+            "the bidirectional Wan that it was made from as --critic."
+        )
 
 
 def check_model(spec: Spec) -> None:
@@ -188,6 +196,11 @@ def identities(models: Sequence[WanTransformer], init_lora: Path | None) -> dict
         owner = "teacher" if "start" in getattr(models[-1], "peft_config", ()) else "start"
         found[f"{owner}'s LoRA"] = hub.fingerprint(lora_files.find(init_lora))
     return found
+
+
+def _had_full_context(settings: Mapping[str, Any]) -> bool:
+    """Whether a run's teacher forcing ignored its --window. It did if the run is older than --full-context."""
+    return settings.get("full_context", settings.get("window") is not None)
 
 
 def _unset_flags(cfg: _InitFlags) -> set[str]:

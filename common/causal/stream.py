@@ -200,6 +200,7 @@ class StreamFlags:
 class _GenerateFlags(Protocol):
     """The part of generate.py's config that a stream reads: `StreamFlags`, and flags that all models share."""
 
+    origin: Origin | None
     then: tuple[str, ...]
     shot_blocks: tuple[int, ...]
     window: int | None
@@ -236,7 +237,7 @@ def resolve_config(cfg: _GenerateFlags, metadata: Mapping[str, Any]) -> Streamin
     if cfg.block_frames is not None:
         streaming = replace(_UPSTREAM_DEFAULTS, blocks=Blocks(cfg.block_frames), start_image=cfg.image is not None)
     if streaming is None:
-        applied = ("origin", "timesteps") if "timesteps" in metadata else ()
+        applied = ("timesteps", "origin") if cfg.origin == "fastwan" else ("timesteps",)
         used = [f.name for f in fields(StreamFlags) if getattr(cfg, f.name) != f.default and f.name not in applied]
         if used:
             raise UserError(

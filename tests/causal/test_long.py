@@ -20,7 +20,7 @@ from reeltune.common.errors import UserError
 from reeltune.common.models.wan.encoder import Vae
 from reeltune.common.run import cli
 from tests import tiny
-from tests.causal import helpers
+from tests.causal import helpers, scenes
 from tests.causal.helpers import clip, distance, gradients
 from tests.launch import compare, faults
 
@@ -107,6 +107,7 @@ def train(output, model, flags, steps):
     "flags",
     [
         "--window 4 --noisy-cache --first-timesteps 1000 900 700",
+        "--window 3 --sink 0 --fixed-sink --noisy-cache --first-timesteps 1000 900 700",
         pytest.param("--window 5 --fixed-sink --shot-sink --shot-gap 2", marks=pytest.mark.exhaustive),
         pytest.param("--window 4 --fixed-sink --recache", marks=pytest.mark.exhaustive),
     ],
@@ -193,6 +194,47 @@ def test_the_teacher_trains_under_its_window_unless_its_run_began_without(one_la
     (tmp_path / "old/config.yaml").write_text(yaml.safe_dump(saved))
     stage(tmp_path / "old", f"{flags} --steps 2")
     assert stage(tmp_path / "old", f"{flags} --steps 3") == whole
+
+
+def test_a_stage_on_an_older_run_ignores_the_window_that_it_inherits(one_layer, tmp_path, monkeypatch, capsys):
+    def make_older(run):
+        saved = yaml.safe_load((run / "config.yaml").read_text())
+        del saved["full_context"]
+        (run / "config.yaml").write_text(yaml.safe_dump(saved))
+
+    def has_full_context(flags):
+        words = f"--stage consistency --init {tmp_path}/teacher {flags}".split()
+        return causal_forcing.resolve_config(cli.parse(causal_forcing.Config, words))[0].full_context
+
+    faults.without_probe(monkeypatch)
+    data = tiny.clip_folder(tmp_path / "clips", count=1)
+    flags = f"--model {one_layer} --data {data} --height 32 --width 32 --frames 9 --block-frames 1 --window 2"
+    stage(tmp_path / "teacher", f"{flags} --steps 1")
+    stage(tmp_path / "few", f"--stage consistency --init {tmp_path}/teacher --full-context --steps 1")
+    assert capsys.readouterr().out.count("Training ignores --window") == 1
+    make_older(tmp_path / "few")
+    assert has_full_context(f"--output {tmp_path}/few") and not has_full_context(f"--output {tmp_path}/new")
+    make_older(tmp_path / "teacher")
+    assert has_full_context(f"--output {tmp_path}/new")
+    assert not has_full_context(f"--output {tmp_path}/new --no-full-context")
+
+
+def test_a_stream_from_a_start_image_takes_the_caption_of_that_images_shot(one_layer, tmp_path, monkeypatch):
+    faults.without_probe(monkeypatch)
+    pairs, batch_of = set(), long.Streams._batch
+
+    def noting(self, batch, prompts):
+        own = batch.block_conditioning.text[0, 0]
+        first = self._clips.embed(prompts[0][0])
+        pairs.add((prompts[0][0], torch.equal(own[: len(first)], first)))
+        return batch_of(self, batch, prompts)
+
+    monkeypatch.setattr(long.Streams, "_batch", noting)
+    monkeypatch.setattr(causal_forcing, "stream_chunks", lambda *_: 1)
+    scenes.write(tmp_path / "scenes", "one", [(name, scenes.blotches(9, 32, len(name))) for name in ("red", "blue")])
+    size = "--height 32 --width 32 --frames 9 --block-frames 1"
+    stage(tmp_path / "run", f"--model {one_layer} --data {tmp_path}/scenes {size} --start-image --stage long --steps 2")
+    assert pairs == {("red", True), ("blue", True)}
 
 
 @pytest.mark.parametrize("full", ["--full", pytest.param("", marks=pytest.mark.exhaustive)])

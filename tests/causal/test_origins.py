@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from recipes import causal_forcing, convert_lora, generate
+from reeltune import ASSETS
 from reeltune.common import distill
 from reeltune.common.causal import origins, shots, stream
 from reeltune.common.causal.conditioning import make_conditioning
@@ -87,6 +88,15 @@ def test_a_bidirectional_student_takes_its_few_steps_unguided(base, tmp_path, mo
     assert seen == pytest.approx(steps)
 
 
+def test_timesteps_go_to_each_expert_and_are_refused_where_there_is_sound(wan_folders, tmp_path, monkeypatch):
+    called, forward = [], wan.WanTransformer.forward
+    monkeypatch.setattr(wan.WanTransformer, "forward", lambda dit, *a: called.append(dit.component) or forward(dit, *a))
+    sample(tmp_path, f"--model {wan_folders('moe')} --timesteps 1000 600")
+    assert called == ["transformer", "transformer_2"]
+    with pytest.raises(UserError, match=r"--timesteps.*sound"):
+        sample(tmp_path, f"--model {ASSETS}/toy-ltx2 --timesteps 1000 600")
+
+
 def test_a_model_that_is_named_fastwan_gets_a_hint(capsys):
     origins.warn_if_unnamed("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", None)
     assert not capsys.readouterr().err
@@ -128,6 +138,14 @@ def test_dmd_stops_rather_than_score_with_a_causal_model(file, base, tmp_path):
     for flags, name in ((f"--model {tmp_path}/model", "critic"), (f"--model {base} --teacher {file}", "teacher")):
         with pytest.raises(UserError, match=f"is a causal model.*--{name}"):
             causal_forcing.Dmd.build(*resolved(f"--stage dmd {flags}"))
+
+
+def test_an_origin_keeps_its_model_from_scoring_in_any_format(base, tmp_path):
+    flags, single = "--stage dmd --origin self-forcing", tmp_path / "student.safetensors"
+    save_file(authors.weights("generator"), single)
+    assert resolved(f"{flags} --model {single} --base-model {base}")[0].critic == str(base)
+    with pytest.raises(UserError, match=r"--model is causal.*--critic"):
+        resolved(f"{flags} --model {base}")
 
 
 def test_init_warns_of_a_foreign_file_and_refuses_an_origin_that_is_not_causal(file, base, capsys):
