@@ -49,7 +49,7 @@ LARGE_LORA = (
     "--steps 2500 --batch-size 32 --lr 3e-3 --warmup-steps 30 --betas 0.9 0.98 --timestep-sampling logit-normal "
     "--shift 4 --sample-every 0 --eval-every 0 --save-every 0"
 )
-SPARSE_LORA = "--sparse-neighbours"
+SPARSE_AIDS = ("--sparse-neighbours", "--imitate-steps=250", "--sparsity-ramp=500")
 GPU_ROWS = ("sampled", "causal", "streams")
 
 
@@ -190,8 +190,9 @@ def sparse_lora(bench: Bench) -> Iterator[Line]:
     dense = large_fine_tune(bench, "dense-lora", settings=LARGE_LORA)
     yield at_least("dense, 49x128x128", dense, 0.8)
     yield Line("sparsity 0.75 alone", large_fine_tune(bench, "plain-lora", "--sparsity=0.75", settings=LARGE_LORA))
-    helped = large_fine_tune(bench, "sparse-lora", "--sparsity=0.75", *SPARSE_LORA.split(), settings=LARGE_LORA)
-    yield at_least(f"sparsity 0.75 with {SPARSE_LORA}", helped, dense.follows - 0.05)
+    for number, aid in enumerate(SPARSE_AIDS):
+        helped = large_fine_tune(bench, f"sparse-lora-{number}", "--sparsity=0.75", aid, settings=LARGE_LORA)
+        yield at_least(f"sparsity 0.75 with {aid}", helped, dense.follows - 0.05)
 
 
 def sampled(bench: Bench) -> Iterator[Line]:
