@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 
 from reeltune.common import console
 from reeltune.common.errors import UserError
+from reeltune.common.memory import devices
 from reeltune.common.weights.component_files import SingleFile
 from reeltune.common.weights.tensor_files import json_object
 
@@ -299,6 +300,8 @@ def load_scheduler(spec: Located, shift: float | None = None) -> Any:
 
 def load_component(cls: Any, spec: Located, component: str, dtype: torch.dtype, may_lack: tuple[str, ...] = ()) -> Any:
     """Load a frozen diffusers or transformers model. A missing weight, of which they only warn, is an error."""
+    if component.startswith("text_encoder"):
+        _warn_if_too_large(cls, _folder(spec, component), dtype)
     if component in spec.single_files:
         return spec.single_files[component].load(dtype).eval().requires_grad_(False)
     folder = fetch(spec, component)
@@ -309,3 +312,15 @@ def load_component(cls: Any, spec: Located, component: str, dtype: torch.dtype, 
     if missing := sorted(set(report["missing_keys"]) - set(may_lack)):
         raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {_AGAIN}")
     return model.eval().requires_grad_(False)
+
+
+def _warn_if_too_large(cls: Any, folder: Path, dtype: torch.dtype) -> None:
+    """A text encoder can be larger than the transformer. It is no error, since swap or a mapped file may do."""
+    with torch.device("meta"):
+        model = cls(cls.config_class.from_dict(read_json(folder / "config.json")))
+    needed = dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
+    if needed > (free := devices.host_free()):
+        console.warn(
+            f"The text encoder takes {_size(needed)} of host memory, and {_size(free)} is free, so the system may kill "
+            "this process. Close other programs or add swap; under WSL2, raise `memory` in .wslconfig."
+        )

@@ -1,15 +1,19 @@
 """A run refuses a machine that it cannot use, before it downloads or encodes anything."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from benchmarks import full_size
 from reeltune.common import data
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices, preflight
 from reeltune.common.memory.devices import GIB
+from reeltune.common.models import wan
+from reeltune.common.weights import hub as weights_hub
 from tests.configs import hub
 
 
@@ -63,3 +67,15 @@ def test_an_unusable_gpu_stops_a_run_but_not_a_dry_run(train, monkeypatch, tmp_p
         train()
     assert not (tmp_path / "run").exists()
     train("--dry-run")
+
+
+def test_a_text_encoder_beyond_the_host_is_announced_before_its_download(tiny_wan, monkeypatch, capsys):
+    encoder, cpu = wan.Encoder(wan.read_spec(str(tiny_wan))), torch.device("cpu")
+    size = sum(x.nbytes for x in load_file(tiny_wan / "text_encoder" / "model.safetensors").values())
+    monkeypatch.setattr(weights_hub, "load_tokenizer", Mock())
+    monkeypatch.setattr(weights_hub, "fetch", Mock(side_effect=Prepared))
+    for free in (size, size - 1):
+        monkeypatch.setattr(devices, "host_free", Mock(return_value=free))
+        with pytest.raises(Prepared), encoder.text(cpu):
+            pass
+        assert ("The text encoder takes" in capsys.readouterr().err) == (free < size)
