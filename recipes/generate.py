@@ -8,6 +8,7 @@ python recipes/generate.py --run runs/causal --prompt "first shot" --then "secon
 """
 
 import gc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle, product
@@ -123,6 +124,8 @@ class Config(stream.StreamFlags, config.ModelFiles):
         check_ranges(self)
         if not self.loras() and self.compare_strengths:
             raise UserError("--compare-strengths needs a LoRA. Pass --lora, or a --run that trained one.")
+        if not self.loras() and listed(self.strength) != (1,):
+            console.warn("--strength has no effect, since there is no LoRA.")
         if len(listed(self.prompt)) > 1 and not any(" " in prompt for prompt in listed(self.prompt)):
             console.warn(f"each word of --prompt {' '.join(self.prompt)} is a prompt. Quote them to make one.")
         if self.checkpoints and (not self.run or self.high_noise_run or self.low_noise_run):
@@ -181,7 +184,9 @@ def read_spec(cfg: Config, experts: bool) -> Any:
     spec = config.read_spec(find_family(cfg), cfg, cfg.image is not None, cfg.last_image is not None)
     spec = origins.with_weights(spec, cfg.origin)
     if cfg.shift:
-        spec = replace(spec, **{name: cfg.shift for name in ("shift", "large_shift") if hasattr(spec, name)})
+        # A scheduler that is given its config's own value would go on shifting by the number of tokens.
+        shift = math.nextafter(cfg.shift, math.inf) if cfg.shift == spec.shift else cfg.shift
+        spec = replace(spec, **{name: shift for name in ("shift", "large_shift") if hasattr(spec, name)})
     return wan.with_experts(spec) if experts else spec
 
 

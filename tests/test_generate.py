@@ -1,6 +1,8 @@
 """generate.py with several prompts, seeds, strengths and checkpoints: each video is what a single call makes."""
 
 import html.parser
+import json
+import shutil
 
 import av
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 from safetensors.torch import save_file
 
 from recipes import generate, hunyuan_lora, wan_lora
+from reeltune import ASSETS
 from reeltune.common.errors import UserError
-from reeltune.common.models import inference, lora, wan
+from reeltune.common.models import inference, lora, ltx2, wan
 from reeltune.common.run import cli
+from reeltune.common.weights import hub
 from tests import tiny
 
 SIZE = "--frames 5 --height 32 --width 32"
@@ -98,6 +102,19 @@ def test_the_shift_holds_at_every_resolution(tiny_wan, size):
     spec = generate.build_all(generate.Config("", model=str(tiny_wan), shift=8.0))[1]
     sigma = wan.sampling.make_solver(spec, 2, size).sigmas[1].item()
     assert sigma == pytest.approx(8 * 0.5 / (1 + 7 * 0.5), abs=1e-3)
+
+
+@pytest.mark.parametrize(("shift", "midpoint"), [(None, 0.5967), (1.0, 0.5), (3.0, 0.75)])
+def test_the_shift_replaces_one_that_grows_with_the_tokens(tmp_path, shift, midpoint):
+    config = shutil.copytree(ASSETS / "toy-ltx2", tmp_path / "model") / "scheduler/scheduler_config.json"
+    (tmp_path / "model/reeltune.json").unlink()
+    dynamic = {"shift": 1.0, "use_dynamic_shifting": True, "base_shift": 0.3918, "base_image_seq_len": 256}
+    config.write_text(json.dumps(json.loads(config.read_text()) | dynamic))
+    spec = generate.read_spec(generate.Config("", model=str(tmp_path / "model"), shift=shift), experts=False)
+    scheduler = hub.load_scheduler(spec, spec.shift)  # as a family of one's own does
+    scheduler.set_timesteps(sigmas=[1, 0.5], mu=0.3918)
+    ours = ltx2.Sampler(spec, torch.nn.Linear(1, 1))._sigmas(2, 256)
+    assert [ours[1], scheduler.sigmas[1].item()] == pytest.approx([midpoint] * 2, abs=1e-3)
 
 
 @pytest.mark.parametrize(
