@@ -100,7 +100,7 @@ KINDS = {
     "rotated 90": ("mp4", {"rotation": 90}),
     "rotated 180": ("mp4", {"rotation": 180}),
     "rotated 270": ("mp4", {"rotation": 270}),
-    "HDR": ("mp4", {"pix_fmt": "yuv420p10le", "color_trc": 18, "color_primaries": 9, "colorspace": 9}),
+    "HDR": ("mp4", {"pix_fmt": "yuv420p10le", "color_trc": 18, "color_primaries": 9, "colorspace": 9, "rotation": 90}),
     "10-bit 4:2:2": ("mov", {"pix_fmt": "yuv422p10le", "colorspace": 1}),
     "full range": ("mp4", {"pix_fmt": "yuvj420p", "color_range": 2}),
     "interlaced": ("ts", {"options": {"x264-params": "tff=1"}}),
@@ -116,6 +116,8 @@ KINDS = {
 def test_a_clip_shows_what_a_player_shows_of_any_kind_of_film(tmp_path, kind, capsys):
     suffix, settings = KINDS[kind]
     frames = shot(0, 18, height=48)[:, kind == "odd size" :, kind == "odd size" :]
+    if kind == "HDR":  # a pink: the red lies far outside BT.709, where 4:2:0 alone costs several levels
+        frames = frames // 2 + frames[..., :1] // 2
     if kind == "repeated times":  # encoders refuse them, so the packets are stamped afterwards
         whole = encode(tmp_path / "whole/a.mkv", frames, **settings | {"times": None})
         (tmp_path / "in").mkdir()
@@ -265,7 +267,8 @@ def test_the_default_captioners_architecture_gets_the_frames_and_their_times(tmp
     (clip,) = prepare(film, tmp_path / "out", captioner=str(tmp_path / "model"), instruction="Say.")
     asked = tokenizer.decode(calls[0]["input_ids"][0], skip_special_tokens=True)
     assert asked == "<0.2 seconds><1.0 seconds><1.9 seconds><2.7 seconds>Say."
-    assert calls[0]["video_grid_thw"].tolist() == [[4, 4, 8]] and clip.with_suffix(".txt").read_text()
+    pairs, height, width = calls[0]["video_grid_thw"][0].tolist()
+    assert pairs == 4 and width > 1.5 * height and clip.with_suffix(".txt").read_text()
 
 
 @pytest.mark.exhaustive

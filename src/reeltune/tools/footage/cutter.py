@@ -13,6 +13,7 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from reeltune.common import files
 from reeltune.common.data.media import audio, frames, video
 from reeltune.common.data.rows import Media
+from reeltune.tools.footage import tone_mapping
 from reeltune.tools.footage.shots import Stretch
 
 _SOUND_RATE = 48_000
@@ -68,19 +69,21 @@ class Cutter:
             self._next = next(self._frames, None)
 
     def _cropped(self, frame: video.Frame, crop: tuple[int, int, int, int]) -> av.VideoFrame:
-        """A frame upright, in 8-bit 4:2:0. It goes through RGB, which is slow, only if colours or fields need it."""
+        """A frame upright, in 8-bit 4:2:0. Only rare kinds take the data loader's way through RGB, which is slow."""
         top, left, height, width = crop
         source = frame.decoded
-        if _needs_rgb(source):
+        if source.interlaced_frame or source.format.is_rgb or source.format.has_palette or frames.has_alpha(source):
             rgb = frame.rgb(*frame.displayed, self._scaler)[top : top + height, left : left + width]
             picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
             return picture.reformat(dst_colorspace=Colorspace.ITU709, **_TO_YUV)
+        transpose, mirror, flip = frames.orientation(source)
+        if frames.is_wide_gamut(source.color_primaries, source.color_trc):
+            source = tone_mapping.to_sdr(source, self._scaler).reformat(dst_colorspace=Colorspace.ITU709, **_TO_YUV)
         picture = av.VideoFrame(width, height, "yuv420p")
         picture.colorspace = source.colorspace
         if source.colorspace in _UNTAGGED:  # players go by the size, which the crop changes
             sides = source.height, source.width
             picture.colorspace = _BT709 if max(sides) >= 1280 or min(sides) > 576 else _BT601
-        transpose, mirror, flip = frames.orientation(source)
         tall, wide = frame.displayed[:: -1 if transpose else 1]
         is_plain = (source.format.name, source.height, source.width) == ("yuv420p", tall, wide)
         if not is_plain or source.color_range == ColorRange.JPEG:
@@ -89,16 +92,6 @@ class Cutter:
             upright = (_values(old).T if transpose else _values(old))[:: -1 if flip else 1, :: -1 if mirror else 1]
             _values(new)[:] = upright[top // scale :, left // scale :][: new.height, : new.width]
         return picture
-
-
-def _needs_rgb(frame: av.VideoFrame) -> bool:
-    return (
-        frame.interlaced_frame
-        or frame.format.is_rgb
-        or frame.format.has_palette
-        or frames.has_alpha(frame)
-        or frames.is_wide_gamut(frame.color_primaries, frame.color_trc)
-    )
 
 
 def _values(plane: Any) -> np.ndarray:
