@@ -19,6 +19,7 @@ from reeltune.common.causal.conditioning import BlockConditioning, make_conditio
 from reeltune.common.causal.config import StreamingConfig
 from reeltune.common.causal.rollout import Generated, Past
 from reeltune.common.errors import UserError
+from reeltune.common.memory.preflight import has_bf16
 from reeltune.common.models import wan
 from reeltune.common.models.wan.encoder import Vae
 
@@ -71,6 +72,8 @@ class Streams:
         """A stream lasts for `chunks` steps, and changes its prompt with the probability `switch_share`."""
         self._streaming, self._clips, self._spec, self._device = streaming, clips, spec, device
         self._chunks, self._switch_share, self._seed = chunks, switch_share, seed
+        self._sizes = [*clips.shape[2:], streaming.window.frames, streaming.window.sink]
+        """What decides which latents are held. Streams cannot go on if a resume changes it."""
         self._vae: Vae | None = None
         self._first_step = self._chunks_done = 0
         self._cut = _NO_CUT
@@ -124,16 +127,17 @@ class Streams:
     def state(self) -> dict[str, Tensor]:
         """Where the streams stand, and the latents of this rank's slots."""
         own = {f"slot.{slot}": latents for slot, latents in self._latents.items()}
-        return own | {"position": torch.tensor([self._first_step, self._chunks_done, self._cut, *self._kept])}
+        position = [self._first_step, self._chunks_done, self._cut, *self._kept]
+        return own | {"position": torch.tensor(position), "sizes": torch.tensor(self._sizes)}
 
     def restore(self, state: dict[str, Tensor] | None) -> None:
         """Take back `state`, which may hold other ranks' slots too. Without one, new streams begin."""
+        if state and state["sizes"].tolist() != self._sizes:
+            console.say("The checkpoint's streams have another --height, --width, --window or --sink. New ones begin.")
+            state = None
         self._first_step, self._chunks_done, self._cut, *self._kept = state["position"].tolist() if state else [0, 0, 0]
         slots = self._clips.own_slots
         self._latents = {slot: state[f"slot.{slot}"] for slot in slots if state and self._chunks_done}
-        if any(latents.shape[2:] != self._clips.shape[2:] for latents in self._latents.values()):
-            console.say("The checkpoint's streams have another --height or --width, so new ones begin.")
-            self.restore(None)
 
     def _begin(self, step: int) -> None:
         switches, when = torch.rand(2, generator=rng.generator(self._seed, step, "prompt switch")).tolist()
@@ -195,7 +199,7 @@ class Streams:
         """The stream's last frames as the start of a clip, whose first latent frame encodes a single picture."""
         vae = self._vae = self._vae or Vae(self._spec, self._device)
         first = clean.shape[2] - self._size(0)
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=has_bf16(self._device)):
             pictures = vae.decode_latents(clean[:, :, max(0, first - _DECODED_BEFORE) : first + 1])[:, :, -1:]
             still = vae.encode_pixels(pictures)
         return torch.cat([still.float(), clean[:, :, first + 1 :]], 2)

@@ -23,6 +23,7 @@ from reeltune.common.distill import check_timesteps
 from reeltune.common.errors import UserError
 from reeltune.common.flags import Range, check_ranges, flag
 from reeltune.common.memory import devices
+from reeltune.common.memory.preflight import has_bf16
 from reeltune.common.models import inference, pipeline, wan
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.wan.encoder import Vae
@@ -90,10 +91,10 @@ class CausalSampler:
                 rollout.commit(latents, streaming.noisy_cache)
 
     def frames(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Decode each block to uint8 [batch, frames, height, width, 3], on the device. A GPU decodes in bf16."""
-        vae = Vae(self.spec, self.device)
+        """Decode each block to uint8 [batch, frames, height, width, 3], on the device. In bf16 if it has that."""
+        vae, dtype = Vae(self.spec, self.device), torch.bfloat16 if has_bf16(self.device) else torch.float32
         with devices.freeing(vae.model):
-            yield from map(StreamDecoder(vae, torch.bfloat16 if vae.device.type == "cuda" else torch.float32), blocks)
+            yield from map(StreamDecoder(vae, dtype), blocks)
 
     def decode(self, latents: Tensor) -> Tensor:
         """Decode one clip's latents to uint8 [frames, height, width, 3], on the host."""

@@ -88,6 +88,18 @@ def test_a_two_pass_stream_makes_two_passes_a_block_and_is_what_training_rolls_o
     assert distance(early.sample[:, :, 2:], (noises[0] - first_step)[:, :, 2:]) < 1e-5
 
 
+@torch.no_grad()
+def test_without_a_sink_the_oldest_kept_block_is_not_taken_for_the_first(dit):
+    conditioning, window = helpers.conditioning((2,) * 3), Window(4, fixed_sink=True)
+    noises, old = [clip(conditioning, f"noise {step}") for step in range(2)], clip(conditioning, "past")[:, :, :4]
+
+    def continued(schedule, times):
+        return rollout.generate(dit, conditioning, window, schedule, noises, (2, 2), rollout.Past(old, old, times))
+
+    from_zero = continued(replace(TWO_PASSES, first_sigmas=()), (0, 2, 4))
+    assert distance(continued(TWO_PASSES, (10, 12, 14)).clean, from_zero.clean) < 1e-5
+
+
 @pytest.fixture(scope="module")
 def one_layer(tmp_path_factory):
     """Its keys and values depend on no other block, so a cache that is computed again equals the original."""
@@ -107,7 +119,6 @@ def train(output, model, flags, steps):
     "flags",
     [
         "--window 4 --noisy-cache --first-timesteps 1000 900 700",
-        "--window 3 --sink 0 --fixed-sink --noisy-cache --first-timesteps 1000 900 700",
         pytest.param("--window 5 --fixed-sink --shot-sink --shot-gap 2", marks=pytest.mark.exhaustive),
         pytest.param("--window 4 --fixed-sink --recache", marks=pytest.mark.exhaustive),
     ],
@@ -152,6 +163,8 @@ def test_the_long_stage_resumes_exactly_in_mid_stream(one_layer, tmp_path, monke
     faults.without_probe(monkeypatch)
     compare.assert_identical(parts, train(tmp_path / "whole", one_layer, flags, 4))
     assert [line["stream_blocks"] for line in compare.metrics(parts)] == [3, 5, 7, 3]
+    train(parts, one_layer, f"{flags} --window 7 --recache", 5)
+    assert compare.metrics(parts)[-1]["stream_blocks"] == 3, "the kept blocks do not fill a wider window"
 
 
 @given(st.integers(2, 8), st.integers(1, 100), st.integers(1, 12))
@@ -196,6 +209,7 @@ def test_the_teacher_trains_under_its_window_unless_its_run_began_without(one_la
     assert stage(tmp_path / "old", f"{flags} --steps 3") == whole
 
 
+@pytest.mark.exhaustive
 def test_a_stage_on_an_older_run_ignores_the_window_that_it_inherits(one_layer, tmp_path, monkeypatch, capsys):
     def make_older(run):
         saved = yaml.safe_load((run / "config.yaml").read_text())
