@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from benchmarks import full_size
@@ -310,3 +311,12 @@ def test_a_recipe_that_cannot_verify_says_so(train, monkeypatch, capsys):
     monkeypatch.setattr(Run, "verify", lambda *args: None)
     train("--verify --steps 0")
     assert "--verify checks nothing" in capsys.readouterr().err
+
+
+@slow
+@pytest.mark.parametrize(("variant", "more"), [("i2v", ""), ("flf-i2v", ""), ("ti2v", "--start-image")])
+def test_stills_agree_on_image_to_video_models(verify, wan_folders, tmp_path, variant, more):
+    (stills := tmp_path / "stills").mkdir()
+    Image.linear_gradient("L").resize((32, 32)).save(stills / "a.png")
+    (stills / "a.txt").write_text("a red ball")
+    assert max(verify(f"--model {wan_folders(variant)} --data {stills} --buckets {more}").values()) < 1e-4
