@@ -23,7 +23,7 @@ from diffusers import AutoModel
 from reeltune import ASSETS
 from reeltune.common import console, data, files, rng
 from reeltune.common.run import cli
-from toy import clips, hunyuan, vae, wan
+from toy import clips, hunyuan, ltx2, vae, wan
 
 FAMILIES: dict[str, ModuleType] = {"wan": wan, "hunyuan": hunyuan}
 DEMO_CLIPS = 48
@@ -54,7 +54,7 @@ def main(cfg: Config) -> None:
     if cfg.what == "demo":
         write_demo(cfg.assets / "demo", cfg.seed)
     elif cfg.what == "hints":
-        for name, family in FAMILIES.items():
+        for name, family in (FAMILIES | {"ltx2": ltx2}).items():
             if (cfg.assets / f"toy-{name}").is_dir():
                 write_hints(cfg.assets / f"toy-{name}", family, family.DEFAULTS)
     else:

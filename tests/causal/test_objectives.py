@@ -42,6 +42,7 @@ def stage(kind, dit, frozen=None, **flags):
     )
     run.keep, run.folder = lambda *_: None, Path("unused")
     clips = SimpleNamespace(shape=(4, 6, 4, 6), probing=False, fingerprint="", negative=helpers.noise(1, 3, 16))
+    clips.sizes = 2, 2, 2
     count = {causal_forcing.Teacher: 1, causal_forcing.Dmd: 3}.get(kind, 2)
     return kind(causal_forcing.Config(block_frames=2, **flags), STREAMING, run, clips, *[dit] * count)
 

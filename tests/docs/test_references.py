@@ -27,6 +27,7 @@ SUBJECTS = {
     "docs/ltx2.md": ["ltx2_lora"],
     "docs/runs.md#length-and-optimizer": TRAINERS[:3],
     "docs/runs.md#keeping-and-naming-weights": TRAINERS[:3],
+    "docs/runs.md#resuming": TRAINERS[:3],
     "docs/origins.md": ["generate"],
     "docs/origins.md#training-from-one": ["causal_forcing"],
     "docs/dmd.md": ["dmd_distill"],

@@ -75,7 +75,7 @@ def dry_run(tiny_wan, tmp_path, monkeypatch, capsys):
         for part in {"tokenizer", "text_encoder"} - {path.name for path in folder.iterdir()}:
             (folder / part).symlink_to(tiny_wan / part)
         weights = full_size.random_weights(wan.WanTransformer.meta_model(wan.read_spec(str(folder))), None)
-        monkeypatch.setattr("reeltune.common.models.transformer._open", lambda *_: weights)
+        monkeypatch.setattr("reeltune.common.models.transformer.open_files", lambda *_: weights)
         monkeypatch.setattr(devices, "host_limit", lambda: 64 * devices.GIB)
         monkeypatch.setattr(devices, "limit", lambda _: gib * devices.GIB)
         flags += f" --model {folder} --data {data} --output {tmp_path}/run --dry-run --precision bf16 --memory-gb {gib}"

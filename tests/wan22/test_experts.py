@@ -156,7 +156,7 @@ def test_one_transformer_serves_as_both_experts(train, tiny_wan, clips, flags):
 def test_the_default_model_is_the_toy_as_both_experts(clips, tmp_path):
     flags = f"--data {clips} --output {tmp_path} --steps 2 --switch-every 1 --sample-every 0 --eval-every 0"
     recipe.main(cli.parse(recipe.Config, f"{flags} --height 32 --width 32 --frames 9".split()))
-    assert sorted(path.name for path in (tmp_path / "lora").iterdir()) == ["high_noise", "low_noise"]
+    assert sorted(path.name for path in tmp_path.glob("lora/[!.]*")) == ["high_noise", "low_noise"]
 
 
 @pytest.mark.exhaustive
