@@ -131,7 +131,9 @@ class TrainConfig(ModelConfig, DataConfig):
         for name in values.keys() & {"model", "base_model", "val_data", "teacher", "critic"}:
             values[name] = _absolute(values[name])
         values["data"] = self.data_settings()
-        return {name: value for name, value in values.items() if name not in ("config", "given", "dry_run")}
+        # A run that is started from a copy of these settings must not upload over this one's repository.
+        of_one_command = "config", "given", "dry_run", "push_to_hub", "hub_public"
+        return {name: value for name, value in values.items() if name not in of_one_command}
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ _UNANNOUNCED = {
     *("steps", "keep_checkpoints", "output", "cache", "timeout", "wandb", "model", "base_model", "data"),
     *("batch_size", "grad_accum", "sp_size", "memory_gb", "memory_plan", "attention", "sample_steps"),
     *("export_dtype", "named_exports", "keep_best", "init", "init_lora", "critic", "teacher"),
-    *("low_noise_model", "text_encoder", "vae", "image_encoder", "verify", "push_to_hub", "hub_public"),
+    *("low_noise_model", "text_encoder", "vae", "image_encoder", "verify"),
 }
 """Flags whose change needs no notice on a resume, besides the intervals. Model and data are compared by content."""
 

@@ -32,6 +32,7 @@ def test_a_push_is_private_and_holds_the_card_weights_and_samples_only(hub_serve
         train(tiny_wan, clips, tmp_path, flags)
     hub_server.refuse = "nothing"
     train(tiny_wan, clips, tmp_path, flags)
+    assert "someone/ring" not in (tmp_path / "config.yaml").read_text()
     pushed = hub_server.repositories["someone/ring"]
     assert pushed["private"] and all((tmp_path / name).read_bytes() == data for name, data in pushed["files"].items())
     assert {name.partition("/")[0] for name in pushed["files"]} == {"README.md", "lora", "samples"}
