@@ -46,9 +46,10 @@ class Noised(NamedTuple):
 def draw_sigma(batch: data.Batch, name: str, shift: float | None) -> Tensor:
     """Logit-normal noise levels, stretched to reach both ends. One in ten is uniform instead."""
     mean = math.log(shift) if shift else 0.95 + 1.1 * (batch.latents[0, 0].numel() - 1024) / 3072
-    low, high = (1 / (1 + math.exp(-mean - deviations)) for deviations in (-2.576, 3.090))  # percentiles 0.5 and 99.9
+    # Levels are held as 1 - sigma, since on a long clip sigma itself rounds to 1.
+    low, high = (1 / (1 + math.exp(mean + deviations)) for deviations in (-2.576, 3.090))  # percentiles 0.5 and 99.9
     uniform = batch.uniform(name)
-    stretched = ((mean + torch.special.ndtri(uniform.double())).sigmoid() - low) / (high - low)
+    stretched = ((-mean - torch.special.ndtri(uniform.double())).sigmoid() - low) / (high - low)
     return torch.where(batch.uniform(f"{name} is uniform") < 0.1, uniform, stretched.float()).clamp(1e-3, 1)
 
 
@@ -93,17 +94,17 @@ def preservation_loss(dit: nn.Module, batch: data.Batch, x: Noised) -> Tensor:
 
 
 def stream_means(run: Run, parts: list[dict[str, Tensor]], name: str) -> dict[str, float]:
-    """`video_NAME` and `audio_NAME`: each stream's mean over all ranks' batches that have it. It empties `parts`."""
+    """Each stream's mean over all ranks' batches that have it, as `val_video_loss` for `val_loss`. Empties `parts`."""
     own = [(stream, value.item()) for part in parts for stream, value in part.items()]
     every = [pair for theirs in run.world.gather_objects(own, "logging") for pair in theirs]
     parts.clear()
-    return {f"{stream}_{name}": fmean(x for s, x in every if s == stream) for stream in dict(every)}
+    prefix = name.removesuffix("loss")  # a name that ended in `val_loss` would count towards the best step
+    return {f"{prefix}{stream}_loss": fmean(x for s, x in every if s == stream) for stream in dict(every)}
 
 
 def main(cfg: Config) -> None:
     spec = ltx2.read_spec(cfg.model, cfg.base_model, cfg.start_image)
     cfg = cfg.for_model(spec)
-    cfg = replace(cfg, data=cfg.data or (str(ASSETS / "demo-sound"),))
     model = ltx2.build(spec, cfg)  # checks the flags against the architecture; loads no weights
 
     def optimizer(named: dict[str, Tensor]) -> torch.optim.Optimizer:
@@ -111,7 +112,8 @@ def main(cfg: Config) -> None:
         return cfg.optimizer_class(named.values(), **settings)
 
     with Run(cfg, spec, recipe="ltx2_lora") as run:
-        clips = data.prepare(cfg, ltx2.Encoder(spec), run.world)
+        sources = cfg.data or (str(ASSETS / "demo-sound"),)
+        clips = data.prepare(replace(cfg, data=sources), ltx2.Encoder(spec), run.world)
         run.verify(clips, model)
         role = run.train("transformer", model, optimizer=optimizer)
         sampler = ltx2.Sampler(spec, role.model)

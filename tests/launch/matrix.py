@@ -106,6 +106,9 @@ RECIPES = {
     "ltx2_lora": Recipe(  # one clip is silent, so some steps reach no audio layer
         LTX2_LORA, ltx2.pipeline_folder, "--start-image --sample-every 3", quick=(("fsdp2", 2),), data=ltx2.clip_folder
     ),
+    "ltx2_audio_lora": Recipe(  # and here the silent clip reaches no trained weight
+        LTX2_LORA, ltx2.pipeline_folder, "--lora-targets audio_attn1.to_v", data=ltx2.clip_folder, sp_sizes=(1,)
+    ),
     "ltx2_full": Recipe(LTX2_LORA, ltx2.pipeline_folder, "--full", data=ltx2.clip_folder),
     "wan22_sparse_lora": Recipe(
         WAN22,

@@ -41,7 +41,7 @@ def test_both_streams_learn_are_logged_apart_and_samples_have_sound(train, tmp_p
     run = train(tmp_path / "run", "--steps 12 --eval-every 12 --sample-every 12 --start-image --audio-weight 0.5")
     before, lines = json.loads((run / "metrics_step0.json").read_text()), metrics(run)
     for stream in ("video", "audio"):
-        assert lines[-1][f"{stream}_train_clips_loss"] < 0.98 * before[f"{stream}_train_clips_loss"]
+        assert lines[-1][f"train_clips_{stream}_loss"] < 0.98 * before[f"train_clips_{stream}_loss"]
     assert sum("audio_loss" not in line for line in lines) == 4  # one clip of three is silent
     for line in lines:
         assert line["loss"] == pytest.approx(line["video_loss"] + 0.5 * line.get("audio_loss", 0))
@@ -53,6 +53,26 @@ def test_both_streams_learn_are_logged_apart_and_samples_have_sound(train, tmp_p
             sound = file.streams.audio[0]
             assert sound.rate == 48000 and sound.duration * sound.time_base == pytest.approx(9 / 16, abs=1 / 16)
     assert "controls" in (run / "report.html").read_text()
+
+
+def test_the_best_step_is_judged_by_the_held_out_loss_alone(train, sound_clips, tmp_path):
+    clips = shutil.copytree(sound_clips, tmp_path / "clips", ignore=shutil.ignore_patterns("2.*"))
+    run = train(tmp_path / "run", "--steps 1 --eval-every 1 --holdout 1 --audio-weight 0", clips)
+    (line,), (best,) = metrics(run), run.glob("best/*.json")
+    assert json.loads(best.read_text())["val_loss"] == line["val_loss"] == line["val_video_loss"]
+    assert line["val_audio_loss"] != line["val_loss"]
+
+
+def test_a_lora_on_the_audio_alone_gets_past_silent_clips(train, tmp_path):
+    lines = metrics(train(tmp_path / "run", "--steps 3 --lora-targets audio_attn1.to_q"))
+    assert sorted(("audio_loss" in line, line["grad_norm"] > 0) for line in lines) == [(0, 0), (1, 1), (1, 1)]
+
+
+def test_a_users_model_without_data_is_warned_of_the_demo(folders, tmp_path, capsys):
+    flags = ["--model", folders("2.3"), "--output", tmp_path / "run", "--cache", tmp_path / "cache", "--dry-run"]
+    ltx2_lora.main(cli.parse(ltx2_lora.Config, list(map(str, flags))))
+    said = "".join(capsys.readouterr())
+    assert "there is no --data" in said and "48 of 9x32x48 + audio" in said
 
 
 @pytest.mark.exhaustive
@@ -87,6 +107,19 @@ def test_four_steps_equal_two_and_two_with_masks_stills_and_preservation(train, 
     torch.testing.assert_close(load_file(parts / LORA), load_file(whole / LORA), rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive
+def test_generate_compares_checkpoints_with_sound_and_the_card_names_the_image(train, tmp_path):
+    run = train(tmp_path / "run", "--steps 2 --save-every 1 --start-image")
+    assert "--image first.png" in (run / "README.md").read_text()
+    flags = {"checkpoints": ("all",), "compare_strengths": (0.0, 1.0)}
+    generate.main(generate.Config("a red square", tmp_path / "page", run, **flags))
+    sounds = []
+    for video in sorted((tmp_path / "page").glob("*.mp4")):
+        with av.open(video) as file:
+            sounds.append(b"".join(frame.to_ndarray().tobytes() for frame in file.decode(audio=0)))
+    assert sounds[0] == sounds[2] and len(set(sounds)) == 3  # at strength 0 both steps are the base model
+
+
 def batch_of(count, *shape, **fields):
     latents = torch.ones(()).expand(count, 1, *shape)
     return data.Batch(latents, {}, ("clip",) * count, (0, 1), 0, **fields)
@@ -101,6 +134,11 @@ def test_noise_levels_follow_the_stretched_logit_normal(frames, mean):
         expected = 0.9 * normal.cdf((low + level * (high - low)).logit()) + 0.1 * level
         assert abs((sigma < level).float().mean() - expected) < 0.01
     assert torch.equal(sigma, ltx2_lora.draw_sigma(batch_of(20_000, 1, 1, 1), "sigma", math.exp(mean)))
+
+
+def test_noise_levels_keep_their_spread_on_a_very_long_clip():
+    full_hd, longer = (ltx2_lora.draw_sigma(batch_of(1000, frames, 34, 60), "sigma", None) for frames in (16, 61))
+    torch.testing.assert_close(longer, full_hd, rtol=0, atol=1e-3)
 
 
 def test_a_given_frame_and_a_masked_cell_have_no_loss():

@@ -105,10 +105,8 @@ class Sampler(pipeline.BaseSampler):
 
     def _sigmas(self, steps: int, tokens: int) -> list[float]:
         """The scheduler's noise levels. Its shift grows with the number of tokens, unless the spec has its own."""
-        scheduler = hub.load_scheduler(self.spec)
+        scheduler = hub.load_scheduler(self.spec, shift=self.spec.shift)
         config = scheduler.config
-        if self.spec.shift != config.shift:
-            scheduler = scheduler.from_config(config, shift=self.spec.shift, use_dynamic_shifting=False)
         slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
         mu = config.base_shift + slope * (tokens - config.base_image_seq_len)
         scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=mu)

@@ -87,6 +87,8 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
             if audio is not None:
                 y, audio_text = self._embed("audio_", audio, conditioning["audio_text"], adapters)
                 audio_time, audio_block_time = self._embed_time("audio", audio_level, audio_level, level, adapters)
+            elif torch.is_grad_enabled() and not self._trains_video():
+                x.requires_grad_()  # no trained weight acts on a silent clip, yet every backend needs a backward pass
 
             dense, draws = self.dense(x.device), self.draw_tiles(len(x), grid, x.device)
             context = partial(
@@ -113,6 +115,9 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
             if y is not None and audio_time is not None:
                 velocity = velocity, self._project_out("audio_", y, audio_time, adapters).to(torch.float32, copy=True)
         return velocity if features is None else (velocity, self.gather_features((outputs[i] for i in indices), tokens))
+
+    def _trains_video(self) -> bool:
+        return any(weight.requires_grad for name, weight in self.named_parameters() if "audio" not in name)
 
     def _embed(self, prefix: str, x: Tensor, text: Tensor, adapters: Adapters) -> tuple[Tensor, Tensor]:
         """A stream's tokens and its text. From 2.3, the connectors have already projected the text."""
