@@ -13,7 +13,7 @@ from reeltune.common import console
 from reeltune.common.errors import UserError
 from reeltune.common.models.spec import Spec
 from reeltune.common.run import checkpoints, checksums, config_file, exports
-from reeltune.common.run.folder import read_json, weights_fingerprint
+from reeltune.common.run.folder import best_step, read_json, weights_fingerprint
 from reeltune.common.weights import hub, lora_files, tensor_files
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -132,7 +132,7 @@ def read_run(folder: Path, flag: str = "--run") -> Finished:
 
 def steps_with_weights(root: Path) -> dict[int, Path]:
     """The folder of each step of a run whose weights are still there, in order. One that is never deleted wins."""
-    best = read_json(root / exports.BEST / exports.BEST_FILE).get("step")
+    best = best_step(root)
     folders = {best: root / exports.BEST} if isinstance(best, int) else {}
     for name in ("checkpoints", "exports"):
         folders |= {int(path.name[5:]): path for path in checkpoints.listed(root, name)}

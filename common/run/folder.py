@@ -273,6 +273,11 @@ class RunFolder:
             shutil.rmtree(path.rename(path.with_name(f".draft-old-{path.name}")))  # never half a checkpoint by its name
 
 
+def best_step(root: Path) -> Any:
+    """The step whose weights are in the run's `best` folder, or None."""
+    return read_json(root / exports.BEST / exports.BEST_FILE).get("step")
+
+
 def weights_fingerprint(folder: Path) -> str:
     """A hash of the weight files in a transformer's folder."""
     return hub.fingerprint(*sorted(path for path in folder.glob("[!.]*") if path.suffix != ".json"))

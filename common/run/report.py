@@ -14,9 +14,9 @@ import jinja2
 
 from reeltune.common import files
 from reeltune.common.data import contact_sheet
-from reeltune.common.run import exports, timing
+from reeltune.common.run import timing
 from reeltune.common.run.finished import steps_with_weights
-from reeltune.common.run.folder import read_json
+from reeltune.common.run.folder import best_step
 
 Curve = list[tuple[int, float]]
 Point = tuple[float, float]
@@ -63,7 +63,7 @@ def write(run_folder: Path) -> Path:
     """Write `report.html`, at any point of a run, and return its path."""
     curves = _read_curves(run_folder)
     order = [key for key in _TITLES if key in curves] + [key for key in curves if key not in _TITLES]
-    best = read_json(run_folder / exports.BEST / exports.BEST_FILE).get("step")
+    best = best_step(run_folder)
     kept = {step: path.relative_to(run_folder).as_posix() for step, path in steps_with_weights(run_folder).items()}
     held_out = [dict(curves[key]) for key in order if key.endswith("val_loss")]
     losses = {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reeltune.common import console
 from reeltune.common.errors import UserError
-from reeltune.common.memory import devices
+from reeltune.common.memory import devices, preflight
 from reeltune.common.models.ltx2.sound import AudioVae
 from reeltune.common.models.ltx2.spec import Ltx2Spec
 from reeltune.common.models.pipeline import BaseVae, check_embeddings
@@ -118,4 +118,4 @@ def text_models(spec: Spec, device: torch.device) -> Iterator[tuple[Any, Any]]:
 
 def encoder_dtype(device: torch.device) -> torch.dtype:
     """The dtype of the video VAE and the text models. Gemma overflows in fp16."""
-    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
+    return torch.bfloat16 if preflight.has_bf16(device) else torch.float32

@@ -11,9 +11,8 @@ import torch
 from reeltune.common import files
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run import exports
 from reeltune.common.run.finished import read_run
-from reeltune.common.run.folder import read_json
+from reeltune.common.run.folder import best_step
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ def saved_steps(run: Path, wanted: Sequence[str]) -> dict[int, Path]:
     finished = read_run(run)
     saved = finished.steps_with_weights()
     named = {str(step): [step] for step in saved} | {"all": list(saved)}
-    if best := read_json(finished.root / exports.BEST / exports.BEST_FILE).get("step"):
+    if best := best_step(finished.root):
         named["best"] = [best]
     for word in wanted:
         if not named.get(word):
