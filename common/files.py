@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import jinja2
+
 _LINK_BYTES = 2**26  # smaller files are copied, so that editing one leaves the other alone
 
 
@@ -29,6 +31,13 @@ def atomic(path: Path) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
         else:
             draft.unlink(missing_ok=True)
+
+
+def write_html(path: Path, template: Path, /, **values: object) -> None:
+    """Render a Jinja template to `path`. Values are escaped, so that users' text stays text."""
+    page = jinja2.Template(template.read_text("utf-8"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    with atomic(path) as draft:
+        draft.write_text(page.render(values), "utf-8", "backslashreplace")  # a file's name may not be Unicode
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -24,7 +24,7 @@ from reeltune.common.data.captions import for_sampling
 from reeltune.common.data.loader import Loader
 from reeltune.common.data.preparation import Pipeline, open_store
 from reeltune.common.data.prompts import Prompt
-from reeltune.common.data.rows import naming
+from reeltune.common.data.rows import errors_about
 from reeltune.common.data.samples import Finding, ProbedRow, evaluation_samples
 from reeltune.common.data.store import EncodeJob, Size, Store
 from reeltune.common.distributed.world import World
@@ -241,7 +241,7 @@ class MultiShotClips(Loader[MultiShotSample, MultiShotBatch]):
             for index, cached in enumerate(samples):
                 if cached.cache_key:
                     samples[index] = sample = cached.random_window(draws[index])
-                    with naming(sample.name):
+                    with errors_about(sample.name):
                         to_encode[index] = sample.job, self._vae.decode(sample.job)
         everyone = self._global_batch(step)
         real_frames = sum(self._block_ends[self._samples[n].blocks] - self._cfg.start_image for n in everyone)

@@ -243,11 +243,22 @@ def encode_multishot_prompt(
     prompt: MultiShotPrompt, blocks: Blocks, prefix: str, negative_prompt: str, encoder: Encoder, device: torch.device
 ) -> Prompt[BlockConditioning]:
     """Encode a multi-shot prompt outside a run."""
-    captions, _ = prompt.captions(blocks.covering(prompt.size[0], encoder.spec), prefix)
-    key = prompt.cache_key(encoder)
-    jobs = {key: prompt.job} if key else {}
+    return encode_multishot_prompts([prompt], blocks, prefix, negative_prompt, encoder, device)[0]
+
+
+def encode_multishot_prompts(
+    given: Sequence[MultiShotPrompt],
+    blocks: Blocks,
+    prefix: str,
+    negative_prompt: str,
+    encoder: Encoder,
+    device: torch.device,
+) -> list[Prompt[BlockConditioning]]:
+    """Encode multi-shot prompts outside a run. The text encoder and the VAE are loaded once for them all."""
+    captions = [text for one in given for text in one.captions(blocks.covering(one.size[0], encoder.spec), prefix)[0]]
+    jobs = {key: prompt.job for prompt in given if (key := prompt.cache_key(encoder))}
     with temporary_store(encoder, device, [*captions, negative_prompt], jobs, "the start image") as store:
-        return prompt.load(store, negative_prompt, blocks, prefix)
+        return [prompt.load(store, negative_prompt, blocks, prefix) for prompt in given]
 
 
 def choose_prompts(
@@ -309,8 +320,8 @@ def _read_scene_prompts(folder: Path, store: Store, size: Size) -> list[MultiSho
     if not rows:
         raise UserError(f"--prompts {folder} has no prompts. Put caption/<scene>/<n>.json or prompts/<name>.txt in it.")
     for row in rows:
-        if row.fault or not row.captions:
-            raise UserError(f"--prompts {folder}: {row.name}: {row.fault or 'it has no caption. Write one.'}")
+        if row.error or not row.captions:
+            raise UserError(f"--prompts {folder}: {row.name}: {row.error or 'it has no caption. Write one.'}")
     scenes = [list(shots) for _, shots in itertools.groupby(rows, lambda row: row.scene or id(row))]
     return [
         MultiShotPrompt(tuple(row.captions[0] for row in shots), tuple(row.blocks for row in shots), size)

@@ -21,8 +21,9 @@ from reeltune.common.models.spec import Tensors
 VERSION = 1
 """Raise it when every file would be decoded differently; for some kinds of file, raise `VideoInfo.revision`."""
 INDEX_VERSION = 2
-"""Raise it when the same file would be probed differently. The indexes are then made again, and the entries stay."""
+"""Raise it when the format of the indexes changes. They are then made again, and the entries stay."""
 
+_VERIFIED = "sound"  # the stored name of the indexes of entries that passed their checks
 _DAMAGED = (OSError, SafetensorError, ValueError, RuntimeError, KeyError)
 
 
@@ -62,7 +63,7 @@ class Cache:
         """The keys whose entry is absent, damaged, or was encoded in tiles with less than `memory` bytes.
 
         Writes are atomic, but a power cut or a partial copy can still leave an entry short or zeroed. So an entry is
-        read whole, unless it was `just_written` or has the size and times that it had when it was last found sound.
+        read whole, unless it was `just_written` or has the size and times that it had when it was last verified.
         """
         shards = defaultdict(list)
         for key in keys:
@@ -77,27 +78,28 @@ class Cache:
     def _missing_of_shard(
         self, shard: str, keys: list[str], heartbeat: Callable[[], None], memory: int, just_written: bool
     ) -> Iterator[str]:
-        sound, changed = self.read_index(f"sound-{shard}"), False  # by key, the file's stamp and its `tiled`
+        index_name = f"{_VERIFIED}-{shard}"
+        verified, changed = self.read_index(index_name), False  # by key, the file's stamp and its `tiled`
         for key in keys:
             try:
                 status = os.stat(path := self.path(key))
                 stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-                if key not in sound or sound[key][0] != stamp:
+                if key not in verified or verified[key][0] != stamp:
                     tiled = (_metadata(path) if just_written else _verify(path)).get("tiled")
-                    sound[key], changed = [stamp, None if tiled is None else int(tiled)], True
-                if sound[key][1] is not None and sound[key][1] < memory:
+                    verified[key], changed = [stamp, None if tiled is None else int(tiled)], True
+                if verified[key][1] is not None and verified[key][1] < memory:
                     yield key
             except _DAMAGED:
                 yield key
             heartbeat()
         if changed:
-            self.write_index(f"sound-{shard}", sound)
+            self.write_index(index_name, verified)
 
     def save(self, key: str, tensors: Tensors, tiled: int | None = None) -> None:
         """Write an entry. `tiled` is the device memory that there was, if the VAE had to work in tiles."""
-        own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-        metadata = {"checksum": _checksum(own)} | ({} if tiled is None else {"tiled": str(tiled)})
-        self._write(Path(self.path(key)), save(own, metadata))
+        copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+        metadata = {"checksum": _checksum(copies)} | ({} if tiled is None else {"tiled": str(tiled)})
+        self._write(Path(self.path(key)), save(copies, metadata))
 
     def load(self, key: str) -> Tensors:
         """Read an entry, and check it against its checksum."""
@@ -105,9 +107,10 @@ class Cache:
             return _read(self.path(key))[0]
         except _DAMAGED as error:
             # A power cut seldom damages just one. Without these indexes, the next start reads all that it needs whole.
-            for index in self.folder.glob("files/sound-*") if os.path.exists(self.path(key)) else ():
-                with suppress(OSError):
-                    index.unlink()
+            if os.path.exists(self.path(key)):
+                for index in self.folder.glob(f"files/{_VERIFIED}-*"):
+                    with suppress(OSError):
+                        index.unlink()
             raise UserError(
                 f"The cache entry {self.path(key)} is gone or damaged ({error}). "
                 "Run the same command again, which encodes it anew."
@@ -158,7 +161,9 @@ def _read(path: str) -> tuple[Tensors, dict[str, str]]:
 def _verify(path: str) -> dict[str, str]:
     """Read an entry whole, and return its metadata. One from before checksums is searched for a zeroed disk block."""
     tensors, metadata = _read(path)
-    for name, tensor in () if "checksum" in metadata else tensors.items():
+    if "checksum" in metadata:
+        return metadata
+    for name, tensor in tensors.items():
         content = _bytes(tensor)
         may_have_gaps = name == "condition"  # Wan's holds a mask of zeros
         if not content.any() or (not may_have_gaps and bytes(512) in content.numpy().tobytes()):

@@ -80,8 +80,7 @@ class DataConfig:
 
     def source_list(self) -> list[Source]:
         """The entries of --data, with --repeats applied."""
-        given = [self.data] if isinstance(self.data, str | Path) else self.data
-        sources = [Source.parse(entry) for entry in given or [ASSETS / "demo"]]
+        sources = self._given_sources() or [Source(str(ASSETS / "demo"))]
         if not self.repeats:
             return sources
         if len(self.repeats) != len(sources) or not all(1 <= n <= MAX_REPEATS for n in self.repeats):
@@ -111,9 +110,12 @@ class DataConfig:
 
     def data_settings(self) -> list[str | dict[str, Any]]:
         """--data as config.yaml holds it: absolute paths, and a mapping for a source with settings of its own."""
-        given = [self.data] if isinstance(self.data, str | Path) else self.data
-        entries = [Source.parse(entry).absolute().changed() for entry in given]
+        entries = [source.absolute().changed() for source in self._given_sources()]
         return [entry if len(entry) > 1 else entry["path"] for entry in entries]
+
+    def _given_sources(self) -> list[Source]:
+        entries = [self.data] if isinstance(self.data, str | Path) else self.data or ()
+        return [Source.parse(entry) for entry in entries]
 
     def _trigger(self, source: Source) -> str:
         word = self.trigger if source.trigger is None else source.trigger
@@ -169,12 +171,14 @@ class LossConfig(DataConfig):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        if self.preserve and getattr(self, "full", False):
+        if not self.preserve:
+            return
+        if getattr(self, "full", False):
             raise UserError(
                 "--preserve turns the LoRA off to ask the base model, and --full has no LoRA. "
                 "Use a regularisation source instead: see docs/controls.md."
             )
-        for source in self.source_list() if self.preserve else ():
+        for source in self.source_list():
             if not source.regularisation and not self._trigger(source):
                 raise UserError(
                     f"--preserve would hold back what {source.path} teaches, since its captions have no trigger word "

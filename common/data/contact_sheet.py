@@ -1,7 +1,6 @@
 """contact_sheet.html: some samples as the model will see them, with warnings of cuts, bars and black frames."""
 
 import base64
-import functools
 import io
 import itertools
 import math
@@ -10,19 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL import Image
 
-from reeltune.common import console
-from reeltune.common.data import cache, report
-from reeltune.common.data.media import audio, checks, pictures
-from reeltune.common.data.rows import Unusable, as_fault
+from reeltune.common import console, files
+from reeltune.common.data import cache
+from reeltune.common.data.media import pictures, quality
+from reeltune.common.data.rows import AUDIO, Unusable, as_unusable
 from reeltune.common.data.samples import Sample, evenly_spaced
 from reeltune.common.data.store import EncodeJob, Store, thread_count, threaded_map
 
 FILE = "contact_sheet.html"
 
+_TEMPLATE = Path(__file__).with_name(f"{FILE}.jinja")
 _SAMPLES = 32  # so that the cost does not grow with the dataset
 _FRAMES = 5
 _PIXELS = 120 * 208  # of a thumbnail
@@ -30,7 +29,7 @@ _CAPTION = 600  # characters
 _IGNORED = np.array([90, 0, 110], np.float32)  # the colour over what a mask leaves out
 
 Card = dict[str, Any]
-"""A sample's thumbnails, as `strips` by title, and its `faults`: by kind, the words for it."""
+"""A sample's thumbnails, as `strips` by title, and its `faults`: the warnings, by kind."""
 
 
 def write(run_folder: Path, samples: Sequence[Sample], store: Store) -> None:
@@ -49,7 +48,7 @@ def write(run_folder: Path, samples: Sequence[Sample], store: Store) -> None:
         try:
             return known.get(keys[number]) or _card(chosen[number], spec.fps)
         except (Unusable, OSError) as error:
-            return {"strips": {}, "faults": {}, "error": str(as_fault(error))}
+            return {"strips": {}, "faults": {}, "error": str(as_unusable(error))}
         finally:
             store.heartbeat()
 
@@ -64,10 +63,8 @@ def write(run_folder: Path, samples: Sequence[Sample], store: Store) -> None:
         f"Of the {len(chosen)} samples on the contact sheet, {found}. The model would learn them. "
         "recipes/prepare_clips.py splits footage at cuts, crops bars and drops black clips."
     )
-    page = _template().render(
-        cards=list(zip(chosen, cards, strict=True)), total=len(clips), warning=warning, longest=_CAPTION
-    )
-    report.write_text(path, page)
+    shown = list(zip(chosen, cards, strict=True))
+    files.write_html(path, _TEMPLATE, cards=shown, total=len(clips), warning=warning, longest=_CAPTION)
     console.say(f"  what the model will see: {path}")
     if warning:
         console.warn(warning)
@@ -79,12 +76,6 @@ def section(run_folder: Path) -> str:
     page = path.read_text("utf-8", "replace") if path.is_file() else ""
     start, end = page.find("<section"), page.rfind("</section>")
     return f"{page[start:end]}</section>" if 0 <= start < end else ""
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    text = Path(__file__).with_name(f"{FILE}.jinja").read_text("utf-8")
-    return jinja2.Template(text, autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 
 def _choose(samples: Sequence[Sample]) -> list[Sample]:
@@ -107,34 +98,35 @@ def _card(sample: Sample, fps: float) -> Card:
     frames, height, width = job.size
     scale = min(1, math.sqrt(_PIXELS / (height * width)))
     small = max(1, round(height * scale)), max(1, round(width * scale))
-    columns = {column: segments for column, segments in job.columns.items() if column != audio.COLUMN}
+    columns = {column: segments for column, segments in job.columns.items() if column != AUDIO}
     pixels = {column: x.numpy() for column, x in EncodeJob(columns, (frames, *small)).decode(fps).items()}
     clip = pixels["video"]
     strips = {column.replace("_", " "): _strip(x) for column, x in pixels.items()}
     if sample.mask:
-        weights = _spread(sample.mask.decode((sample.mask.size[0], *small)))[..., None] / np.float32(255)
+        weights = _few_frames(sample.mask.decode((sample.mask.size[0], *small)))[..., None] / np.float32(255)
         shown = 0.2 + 0.8 * weights
-        strips["mask: purple is not learnt"] = _strip((_spread(clip) * shown + _IGNORED * (1 - shown)).astype(np.uint8))
+        tinted = _few_frames(clip) * shown + _IGNORED * (1 - shown)
+        strips["mask: purple is not learnt"] = _strip(tinted.astype(np.uint8))
 
     faults = {}
-    joints = set(itertools.accumulate(segment.frames for segment in job.columns["video"]))  # between a scene's shots
-    if cuts := [frame for frame in checks.cuts(clip) if frame not in joints]:
+    shot_ends = set(itertools.accumulate(segment.frames for segment in job.columns["video"]))  # a scene's own cuts
+    if cuts := [frame for frame in quality.find_cuts(clip) if frame not in shot_ends]:
         faults["a cut"] = f"a cut at frame {', '.join(map(str, cuts))}"
-    if any(checks.bars(clip)):
+    if any(quality.find_bars(clip)):
         faults["black bars"] = "black bars"
-    if black := sum(map(checks.is_black, clip)):
+    if black := sum(map(quality.is_black, clip)):
         faults["black frames"] = "all black" if black == frames else f"{black} of {frames} frames are black"
     return {"strips": strips, "faults": faults}
 
 
-def _spread(frames: np.ndarray) -> np.ndarray:
+def _few_frames(frames: np.ndarray) -> np.ndarray:
     """A few frames, from the first to the last."""
     return frames[np.linspace(0, len(frames) - 1, min(len(frames), _FRAMES)).round().astype(int)]
 
 
 def _strip(frames: np.ndarray) -> str:
     """A few frames side by side, with a white line between them, as a JPEG in base64."""
-    spaced = np.pad(_spread(frames), ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=255)
+    spaced = np.pad(_few_frames(frames), ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=255)
     buffer = io.BytesIO()
     Image.fromarray(np.concatenate(list(spaced), 1)[:, :-2]).save(buffer, "JPEG", quality=80)
     return base64.b64encode(buffer.getvalue()).decode()

@@ -35,14 +35,14 @@ _BOOLEANS = {"true": 1, "false": 0}
 def read_columns(rows: Sequence[Row], columns: Sequence[str]) -> list[dict[str, Value]]:
     """Each row's checked values. A bad cell ends the run, unless its row is already rejected."""
     values: list[dict[str, Value]] = [{} for _ in rows]
-    usable = [(row, own) for row, own in zip(rows, values, strict=True) if row.fault is None] if columns else []
-    if not usable:
+    usable = [number for number, row in enumerate(rows) if row.error is None]
+    if not columns or not usable:
         return values
     descriptions = []
     for column in columns:
-        cells = _read_column([row for row, _ in usable], column)
-        for (_, own), cell in zip(usable, cells, strict=True):
-            own[column] = cell
+        cells = _read_column([rows[number] for number in usable], column)
+        for number, cell in zip(usable, cells, strict=True):
+            values[number][column] = cell
         first = cells[0]
         kind = "text" if isinstance(first, str) else f"shape {list(first.shape)}" if first.ndim else "numbers"
         descriptions.append(f"{column} ({kind})")

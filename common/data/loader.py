@@ -5,7 +5,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,9 +19,8 @@ from reeltune.common import rng
 from reeltune.common.data import extras
 from reeltune.common.data.batch import Batch, collate, uniform
 from reeltune.common.data.config import DataConfig
-from reeltune.common.data.media import audio
 from reeltune.common.data.prompts import ClipPrompt, Prompt
-from reeltune.common.data.rows import naming
+from reeltune.common.data.rows import AUDIO, errors_about
 from reeltune.common.data.samples import Bucket, S, Sample, evaluation_samples, fingerprint
 from reeltune.common.data.store import Store
 from reeltune.common.models.spec import Tensors
@@ -46,7 +45,7 @@ class BucketBatchSampler:
     def __init__(self, buckets: Sequence[np.ndarray], global_batch: int, seed: int) -> None:
         self.buckets, self.global_batch, self.seed = buckets, global_batch, seed
         self._sizes = np.array([len(members) for members in buckets])
-        self._epoch = functools.lru_cache(2)(self._mix)
+        self._epoch = functools.lru_cache(2)(self._epoch_batches)
         self._shuffle = functools.lru_cache(2 * len(buckets))(self._permute)
 
     def at(self, step: int) -> list[int]:
@@ -72,7 +71,8 @@ class BucketBatchSampler:
         """How many batches each bucket has given when an epoch begins."""
         return -(-epoch * self._sizes // self.global_batch)
 
-    def _mix(self, epoch: int) -> np.ndarray:
+    def _epoch_batches(self, epoch: int) -> np.ndarray:
+        """The (bucket, batch number) of each step of an epoch."""
         spans = enumerate(zip(self._batches_before(epoch), self._batches_before(epoch + 1), strict=True))
         batches = np.concatenate([np.stack([np.full(b - a, n), np.arange(a, b)], 1) for n, (a, b) in spans])
         return batches[torch.randperm(len(batches), generator=rng.generator(self.seed, "epoch", epoch)).numpy()]
@@ -193,24 +193,26 @@ class Loader(ABC, Generic[S, B]):
         return uniform((self._cfg.seed, step, name), first_slot, self._cfg.batch_size).tolist()
 
     def _text(self, caption: str) -> Tensors:
-        key = "text", caption
-        return self._in_memory.get(key) or self._keep_in_memory(key, self._store.text(caption))
+        return self._memoised(("text", caption), lambda: self._store.text(caption))
 
     def _clip(self, sample: S) -> Tensors:
         """A sample's `latents`, and the conditioning that was encoded with them."""
-        key = "clip", sample.key
-        return self._in_memory.get(key) or self._keep_in_memory(key, self._read_clip(sample))
+        return self._memoised(("clip", sample.key), lambda: self._read_clip(sample))
 
     def _read_clip(self, sample: S) -> Tensors:
         if sample.cache_key:
             return self._store.cache.load(sample.cache_key)
         if not sample.media:
             return {"latents": torch.zeros(()).expand(self._spec.latent_shape(*sample.bucket.size))}
-        with naming(sample.name):
+        with errors_about(sample.name):
             stored = torch.from_numpy(np.require(sample.precomputed(), requirements="W"))
         return {"latents": stored if "latents" in sample.media else self._store.encoder.normalise(stored)}
 
-    def _keep_in_memory(self, key: tuple[str, str], tensors: Tensors) -> Tensors:
+    def _memoised(self, key: tuple[str, str], load: Callable[[], Tensors]) -> Tensors:
+        """The result of `load`, which stays in memory while there is room."""
+        if key in self._in_memory:
+            return self._in_memory[key]
+        tensors = load()
         size = sum(tensor.untyped_storage().nbytes() + 1024 for tensor in tensors.values())
         if self._bytes_in_memory + size <= _MEMORY:
             self._in_memory[key] = tensors
@@ -267,7 +269,7 @@ class Clips(Loader[Sample, Batch]):
 
     def _batch(self, samples: list[Sample], captions: list[str]) -> Batch:
         tensors = collate([self._clip(sample) for sample in samples])
-        latents, sound = tensors.pop("latents").float(), tensors.pop(audio.COLUMN, None)
+        latents, sound = tensors.pop("latents").float(), tensors.pop(AUDIO, None)
         loss_mask = class_conditioning = None
         if any(sample.mask for sample in samples):
             loss_mask = torch.stack([self._mask(sample).expand(1, *latents.shape[2:]) for sample in samples])
@@ -295,5 +297,5 @@ class Clips(Loader[Sample, Batch]):
     def _mask(self, sample: Sample) -> Tensor:
         if sample.mask is None:
             return torch.ones(())
-        key = "mask", sample.mask.cache_key
-        return (self._in_memory.get(key) or self._keep_in_memory(key, self._store.cache.load(key[1])))["weights"]
+        key = sample.mask.cache_key
+        return self._memoised(("mask", key), lambda: self._store.cache.load(key))["weights"]

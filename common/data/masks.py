@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reeltune.common.data import cache
 from reeltune.common.data.media import hashing, video
-from reeltune.common.data.rows import MediaInfo, Unusable, naming
+from reeltune.common.data.rows import MediaInfo, Unusable, errors_about
 from reeltune.common.models.spec import Spec
 
 
@@ -28,7 +28,7 @@ class Mask(NamedTuple):
     def decode(self, size: tuple[int, int, int] | None = None) -> np.ndarray:
         """uint8 [frames, height, width]: the brightest channel, with black behind what is transparent."""
         media, _, info = self.file
-        with naming("its mask"):
+        with errors_about("its mask"):
             levels = video.read(media, info, size or self.size, self.fps, self.start, 0).max(-1)
             hashing.check_unchanged(self.file)
         return levels

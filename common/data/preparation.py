@@ -14,15 +14,13 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 
 from reeltune.common import console
-from reeltune.common.data import cache, contact_sheet, extras, prompts, report
+from reeltune.common.data import cache, contact_sheet, prompts, report
 from reeltune.common.data.captions import for_sampling
 from reeltune.common.data.config import DataConfig
 from reeltune.common.data.loader import Clips
-from reeltune.common.data.media import audio
-from reeltune.common.data.media.probe import probe_rows
 from reeltune.common.data.media.writer import check_video_size
 from reeltune.common.data.prompts import ClipPrompt, PromptRequest
-from reeltune.common.data.rows import MASK, Unusable
+from reeltune.common.data.reader import read_rows
 from reeltune.common.data.samples import (
     Finding,
     ProbedRow,
@@ -33,8 +31,8 @@ from reeltune.common.data.samples import (
     drop_failed,
     evaluation_samples,
     hold_out,
+    without_regularisation,
 )
-from reeltune.common.data.sources import SourceRows, read_sources
 from reeltune.common.data.store import Encodable, Store, Work
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
@@ -126,8 +124,8 @@ class Pipeline(ABC, Generic[S, P]):
 
         usable_requests = []
         for request in requests:
-            if fault := failed.get(request.cache_key(store.encoder) or ""):
-                console.warn(f"No samples are made of {request.caption[:50]!r}: of its media, {fault}")
+            if error := failed.get(request.cache_key(store.encoder) or ""):
+                console.warn(f"No samples are made of {request.caption[:50]!r}: of its media, {error}")
             else:
                 usable_requests.append(request)
         kept, failures = drop_failed(samples, failed)
@@ -143,8 +141,8 @@ class Pipeline(ABC, Generic[S, P]):
         if isinstance(self.columns, str):
             raise UserError(f'`columns` takes several names. Write columns=("{self.columns}",), with the comma.')
         given = self.read_prompts(Path(cfg.prompts)) if cfg.prompts and cfg.sample_every else []
-        rows = self._probe(read_sources(cfg, self.store, self.columns, self.dataset, self.prompts_only_ok))
-        samples, findings = self.cut([row for row in rows if row.fault is None])
+        rows = read_rows(cfg, self.store, self.columns, self.dataset, self.prompts_only_ok)
+        samples, findings = self.cut([row for row in rows if row.error is None])
         samples = hold_out(samples, cfg.holdout)
         self._report(rows, samples, findings)
         requests = self.choose_prompts(given, samples) if cfg.sample_every else []
@@ -159,30 +157,12 @@ class Pipeline(ABC, Generic[S, P]):
         work = self.store.find_work([*captions, "", cfg.negative_prompt], clips, (s.mask for s in cached if s.mask))
         return rows, samples, findings, requests, work
 
-    def _probe(self, read: list[SourceRows]) -> list[ProbedRow]:
-        """Check the extra columns, which is quick, and then probe the files. Rejected rows stay, for the report."""
-        values = extras.read_columns([row for source in read for row in source.rows], self.columns)
-        probed: list[ProbedRow] = []
-        for name, rows, source, held_out in read:
-            if self.store.encoder.spec.audio_rate:
-                rows = [replace(row, media=audio.columns(row.media)) for row in rows]
-            for row, result in zip(rows, probe_rows(rows, name, self.store), strict=True):
-                media, fault = ({}, result) if isinstance(result, Unusable) else (result, None)
-                number, mask = len(probed), media.pop(MASK, None)
-                probed.append(
-                    ProbedRow(
-                        number, row.name, row.captions, media, values[number], row.notes, fault,
-                        row.scene, row.blocks, source, held_out, mask,
-                    )
-                )  # fmt: skip
-        return probed
-
     def _report(self, rows: list[ProbedRow], samples: list[S], findings: list[Finding]) -> None:
         """Report on every row, and end the run if nothing is left to train or to evaluate on."""
         path = Path(self.cfg.output) / "data_report.json"
         rows = list(rows)
-        for number, notes, fault in findings:
-            rows[number] = rows[number]._replace(notes=(*rows[number].notes, *notes), fault=fault)
+        for number, notes, error in findings:
+            rows[number] = rows[number]._replace(notes=(*rows[number].notes, *notes), error=error)
         if self.store.world.rank == 0:
             report.write(path, rows, samples, self.store.encoder.spec.fps)
         required = {"--data" if self.dataset is None else "the recipe's dataset": False}
@@ -190,7 +170,7 @@ class Pipeline(ABC, Generic[S, P]):
             required["--val-data"] = True
         for source, held_out in required.items():
             if not any(sample.held_out == held_out for sample in samples):
-                example = next((f" {r.name}: {r.fault}" for r in rows if r.fault and r.held_out == held_out), "")
+                example = next((f" {r.name}: {r.error}" for r in rows if r.error and r.held_out == held_out), "")
                 raise UserError(f"No clip of {source} is usable.{example} Each file is in {path}.")
 
 
@@ -217,8 +197,7 @@ class _ClipPipeline(Pipeline[Sample, ClipPrompt]):
 
     def choose_prompts(self, given: list[ClipPrompt], samples: list[Sample]) -> list[ClipPrompt]:
         encoder = self.store.encoder
-        subjects = [sample for sample in samples if not sample.row.source.regularisation] or samples
-        return prompts.choose(given, subjects, encoder, self.cfg.clip_size(encoder.spec))
+        return prompts.choose(given, without_regularisation(samples), encoder, self.cfg.clip_size(encoder.spec))
 
     def to_encode(self, samples: list[Sample], requests: list[ClipPrompt]) -> tuple[Iterable[str], list[Sample]]:
         captions = (caption for sample in samples for caption in sample.row.captions)

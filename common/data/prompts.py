@@ -14,7 +14,7 @@ from reeltune.common.data import extras, layouts
 from reeltune.common.data.batch import collate
 from reeltune.common.data.config import check_size
 from reeltune.common.data.media.probe import probe, probe_path
-from reeltune.common.data.rows import MediaInfo, Unusable, naming
+from reeltune.common.data.rows import AUDIO, MediaInfo, Unusable, errors_about
 from reeltune.common.data.samples import Sample, evenly_spaced
 from reeltune.common.data.store import EncodeJob, Size, Store, is_still, temporary_store, window_key
 from reeltune.common.errors import UserError
@@ -162,9 +162,9 @@ def read_file(
     requests = []
     for number, record in enumerate(table.records, 1):
         origin = f"{path}, prompt {number}"
-        with naming(origin):
-            if record.fault:
-                raise record.fault
+        with errors_about(origin):
+            if record.error:
+                raise record.error
             if not (captions := record.captions(caption_column)):
                 raise Unusable("it has no caption", "Write one, or remove the row.")
             media = {
@@ -207,7 +207,7 @@ def _from_sample(sample: Sample, encoder: Encoder, size: Size) -> ClipPrompt:
     caption = sample.row.captions[0]
     if "video" not in sample.media:
         return ClipPrompt(caption, size, extra=sample.extra)
-    media = {column: file for column, file in sample.media.items() if column not in ("video", "audio")}
+    media = {column: file for column, file in sample.media.items() if column not in ("video", AUDIO)}
     frames = size[0] if all(map(is_still, media)) else sample.bucket.frames
     if encoder.spec.needs_image:
         media["image"] = sample.media["video"]

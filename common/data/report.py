@@ -17,20 +17,20 @@ _SHOWN = 8  # buckets, or rejected files, in the printed summary
 
 def write(path: Path, rows: Sequence[ProbedRow], samples: Sequence[Sample], fps: float) -> None:
     """Write the report, and print its summary."""
-    statuses = ["rejected" if row.fault else "changed" if row.notes else "kept" for row in rows]
+    statuses = ["rejected" if row.error else "changed" if row.notes else "kept" for row in rows]
     counts = {"kept": 0, "changed": 0, "rejected": 0} | Counter(statuses)
     buckets = Counter(sample.bucket for sample in samples if not sample.held_out)
-    repeated: Counter[Bucket] = Counter()
+    per_epoch: Counter[Bucket] = Counter()
     for sample in samples:
-        repeated[sample.bucket] += 0 if sample.held_out else sample.row.repeats
+        per_epoch[sample.bucket] += 0 if sample.held_out else sample.row.repeats
     held_out = [sample for sample in samples if sample.held_out]
     held_out_rows = {row.number for sample in held_out for row in sample.rows}
     windows = Counter(sample.row.number for sample in samples)
 
     def entry(row: ProbedRow, status: str) -> dict[str, Any]:
         fields: dict[str, Any] = {"file": row.name, "status": status, "samples": windows[row.number]}
-        if row.fault:
-            return fields | {"reason": row.fault.reason, "fix": row.fault.fix}
+        if row.error:
+            return fields | {"reason": row.error.reason, "fix": row.error.fix}
         if row.notes:
             fields["reason"] = "; ".join(row.notes)
         fields["held_out"] = row.number in held_out_rows
@@ -42,38 +42,38 @@ def write(path: Path, rows: Sequence[ProbedRow], samples: Sequence[Sample], fps:
         "evaluation_fingerprint": samples_digest(evaluation_samples(samples)),
         **counts,
         "buckets": {str(bucket): n for bucket, n in buckets.most_common()},
-        "samples_per_epoch": repeated.total(),
+        "samples_per_epoch": per_epoch.total(),
         "held_out_samples": len(held_out),
     }
     head = json.dumps(totals, indent=1)
     body = ",\n  ".join(map(json.JSONEncoder(ensure_ascii=False).encode, map(entry, rows, statuses)))
-    write_text(path, f'{head[:-2]},\n "files": [\n  {body}\n ]\n}}\n')
+    _write_text(path, f'{head[:-2]},\n "files": [\n  {body}\n ]\n}}\n')
 
     console.say(f"Data: {', '.join(f'{n:,} {name}' for name, n in counts.items())}. Each file is in {path}.")
     if buckets:
         shown = [
             f"{buckets[bucket]:,} of {bucket}" + (f" ({n:,} with repeats)" if n != buckets[bucket] else "")
-            for bucket, n in (+repeated).most_common(_SHOWN)
+            for bucket, n in (+per_epoch).most_common(_SHOWN)
         ]
         if len(buckets) > _SHOWN:
             shown.append(f"{len(buckets) - _SHOWN} more sizes")
         if held_out:
             shown.append(f"{len(held_out):,} held out")
-        console.say(f"  samples (frames x height x width): {', '.join(shown)}; {repeated.total():,} in an epoch")
-    notes = Counter(note for row in rows if not row.fault for note in row.notes)
+        console.say(f"  samples (frames x height x width): {', '.join(shown)}; {per_epoch.total():,} in an epoch")
+    notes = Counter(note for row in rows if not row.error for note in row.notes)
     for note, n in notes.most_common(_SHOWN // 2):
         console.say(f"  changed, {n:,} {'file' if n == 1 else 'files'}: {note}")
     if len(notes) > _SHOWN // 2:
         console.say(f"  {len(notes) - _SHOWN // 2:,} more changes are in the report")
     _say_unused(rows, samples, fps)
-    for row in [row for row in rows if row.fault][:_SHOWN]:
-        console.warn(f"rejected {row.name}: {row.fault}")
+    for row in [row for row in rows if row.error][:_SHOWN]:
+        console.warn(f"rejected {row.name}: {row.error}")
     if counts["rejected"] > _SHOWN:
         console.warn(f"{counts['rejected'] - _SHOWN:,} more rejected files are in {path}.")
 
 
-def write_text(path: Path, text: str) -> None:
-    """Write a file of the run folder. A name that is not Unicode comes out as an escape, which JSON reads."""
+def _write_text(path: Path, text: str) -> None:
+    """Write the file whole. A name that is not Unicode comes out as an escape, which JSON reads."""
     try:
         with files.atomic(path) as draft:
             draft.write_text(text, "utf-8", "backslashreplace")
@@ -82,7 +82,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _say_unused(rows: Sequence[ProbedRow], samples: Sequence[Sample], fps: float) -> None:
-    """Tell of the clips of which less than half is in any sample."""
+    """Print a line about the clips of which the samples use less than half."""
     used: Counter[Media] = Counter()
     for sample in samples:
         if "video" in sample.media and sample.media["video"].info.stored_frames > 1:

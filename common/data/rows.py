@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
 import pyarrow as pa
 
@@ -26,8 +26,12 @@ LATENT_SUFFIXES = {".safetensors", ".npy", ".pt"}
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | PICTURE_SUFFIXES | LATENT_SUFFIXES
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".opus", ".aiff"}
 
+LATENT_COLUMNS = ("latents", "raw_latents")
+"""The keys of `Row.media` for precomputed latents: normalised, or as the VAE gives them."""
 MASK = "loss_mask"
 """The key of `Row.media` for the picture or video that weighs the loss."""
+AUDIO = "audio"
+"""The key of a row's sound in its media, of the waveform that an encoder gets, and of the latents that it returns."""
 
 
 def suffix(name: str) -> str:
@@ -55,7 +59,7 @@ class Uncaptioned(Unusable):
     """A row has no caption. It is the one error that --trigger repairs."""
 
 
-def as_fault(error: Unusable | OSError) -> Unusable:
+def as_unusable(error: Unusable | OSError) -> Unusable:
     """A copy of the error to store on a row. It has no traceback, which would keep decoded frames in memory."""
     if isinstance(error, Unusable):
         return type(error)(error.reason, error.fix)
@@ -63,12 +67,12 @@ def as_fault(error: Unusable | OSError) -> Unusable:
 
 
 @contextmanager
-def naming(name: object) -> Iterator[None]:
+def errors_about(name: object) -> Iterator[None]:
     """Put `name` in front of any file error that the block raises."""
     try:
         yield
     except (Unusable, OSError) as error:
-        raise as_fault(error).about(name) from None
+        raise as_unusable(error).about(name) from None
 
 
 def file_stamp(path: str) -> str:
@@ -160,7 +164,11 @@ class Cell:
 
 
 Media = File | Cell
-LATENT_COLUMNS = ("latents", "raw_latents")
+
+
+def is_folder(media: Media) -> TypeGuard[File]:
+    """Whether it is a folder of frames."""
+    return isinstance(media, File) and os.path.isdir(media.path)
 
 
 class MediaInfo(NamedTuple):
@@ -187,10 +195,10 @@ class Row:
     captions: tuple[str, ...] = ()
     """Alternatives: each visit draws one."""
     media: dict[str, Media] = field(default_factory=dict)
-    """By column: `video`, `latents` or `raw_latents`, the model's other media, and `MASK`. Empty for a prompt."""
+    """By column: `video` or latents, the model's other media, `AUDIO` and `MASK`. Empty for a prompt."""
     notes: tuple[str, ...] = ()
     """How training will see something other than the file as it is."""
-    fault: Unusable | None = None
+    error: Unusable | None = None
     """Why the row is rejected, if it is."""
     scene: str | None = None
     """Shared by the shots of one scene, whose rows are consecutive and in order."""

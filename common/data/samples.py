@@ -11,7 +11,7 @@ import numpy as np
 from reeltune.common import console
 from reeltune.common.data import cache, extras, masks
 from reeltune.common.data.media import audio, latents, video
-from reeltune.common.data.rows import LATENT_COLUMNS, MediaInfo, Unusable, as_fault
+from reeltune.common.data.rows import AUDIO, LATENT_COLUMNS, MediaInfo, Unusable, as_unusable
 from reeltune.common.data.source import Source
 from reeltune.common.data.store import EncodeJob, Size, is_still, window_key
 from reeltune.common.errors import UserError
@@ -31,7 +31,7 @@ class ProbedRow(NamedTuple):
     media: dict[str, MediaInfo]
     extra: dict[str, extras.Value]
     notes: tuple[str, ...]
-    fault: Unusable | None
+    error: Unusable | None
     scene: str | None
     blocks: int | None
     source: Source
@@ -56,7 +56,7 @@ class Finding(NamedTuple):
 
     row: int
     notes: Sequence[str] = ()
-    fault: Unusable | None = None
+    error: Unusable | None = None
 
 
 class Bucket(NamedTuple):
@@ -138,12 +138,12 @@ def cut_groups(
     findings: list[Finding] = []
     for group in groups:
         try:
-            own_samples, own_findings = cut(group)
+            group_samples, group_findings = cut(group)
         except (Unusable, OSError) as error:
-            findings += [Finding(row.number, fault=as_fault(error)) for row in group]
+            findings += [Finding(row.number, error=as_unusable(error)) for row in group]
         else:
-            samples += own_samples
-            findings += own_findings
+            samples += group_samples
+            findings += group_findings
         heartbeat()
     return samples, findings
 
@@ -151,14 +151,15 @@ def cut_groups(
 def cut_clip(row: ProbedRow, encoder: Encoder) -> tuple[list[Sample], list[Finding]]:
     """The samples of one row. With its source's `buckets` they keep its shape; with `windows` it may give several."""
     spec, size, buckets, windows = encoder.spec, row.source.size, row.source.buckets, row.source.windows
-    media = {column: file for column, file in row.media.items() if column != audio.COLUMN}
+    media = {column: file for column, file in row.media.items() if column != AUDIO}
     if "video" not in media and (spec.needs_image or encoder.required_media):
         raise Unusable("this model is conditioned on pixels, which the row does not have", "Give the clips themselves.")
     if not media:
         return [Sample(row, Bucket(*size), media, cache.key(size), held_out=row.held_out)], []
     for column in LATENT_COLUMNS:
         if column in media:
-            return [_precomputed(row, column, encoder)], []
+            silent = [Finding(row.number, ["no audio loss: it is precomputed latents"])] if spec.audio_rate else []
+            return [_precomputed(row, column, encoder)], silent
     for name in encoder.required_media:
         if name not in media:
             raise Unusable(f"it has no {name}", f"Add a {name} column, or a file such as clip.{name}.mp4 beside it.")
@@ -182,16 +183,13 @@ def cut_clip(row: ProbedRow, encoder: Encoder) -> tuple[list[Sample], list[Findi
     elif frames < size[0] and info.stored_frames > 1:
         notes.append(f"shorter than --frames {size[0]}, so trained at {frames} of its {available} frames")
     elif available > frames:
-        hint = (
-            " (--buckets uses all of it)"
-            if not (buckets or windows) and len(window_starts(available, frames)) > 1
-            else ""
-        )
+        could_be_cut = not (buckets or windows) and len(window_starts(available, frames)) > 1
+        hint = " (--buckets uses all of it)" if could_be_cut else ""
         notes.append(f"only the first {frames} of {available} frames are used{hint}")
 
-    if audio.COLUMN in row.media:
-        sound, remarks = audio.attach(row.media, frames, spec.audio_rate)
-        media, notes = media | sound, notes + remarks
+    if AUDIO in row.media:
+        track, audio_notes = audio.for_clip(row.media, frames, spec.audio_rate)
+        media, notes = media | track, notes + audio_notes
 
     bucket = Bucket(frames, height, width, tuple(media)[1:])
     samples = []
@@ -274,18 +272,18 @@ def hold_out(samples: list[S], holdout: float) -> list[S]:
 def drop_failed(samples: Sequence[S], failed: Mapping[str, Unusable]) -> tuple[list[S], list[Finding]]:
     """Drop the samples that could not be encoded. A row that is left with none is rejected."""
 
-    def fault_of(sample: S) -> Unusable | None:
+    def error_of(sample: S) -> Unusable | None:
         return failed.get(sample.cache_key or "") or failed.get(sample.mask.cache_key if sample.mask else "")
 
-    kept = [sample for sample in samples if fault_of(sample) is None]
+    kept = [sample for sample in samples if error_of(sample) is None]
     still_used = {sample.row.number for sample in kept}
     findings = []
     for sample in samples:
-        if fault := fault_of(sample):
-            note = f"the window from frame {sample.start} is left out: {fault.reason}"
+        if error := error_of(sample):
+            note = f"the window from frame {sample.start} is left out: {error.reason}"
             for row in sample.rows:
                 partly = sample.row.number in still_used
-                findings.append(Finding(row.number, [note]) if partly else Finding(row.number, fault=fault))
+                findings.append(Finding(row.number, [note]) if partly else Finding(row.number, error=error))
     return kept, findings
 
 
@@ -310,7 +308,12 @@ def evenly_spaced(samples: Sequence[S], count: int) -> list[S]:
     return [samples[n * len(samples) // count] for n in range(count)]
 
 
+def without_regularisation(samples: Sequence[S]) -> list[S]:
+    """The samples that show what is to be learnt, or all of them if none does."""
+    return [sample for sample in samples if not sample.row.source.regularisation] or list(samples)
+
+
 def evaluation_samples(samples: Sequence[S]) -> list[S]:
     """The samples of the evaluation loss: the held-out ones, or else a few training samples."""
-    subjects = [sample for sample in samples if not sample.row.source.regularisation] or samples
-    return [sample for sample in samples if sample.held_out] or evenly_spaced(subjects, _TRAINING_SAMPLES_EVALUATED)
+    held_out = [sample for sample in samples if sample.held_out]
+    return held_out or evenly_spaced(without_regularisation(samples), _TRAINING_SAMPLES_EVALUATED)

@@ -13,13 +13,12 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from reeltune.common import console
 from reeltune.common.data import cache
 from reeltune.common.data.masks import Mask
 from reeltune.common.data.media import audio, hashing, pictures, video
-from reeltune.common.data.rows import MediaInfo, Unusable, as_fault
+from reeltune.common.data.rows import AUDIO, MediaInfo, Unusable, as_unusable
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.memory import devices
@@ -56,13 +55,15 @@ class EncodeJob(NamedTuple):
     @classmethod
     def window(cls, media: Mapping[str, MediaInfo], size: Size, start: int = 0) -> Self:
         """The same instants of each file: a training clip or, without `video`, the conditioning of a prompt."""
-        columns: dict[str, tuple[Segment, ...]] = {}
-        for column, file in media.items():
-            follows_video = column == "image" or not is_still(column)  # a start image may be a frame of a clip
-            columns[column] = (Segment(file, start if follows_video else 0, 1 if is_still(column) else size[0]),)
-            if column == "last_image":  # of a clip, the frame that ends the window
-                columns[column] = (Segment(file, start + size[0] - 1, 1),)
-        return cls(columns, size)
+
+        def segment(column: str, file: MediaInfo) -> Segment:
+            if column == "image":  # a start image or a last image may be a frame of a clip
+                return Segment(file, start, 1)
+            if column == "last_image":
+                return Segment(file, start + size[0] - 1, 1)
+            return Segment(file, 0, 1) if is_still(column) else Segment(file, start, size[0])
+
+        return cls({column: (segment(column, file),) for column, file in media.items()}, size)
 
     @classmethod
     def joined(cls, segments: Sequence[Segment], height: int, width: int) -> Self:
@@ -75,7 +76,7 @@ class EncodeJob(NamedTuple):
         wanted = frames or range(length)
         pixels = {} if "video" in self.columns else {"frames": torch.tensor(length)}
         for column, segments in self.columns.items():
-            if column == audio.COLUMN:
+            if column == AUDIO:
                 [(file, start, count)] = segments
                 pixels[column] = torch.from_numpy(audio.read(file.media, file.info, start / fps, count / fps))
                 continue
@@ -101,20 +102,21 @@ class EncodeJob(NamedTuple):
         return self.size, first.file.digest, first.start
 
 
-def _content(file: MediaInfo) -> str:
+def _content_id(file: MediaInfo) -> str:
+    """A file's hash, with its `VideoInfo.revision` if it has one."""
     revision = getattr(file.info, "revision", 0)
     return f"{file.digest} {revision}" if revision else file.digest
 
 
 def window_key(encoder: Encoder, media: Mapping[str, MediaInfo], size: Size, start: int = 0) -> str:
     """The cache key of `EncodeJob.window`. Users' caches depend on this formula."""
-    digests = sorted([(column, _content(file)) for column, file in media.items()])
+    digests = sorted([(column, _content_id(file)) for column, file in media.items()])
     return cache.key("video", encoder.video_identity, encoder.spec.fps, digests, size, start)
 
 
 def joined_key(encoder: Encoder, segments: Sequence[Segment], height: int, width: int) -> str:
     """The cache key of `EncodeJob.joined`. Users' caches depend on this formula."""
-    parts = [(_content(file), start, frames) for file, start, frames in segments]
+    parts = [(_content_id(file), start, frames) for file, start, frames in segments]
     return cache.key("footage", encoder.video_identity, encoder.spec.fps, parts, height, width)
 
 
@@ -174,9 +176,9 @@ class Store:
         world = self.world
         share = slice(world.rank, None, world.size)
         self._encode_captions(work.captions[share])
-        own = self._pool_masks(work.masks[share]) | self._encode_clips(dict(list(work.jobs.items())[share]))
+        errors = self._pool_masks(work.masks[share]) | self._encode_clips(dict(list(work.jobs.items())[share]))
         pictures.close_animations()
-        failed = {key: fault for part in world.gather_objects(own, "encoding") for key, fault in part.items()}
+        failed = {key: error for part in world.gather_objects(errors, "encoding") for key, error in part.items()}
 
         keys = {*work.jobs, *map(self._text_key, work.captions), *(mask.cache_key for mask in work.masks)}
         missing = self.cache.missing(keys - failed.keys(), self.heartbeat, just_written=True)
@@ -198,13 +200,13 @@ class Store:
         with ExitStack() as stack:
             with self.world.no_timeout("loading the text encoder"):
                 encode = stack.enter_context(self.encoder.text(self.world.device))
-            bar = stack.enter_context(progress_bar("Encoding captions", len(captions), "caption"))
+            advance = stack.enter_context(console.progress("Encoding captions", len(captions), "caption"))
             for start in range(0, len(captions), _TEXT_BATCH):
                 batch = captions[start : start + _TEXT_BATCH]
                 for caption, tensors in zip(batch, encode(batch), strict=True):
                     if not self._save(self._text_key(caption), tensors):
                         raise UserError(f"The text encoder gave NaN for {caption[:80]!r}. Download the model again.")
-                bar.update(len(batch))
+                advance(len(batch))
                 self.world.heartbeat("encoding")
 
     def _pool_masks(self, masks: Sequence[Mask]) -> dict[str, Unusable]:
@@ -214,11 +216,11 @@ class Store:
             try:
                 self.cache.save(mask.cache_key, {"weights": mask.weights(self.encoder.spec)})
             except Unusable as error:
-                failed[mask.cache_key] = as_fault(error)
+                failed[mask.cache_key] = as_unusable(error)
 
-        with progress_bar("Reading masks", len(masks), "mask") as bar:
+        with console.progress("Reading masks", len(masks), "mask") as advance:
             for _ in threaded_map(pool, masks, thread_count()):
-                bar.update()
+                advance()
                 self.world.heartbeat("encoding")
         return failed
 
@@ -234,7 +236,7 @@ class Store:
                 jobs[key].check_unchanged()
                 return key, pixels
             except (Unusable, OSError) as error:
-                failed[key] = as_fault(error)
+                failed[key] = as_unusable(error)
                 return key, None
 
         def write(key: str, tensors: Tensors, copied: torch.cuda.Event | None) -> None:
@@ -244,7 +246,7 @@ class Store:
                 failed[key] = Unusable("the VAE gave NaN or infinity for it", "Check the model's VAE weights.")
 
         with ExitStack() as stack:
-            bar = stack.enter_context(progress_bar("Encoding clips", len(jobs), "clip"))
+            advance = stack.enter_context(console.progress("Encoding clips", len(jobs), "clip"))
             writer = stack.enter_context(ThreadPoolExecutor(1))
             encode = None
             writing: Future[None] | None = None
@@ -260,7 +262,7 @@ class Store:
                     if writing is not None:
                         writing.result()
                     writing = writer.submit(write, key, tensors, copied)
-                bar.update()
+                advance()
                 self.world.heartbeat("encoding")
             if writing is not None:
                 writing.result()
@@ -282,8 +284,8 @@ def temporary_store(
     """A store in a temporary folder that holds these, for use outside a run. `files` names the jobs in errors."""
     with tempfile.TemporaryDirectory() as folder:
         store = Store(encoder, cache.Cache(Path(folder)), World.single(device))
-        for fault in store.encode(Work([], jobs)).values():  # a broken file fails before the text encoder loads
-            raise fault.about(files)
+        for error in store.encode(Work([], jobs)).values():  # a broken file fails before the text encoder loads
+            raise error.about(files)
         store.encode(Work(list(dict.fromkeys(captions)), {}))
         yield store
 
@@ -307,9 +309,3 @@ def threaded_map(function: Callable[[A], B], items: Iterable[A], threads: int) -
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def progress_bar(title: str, total: int, unit: str) -> tqdm:
-    """A progress bar that shows on the first process only, and only if there is work."""
-    quiet = not total or not console.is_first_process()
-    return tqdm(desc=title, total=total, unit=unit, disable=quiet, dynamic_ncols=True, mininterval=0.5)

@@ -10,8 +10,6 @@ from statistics import fmean, median
 from typing import NamedTuple
 from urllib.parse import quote
 
-import jinja2
-
 from reeltune.common import files
 from reeltune.common.data import contact_sheet
 from reeltune.common.run import timing
@@ -69,8 +67,10 @@ def write(run_folder: Path) -> Path:
     losses = {
         step: fmean(curve[step] for curve in held_out) for step in kept if held_out and all(step in c for c in held_out)
     }
-    template = jinja2.Template(_read(_TEMPLATE), autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = template.render(
+    path = run_folder / "report.html"
+    files.write_html(
+        path,
+        _TEMPLATE,
         name=run_folder.resolve().name,
         samples=_sample_table(run_folder),
         max_rows=_MAX_ROWS,
@@ -87,9 +87,6 @@ def write(run_folder: Path) -> Path:
         left=_LEFT,
         right=_RIGHT,
     )
-    path = run_folder / "report.html"
-    with files.atomic(path) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
     return path
 
 

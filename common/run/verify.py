@@ -14,7 +14,7 @@ from torch import Tensor
 
 from reeltune.common import console, data, rng
 from reeltune.common.data.batch import collate
-from reeltune.common.data.rows import naming
+from reeltune.common.data.rows import errors_about
 from reeltune.common.errors import UserError, out_of_memory
 from reeltune.common.models import lora
 from reeltune.common.models.blockwise import Comparison, Difference, median_error, relative_error
@@ -64,7 +64,7 @@ def _verify(
             error = _largest(median_error, text, expected)
             errors["text"] = _check(Difference(f"the text of {caption[:50]!r}", error, _TEXT_LIMIT), _CACHE)
         if sample.cache_key:
-            with naming(sample.name):
+            with errors_about(sample.name):
                 media = sample.job.decode(stock.spec.fps)
             errors |= _check_latents(stock.latents(media, device), clip, sample.name)
 

@@ -283,7 +283,7 @@ def contents(rows):
     """Each row's caption and the bytes of its clip, as another process would read them."""
     found = []
     for row in pickle.loads(pickle.dumps(rows)):
-        assert row.fault is None, row.fault
+        assert row.error is None, row.error
         with row.media["video"].open() as stream:
             found.append((row.captions[0], stream.read()))
     return found

@@ -112,7 +112,7 @@ def test_a_copy_with_other_times_is_no_edit(tmp_path, name):
     class Copying(Encoder):
         def text(self, device):
             shutil.copytree((tmp_path / "data").rename(tmp_path / "first node"), tmp_path / "data")
-            hashing.listing.cache_clear()
+            hashing.list_frames.cache_clear()
             return super().text(device)
 
     write(tmp_path / "data/a.mp4", grey(100)) if name == "a.mp4" else (tmp_path / "data/a").mkdir(parents=True)

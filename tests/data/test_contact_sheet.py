@@ -13,7 +13,7 @@ from PIL import Image
 
 from reeltune import ASSETS
 from reeltune.common.data import contact_sheet
-from reeltune.common.data.media import checks, video
+from reeltune.common.data.media import quality, video
 from tests.data import test_masks
 from tests.data.helpers import Encoder, clip, grey, prepare, write
 
@@ -35,11 +35,11 @@ def strips(page):
 
 @given(st.integers(0, 999), st.integers(1, 8), st.integers(0, 12), st.integers(0, 12))
 def test_cuts_and_bars_are_found_where_they_are(seed, at, rows, columns):
-    assert checks.cuts(pan(seed)) == []
+    assert quality.find_cuts(pan(seed)) == []
     frames = np.concatenate([pan(seed)[:at], pan(seed + 1000)[at:]])
-    assert checks.cuts(frames) == [at]
+    assert quality.find_cuts(frames) == [at]
     boxed = np.pad(frames, ((0, 0), (rows, rows), (columns, columns), (0, 0)), constant_values=10)
-    assert checks.bars(boxed) == (rows, rows, columns, columns)
+    assert quality.find_bars(boxed) == (rows, rows, columns, columns)
 
 
 def test_a_night_sky_an_object_on_black_and_a_flash_are_no_faults():
@@ -47,14 +47,14 @@ def test_a_night_sky_an_object_on_black_and_a_flash_are_no_faults():
     night[:, :12], flash[4] = 5, 255
     y, x = np.ogrid[-32:32, -32:32]
     ball = np.broadcast_to(((x**2 + y**2 < 24**2) * np.uint8(200))[None, :, :, None], (3, 64, 64, 3))
-    assert checks.bars(night) == checks.bars(ball) == checks.bars(0 * ball) == (0, 0, 0, 0)
-    assert checks.cuts(flash) == []
-    assert [checks.is_black(frame) for frame in (night[0], ball[0], ball[0] // 10)] == [False, False, True]
+    assert quality.find_bars(night) == quality.find_bars(ball) == quality.find_bars(0 * ball) == (0, 0, 0, 0)
+    assert quality.find_cuts(flash) == []
+    assert [quality.is_black(frame) for frame in (night[0], ball[0], ball[0] // 10)] == [False, False, True]
 
 
 def test_a_cut_between_two_fast_pans_is_found():
     fast = [pan(seed, 30, 128, 128)[::6] for seed in (0, 1)]
-    assert checks.cuts(np.concatenate(fast)) == [5]
+    assert quality.find_cuts(np.concatenate(fast)) == [5]
 
 
 def test_a_dry_run_warns_of_cuts_bars_and_black_frames(tmp_path, capsys):

@@ -60,7 +60,7 @@ def test_a_shard_that_is_damaged_inside_is_rejected_alone(tmp_path):
     shard.write_bytes(b"PAR1" + bytes(64) + shard.read_bytes()[68:])
     for _ in range(2):  # the second start must not find half a copy in the cache
         damaged, whole = read(tmp_path / "data", tmp_path / "cache")
-        assert "cannot be read as a dataset" in damaged.fault.reason and whole.fault is None
+        assert "cannot be read as a dataset" in damaged.error.reason and whole.error is None
 
 
 def numbered(count=8):

@@ -83,7 +83,7 @@ def test_the_shots_of_a_scene_keep_their_order(tmp_path, layout):
 def test_longlive_captions_alone_are_prompts_with_durations(tmp_path):
     longlive(tmp_path)
     rows = read(tmp_path / "caption", tmp_path / "cache")
-    assert [(row.media, row.blocks, row.fault) for row in rows] == [({}, blocks, None) for blocks in (3, 1, 2)]
+    assert [(row.media, row.blocks, row.error) for row in rows] == [({}, blocks, None) for blocks in (3, 1, 2)]
 
 
 @pytest.mark.parametrize("make", [parquet_splits, saved, videofolder, one_index_for_all_splits])
@@ -264,4 +264,4 @@ def test_a_layout_without_the_extra_column_says_where_to_put_it(tmp_path):
         read(tmp_path / "lists", tmp_path / "cache", extra_columns=("reward",))
     sidecars(tmp_path / "sidecars")
     first, *_ = read(tmp_path / "sidecars", tmp_path / "cache", extra_columns=("reward",))
-    assert 'Write {"reward": ...} in a.json' in str(first.fault)
+    assert 'Write {"reward": ...} in a.json' in str(first.error)

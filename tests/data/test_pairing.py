@@ -30,7 +30,7 @@ def paired(rows, root, column=MASK):
     return {
         name: os.path.relpath(row.media[column].path, root) if column in row.media else None
         for name, row in rows.items()
-        if row.fault is None or isinstance(row.fault, Uncaptioned)
+        if row.error is None or isinstance(row.error, Uncaptioned)
     }
 
 
@@ -63,7 +63,7 @@ def test_a_mask_goes_to_its_clip_and_is_no_sample(tmp_path, mask, caption):
 )
 def test_maps_are_rejected_by_name_unless_they_have_a_caption(tmp_path, name, reason):
     rows = read(tmp_path, "a.png", "a.txt", name)
-    assert paired(rows, tmp_path) == {"a.png": None} and reason in rows[name].fault.reason
+    assert paired(rows, tmp_path) == {"a.png": None} and reason in rows[name].error.reason
     assert paired(read(tmp_path, name[:-3] + "txt"), tmp_path) == {"a.png": None, name: None}
 
 
@@ -74,7 +74,7 @@ def test_a_picture_of_a_mask_is_a_sample(tmp_path):
 
 def test_two_masks_are_ambiguous_unless_there_are_two_clips(tmp_path):
     rows = read(tmp_path, "a.mp4", "a.txt", "a.mask.png", "a.mask.mp4")
-    assert "a.mask.mp4 and a.mask.png could both be" in rows["a.mp4"].fault.reason
+    assert "a.mask.mp4 and a.mask.png could both be" in rows["a.mp4"].error.reason
     assert paired(read(tmp_path, "a.png"), tmp_path) == {"a.mp4": "a.mask.mp4", "a.png": "a.mask.png"}
 
 
@@ -82,7 +82,7 @@ def test_a_column_comes_before_a_name_and_an_index_keeps_its_sidecar_masks(tmp_p
     save(tmp_path / "metadata.csv", "video,caption,mask_path\na.mp4,one,m/1.png\nb.mp4,two,\nc.mp4,three,gone.png\n")
     rows = read(tmp_path, "a.mp4", "b.mp4", "c.mp4", "m/1.png", "a.mask.png", "b.mask.png")
     assert paired(rows, tmp_path) == {"a.mp4": "m/1.png", "b.mp4": "b.mask.png"} and len(rows) == 3
-    assert "its mask_path: there is no gone.png" in rows["c.mp4"].fault.reason
+    assert "its mask_path: there is no gone.png" in rows["c.mp4"].error.reason
 
 
 def test_a_column_named_mask_is_the_recipes_if_it_asks_for_it(tmp_path):
@@ -155,7 +155,7 @@ def test_a_folder_of_frames_takes_the_caption_beside_it(tmp_path, capsys):
 def test_the_masks_of_frames_are_a_folder_beside_them_and_never_frames(tmp_path):
     rows = read(tmp_path, "walk/0.png", "walk/1.png", "walk.txt", "walk.mask/0.png", "walk.mask/1.png")
     assert paired(rows, tmp_path) == {"walk": "walk.mask"}
-    assert "among its frames is 0_depth" in read(tmp_path, "walk/0_depth.png")["walk"].fault.reason
+    assert "among its frames is 0_depth" in read(tmp_path, "walk/0_depth.png")["walk"].error.reason
 
 
 @given(st.lists(st.tuples(st.integers(0, 120), st.integers(1, 4)), unique_by=lambda pair: pair[0]))

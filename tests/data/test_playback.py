@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import GifImagePlugin, Image, PngImagePlugin
 
-from reeltune.common.data.media import hashing, pictures, video, writer
+from reeltune.common.data.media import containers, hashing, pictures, probe, video, writer
 from reeltune.common.data.rows import File, Unusable
 from reeltune.common.errors import UserError
 from tests.data.helpers import Encoder, grey, prepare, report, write
@@ -70,6 +70,34 @@ def test_recordings_joined_end_to_end_are_used_whole(tmp_path, monkeypatch, seco
     for start in (0, 9, 14, 18, 27):
         assert numbers(decode(path, (9, 32, 32), start)) == list(range(start, start + 9))
     assert [round(frame.time * 16) for frame in video.timed_frames(File(str(path)), info)] == list(range(36))
+
+
+@pytest.mark.parametrize(
+    ("ending", "codec"),
+    [("flv", "libx264"), ("flv", "flv"), ("wmv", "wmv2"), ("mxf", "mpeg2video"), ("mp4", "libx264")],
+)
+def test_no_part_of_a_joined_file_is_lost_in_silence(tmp_path, ending, codec):
+    parts = [write(tmp_path / f"data/{n}.{ending}", grey(100 * n), 25, codec, "yuv420p", options={}) for n in (0, 1)]
+    joined(tmp_path / f"data/both.{ending}", *parts)
+    prepare(tmp_path, tmp_path / "data", trigger="x", dry_run=True)
+    first, second, both = report(tmp_path).values()
+    assert first["samples"] == second["samples"] == 1 and "only the first is" not in first["reason"]
+    if ending == "mp4":
+        assert both["samples"] == 1 and "only the first is used" in both["reason"]
+    else:
+        assert both["status"] == "rejected" and "several files joined" in both["reason"]
+
+
+def test_a_joined_file_that_an_older_probe_passed_is_checked_again(tmp_path, monkeypatch):
+    parts = [write(tmp_path / f"data/{n}.flv", grey(100 * n), 25, "flv", "yuv420p", options={}) for n in (0, 1)]
+    joined(tmp_path / "data/both.flv", *parts)
+    with monkeypatch.context() as older:
+        older.setattr(probe, "VERSION", 0)
+        older.setattr(containers, "has_second_file", lambda *args: False)
+        prepare(tmp_path, tmp_path / "data", trigger="x")
+    assert report(tmp_path)["both.flv"]["samples"] == 1
+    prepare(tmp_path, tmp_path / "data", encoder := Encoder(), trigger="x")
+    assert report(tmp_path)["both.flv"]["status"] == "rejected" and encoder.loads == []
 
 
 def disc(height, width, squeeze=1):
@@ -157,7 +185,7 @@ def test_latents_that_a_release_made_from_wrong_pixels_are_not_reused(tmp_path, 
     write(tmp_path / "data/b.avi", grey(20), 16, "mpeg4", "yuv420p", options={"bf": "2"})
     write(tmp_path / "data/plain.avi", grey(20), 16, "mpeg4", "yuv420p", options={"bf": "0"})
     with monkeypatch.context() as patch:
-        patch.setattr("reeltune.common.data.store._content", lambda file: file.digest)  # the released key
+        patch.setattr("reeltune.common.data.store._content_id", lambda file: file.digest)  # the released key
         prepare(tmp_path, tmp_path / "data", trigger="x")
     prepare(tmp_path, tmp_path / "data", encoder := Encoder(), trigger="x")
     assert len(encoder.clips) == 1
@@ -195,7 +223,7 @@ def test_a_large_photo_is_shrunk_as_it_is_decoded_and_looks_the_same(tmp_path, m
     (exif := Image.Exif())[274] = 6
     image = Image.fromarray(np.rot90(scene(13 * HEIGHT, 13 * WIDTH, [40])[0]))
     (image.quantize() if mode == "P" else image.convert(mode)).save(path := tmp_path / f"a.{ending}", exif=exif)
-    [(_, _, picture)] = pictures.timed_frames(File(str(path)), 16, cover=(HEIGHT, WIDTH))
+    [(_, _, picture)] = pictures.timed_frames(File(str(path)), 16, min_size=(HEIGHT, WIDTH))
     assert (picture.displayed, picture.image.height) == ((13 * HEIGHT, 13 * WIDTH), 208 if ending == "jpg" else 139)
     assert error(decode(path, (1, HEIGHT, WIDTH))) <= 3
 

@@ -176,7 +176,7 @@ def test_a_table_names_the_sound_and_a_new_one_is_encoded_again(prepare, tmp_pat
         assert prepare()[0]["a.mp4"].audio.max() == pytest.approx(loudness, abs=0.02)
 
 
-def test_the_report_says_which_files_have_no_audio_loss(prepare, tmp_path):
+def test_the_report_says_which_files_have_no_audio_loss(prepare, tiny_wan, tmp_path):
     folder = tmp_path / "clips"
     write_clip(folder / "heard.mp4", **AAC)
     write_clip(folder / "late.mp4", **AAC, begin=2.0)
@@ -186,8 +186,11 @@ def test_the_report_says_which_files_have_no_audio_loss(prepare, tmp_path):
     (folder / "broken.wav").write_bytes(b"RIFF not sound")
     Image.new("RGB", (32, 32)).save(folder / "still.png")
     (folder / "still.txt").write_text("a still")
+    np.save(folder / "encoded.npy", np.zeros((wan.read_spec(str(tiny_wan)).latent_channels, 1, 4, 4), np.float32))
+    (folder / "encoded.txt").write_text("latents")
     windows, report = prepare()
     silent = {"muted.mp4": "track is silent", "trackless.mp4": "has no audio track", "still.png": "is a still"}
+    silent["encoded.npy"] = "is precomputed latents"
     for name, reason in silent.items():
         assert "no audio loss" in report[name]["reason"] and reason in report[name]["reason"]
         assert windows[name].audio is None

@@ -76,6 +76,10 @@ def test_a_bad_setting_is_refused_before_any_file_is_read(entry, flags, message)
         data.LossConfig(data=(entry,), **flags).check(Encoder().spec)
 
 
+def test_a_config_lists_its_paths_with_their_repeats():
+    assert data.DataConfig(data=("a", "{path: b, repeats: 3}")).sources() == [("a", 1), ("b", 3)]
+
+
 TEXT = st.text(st.characters(codec="utf-8", categories=["L", "N", "P", "S"]), min_size=1, max_size=8)
 
 

@@ -130,11 +130,11 @@ def test_a_missing_absolute_path_is_not_replaced_by_a_file_of_the_same_name(tmp_
 def test_moved_paths_all_lose_the_same_prefix(tmp_path):
     rows = "video,caption\n/old/day/clips/a.mp4,day\n/old/night/clips/a.mp4,night\n"
     root = indexed("metadata.csv", rows, "clips")(tmp_path / "data")
-    assert all("does not exist on this machine" in row.fault.reason for row in read(root / "metadata.csv", tmp_path))
+    assert all("does not exist on this machine" in row.error.reason for row in read(root / "metadata.csv", tmp_path))
     shutil.copytree(root / "clips", root / "day/clips")
     day, night = read(root / "metadata.csv", tmp_path)
     assert day.name == str(root / "day/clips/a.mp4") and f"{root}/ replaces /old/" in day.notes[0]
-    assert "there is no night/clips/a.mp4" in night.fault.reason
+    assert "there is no night/clips/a.mp4" in night.error.reason
 
 
 @pytest.mark.parametrize("caption", ["一只猫", "中 dog", "猫 sleeps", "SKS 一只猫"])
@@ -159,7 +159,7 @@ def test_paths_start_outside_the_index_folder_for_all_rows_or_for_none(tmp_path,
     shutil.copy(outside["a.mp4"], index.parent)
     first, *others = read(index, tmp_path / "cache")
     assert first.name == str(index.parent / "a.mp4")
-    assert [row.fault.reason for row in others] == [f"there is no {name} in {index.parent}" for name in [*CAPTIONS][1:]]
+    assert [row.error.reason for row in others] == [f"there is no {name} in {index.parent}" for name in [*CAPTIONS][1:]]
 
 
 def test_a_folder_of_frames_at_the_top_of_a_list_is_not_a_title(tmp_path):

@@ -23,7 +23,7 @@ def read_captions(path, content):
 
     def caption(record):
         try:
-            return None if record.fault else record.captions("caption")[0]
+            return None if record.error else record.captions("caption")[0]
         except Unusable:
             return None
 

@@ -6,7 +6,6 @@ not tell which cells were quoted, which is what shows whether a comma may be par
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from itertools import pairwise
 
 from reeltune.common.data.rows import MEDIA_SUFFIXES, suffix
@@ -55,6 +54,11 @@ def _line_end(text: str, position: int) -> int:
     return len(text) if end < 0 else end
 
 
+def _holds_numbers(lines: Sequence[Sequence[str]], column: int) -> bool:
+    cells = [line[column].strip() for line in lines if column < len(line) and line[column].strip()]
+    return 2 * sum(bool(_NUMBER_OR_GAP.fullmatch(cell)) for cell in cells) >= len(cells)
+
+
 class SplitFinder:
     """Finds unquoted cells that seem to go on in the next: `a cat, sleeping` under the header `caption,fps`.
 
@@ -64,20 +68,14 @@ class SplitFinder:
     def __init__(self, header: Sequence[str], body: Sequence[Sequence[str]], width: int) -> None:
         self._width = width
         self._padded = any(cell.startswith(" ") for cell in header)
-
-        @cache
-        def holds_numbers(index: int) -> bool:
-            cells = [line[index].strip() for line in body[:1000] if index < len(line) and line[index].strip()]
-            return 2 * sum(bool(_NUMBER_OR_GAP.fullmatch(cell)) for cell in cells) >= len(cells)
-
-        self._holds_numbers = holds_numbers
+        self._numeric = [_holds_numbers(body[:1000], index) for index in range(width)]
 
     def __call__(self, cells: Sequence[str]) -> list[int]:
         """The indices of such cells in a line."""
         found, padded = [], self._padded
         for index, (cell, after) in enumerate(pairwise(cells[: self._width])):
             spaced = after.startswith(" ") and not isinstance(after, Quoted)
-            if not isinstance(cell, Quoted) and ((spaced and not padded) or self._holds_numbers(index + 1)):
+            if not isinstance(cell, Quoted) and ((spaced and not padded) or self._numeric[index + 1]):
                 is_words = not _NUMBER_OR_GAP.fullmatch(after.strip()) and suffix(after.strip()) not in MEDIA_SUFFIXES
                 if is_words and not isinstance(after, Quoted):
                     found.append(index)

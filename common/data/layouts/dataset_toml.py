@@ -10,7 +10,7 @@ from typing import Any
 from reeltune.common import console
 from reeltune.common.data.layouts.records import PathResolver
 from reeltune.common.data.layouts.text import read_text
-from reeltune.common.data.rows import Unusable, naming
+from reeltune.common.data.rows import Unusable, errors_about
 from reeltune.common.data.source import MAX_REPEATS, Source
 from reeltune.common.models.spec import Spec
 
@@ -21,7 +21,7 @@ _MUSUBI_PATHS = {
     "image_jsonl_file": None,
 }
 _OUR_BUCKETS = "buckets have the usual aspect ratios, up to 2.4"
-_INSTEAD = {
+_ALTERNATIVES = {
     "batch_size": "use --batch-size",
     "cache_directory": "use --cache",
     "source_fps": "each clip's own rate is resampled to the model's",
@@ -32,14 +32,16 @@ _INSTEAD = {
     "skip_empty_caption": "a clip needs a caption, or --trigger",
     **dict.fromkeys(("min_ar", "max_ar", "num_ar_buckets", "ar_buckets"), _OUR_BUCKETS),
 }
-_AS_WE_DO = {"bucket_no_upscale": False, "skip_empty_caption": True, "shuffle_tags": False, "cache_shuffle_num": 0}
+"""What happens here in place of a key that is not honoured."""
+_ALREADY_MET = {"bucket_no_upscale": False, "skip_empty_caption": True, "shuffle_tags": False, "cache_shuffle_num": 0}
+"""Values that ask for what happens anyway, and so need no warning."""
 
 
 def read_dataset_toml(entry: Source, spec: Spec) -> list[Source]:
     """The sources that the file `entry.path` lists. The entry's own settings override the file's."""
     path = os.path.expanduser(entry.path)
     text = read_text(path)
-    with naming(path):
+    with errors_about(path):
         try:
             document = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -58,11 +60,11 @@ def read_dataset_toml(entry: Source, spec: Spec) -> list[Source]:
         resolver = PathResolver(".", os.path.dirname(os.path.abspath(path)))  # both trainers start from the first
         for number, table in enumerate(tables, 1):
             keys = _Keys(document | general | table, resolver)
-            with naming(f"[[{list_key}]] number {number}"):
+            with errors_about(f"[[{list_key}]] number {number}"):
                 sources += (_musubi if list_key == "datasets" else _diffusion_pipe)(keys, spec)
-            ignored |= {key for key, value in keys.unread.items() if _AS_WE_DO.get(key) != value}
+            ignored |= {key for key, value in keys.unread.items() if _ALREADY_MET.get(key) != value}
     if ignored:
-        named = [f"{key} ({_INSTEAD[key]})" if key in _INSTEAD else key for key in sorted(ignored)]
+        named = [f"{key} ({_ALTERNATIVES[key]})" if key in _ALTERNATIVES else key for key in sorted(ignored)]
         console.warn(f"{path} has keys that are not honoured: {'; '.join(named)}.")
     overrides = {name: value for name, value in entry.changed().items() if name not in ("path", "repeats")}
     return [replace(source, **overrides, repeats=source.repeats * entry.repeats) for source in sources]
@@ -83,11 +85,11 @@ class _Keys:
 
     def path(self, key: str) -> str | None:
         written = self.take(key, str)
-        with naming(f"its {key}"):
+        with errors_about(f"its {key}"):
             return self._resolver.resolve(written) if written else None
 
     def repeats(self) -> int:
-        return _whole("num_repeats", self.unread.pop("num_repeats", 1), MAX_REPEATS)
+        return _positive_integer("num_repeats", self.unread.pop("num_repeats", 1), MAX_REPEATS)
 
     def items(self, key: str, default: list[Any]) -> list[Any]:
         return list(self.take(key, list, default) or default)
@@ -105,9 +107,9 @@ def _musubi(keys: _Keys, spec: Spec) -> Iterator[Source]:
     if named[0].startswith("image"):
         lengths = [1]
     elif extraction == "full":
-        lengths = [_whole("max_frames", keys.unread.pop("max_frames", 129))]
+        lengths = [_positive_integer("max_frames", keys.unread.pop("max_frames", 129))]
     else:
-        lengths = [_whole("target_frames", length) for length in keys.items("target_frames", [1])]
+        lengths = [_positive_integer("target_frames", length) for length in keys.items("target_frames", [1])]
     extension = keys.take("caption_extension", str)
     source = Source(
         path,
@@ -141,7 +143,7 @@ def _diffusion_pipe(keys: _Keys, spec: Spec) -> Iterator[Source]:
             raise Unusable("it has no resolutions", "Write, say, resolutions = [512].")
         if not buckets:  # a resolution is only an area, and without buckets the shape is a square
             sizes = [(math.isqrt(width * height),) * 2 for width, height in sizes]
-        lengths = [_whole("frame_buckets", length) for length in keys.items("frame_buckets", [1])]
+        lengths = [_positive_integer("frame_buckets", length) for length in keys.items("frame_buckets", [1])]
         if len(set(lengths) - {1}) > 1:
             keys.unread["frame_buckets"] = lengths
     source = Source(
@@ -176,10 +178,10 @@ def _numbers(key: str, value: Any, count: int) -> tuple[int, ...]:
     if not isinstance(value, list) or len(value) != count:
         shape = ", ".join(("width", "height", "frames")[:count])
         raise Unusable(f"its {key} has {str(value)[:40]}", f"Write [{shape}].")
-    return tuple(_whole(key, number) for number in value)
+    return tuple(_positive_integer(key, number) for number in value)
 
 
-def _whole(key: str, value: Any, most: int = 10**6) -> int:
+def _positive_integer(key: str, value: Any, most: int = 10**6) -> int:
     if type(value) not in (int, float) or not 1 <= value <= most or value % 1:
         raise Unusable(f"its {key} has {str(value)[:40]}", f"Write a whole number from 1 to {most}.")
     return int(value)

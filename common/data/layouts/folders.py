@@ -22,7 +22,7 @@ from reeltune.common.data.rows import (
     Row,
     Uncaptioned,
     Unusable,
-    as_fault,
+    as_unusable,
     frame_files,
     suffix,
 )
@@ -45,8 +45,8 @@ def read_sidecars(files: Mapping[str, File], options: ReadOptions) -> list[Row]:
     for name, clip in clips.items():
         if name in latents and fold(clip_stem(name)) in stems_with_pixels:
             # It is another trainer's cache, and perhaps not normalised.
-            fault = Unusable("the clip of the same name is used instead", "To train on it, move that clip away.")
-            rows.append(Row(name, media={"latents": clip}, fault=fault))
+            error = Unusable("the clip of the same name is used instead", "To train on it, move that clip away.")
+            rows.append(Row(name, media={"latents": clip}, error=error))
         else:
             rows.append(_sidecar_row(name, clip, files, sidecars, options))
 
@@ -59,13 +59,13 @@ def read_sidecars(files: Mapping[str, File], options: ReadOptions) -> list[Row]:
     folders = {row.name for row in rows if row.name not in clips}
     rows = [row for row in rows if os.path.dirname(row.name) not in folders] if folders else rows
 
-    fault = Unusable("it has a caption, but is no kind of clip that can be read", "Convert it to mp4, JPEG or PNG.")
+    error = Unusable("it has a caption, but is no kind of clip that can be read", "Convert it to mp4, JPEG or PNG.")
     known = {"", ".caption", suffix(f"a{options.source.caption_extension}"), *MEDIA_SUFFIXES, *CONTAINER_SUFFIXES}
     for name in files:
         if name not in clips and suffix(name) not in known:
             stem = os.path.splitext(name)[0]
             if sidecars.find(stem, [".txt"]) and not sidecars.has_clip(stem) and stem not in folders:
-                rows.append(Row(name, fault=fault))
+                rows.append(Row(name, error=error))
     return rows
 
 
@@ -78,7 +78,7 @@ def _folders_of_frames(rows: Sequence[Row]) -> list[str]:
         folder
         for folder, own in by_folder.items()
         if len(own) > 1
-        and all(isinstance(row.fault, Uncaptioned) and suffix(row.name) in PICTURE_SUFFIXES for row in own)
+        and all(isinstance(row.error, Uncaptioned) and suffix(row.name) in PICTURE_SUFFIXES for row in own)
         and os.path.isdir(folder)
     ]
 
@@ -86,7 +86,7 @@ def _folders_of_frames(rows: Sequence[Row]) -> list[str]:
 def _names_pictures(path: str, folder: str) -> bool:
     """Whether the text beside a folder is a list of its pictures, as train.txt often is, and so no caption."""
     first = os.path.basename(frame_files(folder)[0])
-    with suppress(Unusable):  # reading it as the caption will report the fault
+    with suppress(Unusable):  # reading it as the caption will report the error
         return first in text.read_text(path)
     return False
 
@@ -114,7 +114,7 @@ def _sidecar_row(name: str, clip: File, files: Mapping[str, File], sidecars: Sid
             reason = "its caption file is empty" if caption_file else "it has no caption"
             raise Uncaptioned(reason, f"Write one in {caption_name}, or give --trigger.")
     except (Unusable, OSError) as error:
-        return Row(name, media=media, fault=as_fault(error), extra=extra, origin=origin)
+        return Row(name, media=media, error=as_unusable(error), extra=extra, origin=origin)
     return Row(name, captions=captions, media=media, extra=extra, origin=origin)
 
 
@@ -152,7 +152,7 @@ def read_webdataset(path: str, options: ReadOptions) -> list[Row]:
                 if member.isfile() and not any(map(is_hidden, os.path.normpath(member.name).split("/"))):
                     members[f"{path}/{member.name}"] = File(path, (member.offset_data, member.size))
     except (tarfile.TarError, OSError) as error:
-        broken = [Row(path, fault=Unusable(f"it is not a whole, uncompressed tar file ({error})", "Copy it again."))]
+        broken = [Row(path, error=Unusable(f"it is not a whole, uncompressed tar file ({error})", "Copy it again."))]
     return read_sidecars(members, options) + broken
 
 
@@ -194,12 +194,12 @@ def read_longlive(files: Sequence[str], root: str, options: ReadOptions) -> list
                 blocks=next(durations, None),
             )
             if clips and not clip:
-                fault = Unusable("its clip is missing", f"Add video/{scene}/{number}.mp4, or remove the caption.")
-                rows.append(replace(row, fault=fault))
+                error = Unusable("its clip is missing", f"Add video/{scene}/{number}.mp4, or remove the caption.")
+                rows.append(replace(row, error=error))
             else:
                 rows.append(_with_shot_caption(row, caption, f"caption/{scene}/{number}.json", options))
-    fault = Unusable("it is not a numbered shot", "Name it video/<scene>/<number>.mp4.")
-    return rows + [Row(path, fault=fault) for path in unnumbered]
+    error = Unusable("it is not a numbered shot", "Name it video/<scene>/<number>.mp4.")
+    return rows + [Row(path, error=error) for path in unnumbered]
 
 
 def _with_shot_caption(row: Row, path: str | None, expected_path: str, options: ReadOptions) -> Row:
@@ -207,11 +207,11 @@ def _with_shot_caption(row: Row, path: str | None, expected_path: str, options: 
     try:
         fields = _read_fields(File(path)) if path else {}
         captions = _caption_field(fields, path, options) if path else ()
-    except Unusable as error:
-        return replace(row, fault=as_fault(error))
-    fault = None if captions else Uncaptioned("it has no caption", f'Write {{"caption": "..."}} in {expected_path}.')
+    except Unusable as caught:
+        return replace(row, error=as_unusable(caught))
+    error = None if captions else Uncaptioned("it has no caption", f'Write {{"caption": "..."}} in {expected_path}.')
     origin = path or expected_path
-    return replace(row, captions=captions, fault=fault, extra=_extra_fields(fields, origin, options), origin=origin)
+    return replace(row, captions=captions, error=error, extra=_extra_fields(fields, origin, options), origin=origin)
 
 
 def _shot_durations(path: str) -> list[int]:
@@ -228,7 +228,7 @@ def lists_files(path: str) -> bool:
     """Whether a text file is a list of files: video.txt may also be the caption of video.mp4."""
     try:
         lines = text.read_lines(path)[:30]
-    except Unusable:  # reading it will report the fault
+    except Unusable:  # reading it will report the error
         return os.path.basename(path).lower() not in ("video.txt", "image.txt")
     return any(suffix(line.strip("\"'")) in MEDIA_SUFFIXES | {".json"} for line in lines)
 

@@ -21,10 +21,20 @@ import xxhash
 
 from reeltune.common import console, files
 from reeltune.common.data import cache
-from reeltune.common.data.layouts import companions, splits
+from reeltune.common.data.layouts import pairing, splits
 from reeltune.common.data.layouts.records import CAPTION_COLUMNS, ReadOptions, group_scenes, to_rows
 from reeltune.common.data.layouts.tables import Record, Table, column_name
-from reeltune.common.data.rows import Cell, Column, Row, Unusable, as_fault, file_stamp, map_table, naming, suffix
+from reeltune.common.data.rows import (
+    Cell,
+    Column,
+    Row,
+    Unusable,
+    as_unusable,
+    errors_about,
+    file_stamp,
+    map_table,
+    suffix,
+)
 from reeltune.common.errors import UserError
 
 if TYPE_CHECKING:
@@ -38,8 +48,8 @@ _COLUMN_PRESERVING = {"replace_schema_metadata", "drop", "select", "remove_colum
 
 
 @contextmanager
-def library_call(advice: str = _FILE_ADVICE) -> Iterator[None]:
-    """A context for calls into `datasets`. It turns their errors into short faults, and stops their usage ping.
+def calling_datasets(advice: str = _FILE_ADVICE) -> Iterator[None]:
+    """A context for calls into `datasets`. It turns their errors into short messages, and stops their usage ping.
 
     `load_dataset` reports each call to a download counter, even for local files.
     """
@@ -87,14 +97,14 @@ def read_dataset(
         )
     if caption_column and any(record.values[caption_column] is None for record in table.records):
         console.warn(f"Some captions of {source} are missing. `datasets` reads NA and None in a CSV as missing.")
-    return group_scenes(companions.pair(to_rows(table, source, ".", options), options))
+    return group_scenes(pairing.attach_media(to_rows(table, source, ".", options), options))
 
 
 def read_saved(folder: str, options: ReadOptions, cache_folder: Path) -> list[Row]:
     """The rows of a `save_to_disk` folder."""
     import datasets
 
-    with naming(folder), library_call():
+    with errors_about(folder), calling_datasets():
         dataset = datasets.load_from_disk(folder, keep_in_memory=False)
     if isinstance(dataset, datasets.DatasetDict):
         dataset = dataset[splits.choose(list(dataset), folder, options)]
@@ -107,8 +117,8 @@ def read_files(paths: list[str], folder: str, options: ReadOptions, cache_folder
     for path in paths:
         try:
             table = file_table(path, _needed_columns(options), cache_folder, options.extra_columns)
-        except Unusable as fault:
-            rows.append(Row(path, fault=as_fault(fault)))
+        except Unusable as error:
+            rows.append(Row(path, error=as_unusable(error)))
         else:
             rows += to_rows(table, path, folder, options)
     return rows
@@ -121,7 +131,7 @@ def _needed_columns(options: ReadOptions) -> set[str]:
 def dataset_table(dataset: "datasets.Dataset", options: ReadOptions, cache_folder: Path) -> Table:
     """The records of any `Dataset`, in its order, whether it is on disk or in memory."""
     stream_files = functools.partial(_column_files, dataset, cache_folder)
-    with naming("the dataset"), library_call():
+    with errors_about("the dataset"), calling_datasets():
         table = _to_table(dataset.data.table, stream_files, _needed_columns(options), options.extra_columns)
     # `filter`, `shuffle` and `select` leave the Arrow table as it is, and keep a mapping to its rows. The public
     # way to apply that, `flatten_indices`, would copy every embedded clip.
@@ -213,7 +223,7 @@ def _unpack(path: str, folder: Path, cache_folder: Path) -> None:
         # `load_dataset` refuses an empty shard, and has no feature for tensors or maps.
         if not rows or any(isinstance(kind, pa.FixedShapeTensorType | pa.MapType) for kind in schema.types):
             return _write_stream(folder / "table.arrow", schema, parquet.iter_batches(**settings), cache_folder)
-    with library_call(), _writing_cache(cache_folder):
+    with calling_datasets(), _writing_cache(cache_folder):
         datasets.load_dataset(suffix(path)[1:], data_files=glob.escape(path), cache_dir=str(folder), **settings)
 
 

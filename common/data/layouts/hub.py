@@ -17,7 +17,7 @@ from reeltune.common import console
 from reeltune.common.data import cache
 from reeltune.common.data.layouts import hf_datasets, splits
 from reeltune.common.data.layouts.records import ReadOptions, to_rows
-from reeltune.common.data.rows import Row, naming, suffix
+from reeltune.common.data.rows import Row, errors_about, suffix
 from reeltune.common.errors import UserError
 from reeltune.common.weights.hub import from_hub
 
@@ -46,7 +46,7 @@ def select_local(folder: str, options: ReadOptions, cache_folder: Path) -> Selec
     if "://" in str(configs) + str(options.data_files):
         raise UserError(f"{folder}: its {_CARD} or --data-files names a URL. Download the files, and name them.")
     real_folder = os.path.realpath(folder)
-    with naming(folder), hf_datasets.library_call(_ADVICE):
+    with errors_about(folder), hf_datasets.calling_datasets(_ADVICE):
         _, paths = _split_files(real_folder, folder, options, cache_dir=str(cache_folder / "tables" / "cards"))
     return Selection(folder, [os.path.normpath(os.path.join(folder, os.path.relpath(p, real_folder))) for p in paths])
 
@@ -71,7 +71,7 @@ def load(source: str, options: ReadOptions, cache_folder: Path) -> list[Row] | S
     # Offline, `datasets` takes the newest dataset in its cache folder. A folder for each request keeps that exact.
     cache_dir = cache_folder / "tables" / cache.key(repo_id, commit, options.config, options.data_files)
     settings = {"revision": commit, "cache_dir": str(cache_dir)}
-    with naming(source), hf_datasets.library_call(_ADVICE):
+    with errors_about(source), hf_datasets.calling_datasets(_ADVICE):
         try:
             split, urls = _split_files(repo_id, source, options, **settings)
         except ConnectionError:  # the files may be in the Hub's cache

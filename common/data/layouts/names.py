@@ -24,7 +24,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
 
 
-def listing(folder: str) -> list[str]:
+def list_folder(folder: str) -> list[str]:
     """The paths in a folder, but for hidden ones. Empty if there is no such folder, or it cannot be listed."""
     try:
         return [f"{folder}{os.sep}{name}" for name in os.listdir(folder) if not is_hidden(name)]
@@ -40,7 +40,7 @@ def by_folded(names: Iterable[str]) -> dict[str, list[str]]:
     return dict(groups)
 
 
-def meant(name: str, groups: dict[str, list[str]]) -> str | None:
+def match_name(name: str, groups: dict[str, list[str]]) -> str | None:
     """The name in `groups` that is spelt as `name` is, or else the only one that differs in case or accents."""
     alike = groups.get(fold(name), [])
     return name if name in alike else alike[0] if len(alike) == 1 else None

@@ -8,10 +8,9 @@ from typing import Any
 
 from reeltune.common import console
 from reeltune.common.data.layouts import hf_datasets, tables
-from reeltune.common.data.layouts.sources import read_table
 from reeltune.common.data.layouts.tables import Record, Table, column_name
 from reeltune.common.data.layouts.text import is_filled, read_lines, read_text
-from reeltune.common.data.rows import Unusable, suffix
+from reeltune.common.data.rows import Unusable, errors_about, suffix
 
 _OPTIONS = {
     **{"w": "width", "h": "height", "f": "frames", "s": "steps"},
@@ -30,8 +29,8 @@ def read_prompt_file(
     if suffix(path) == ".toml":
         table = _table(_toml_entries(path))
     elif suffix(path) in (*tables.SUFFIXES, *hf_datasets.SUFFIXES):
-        table = read_table(path, known_columns, cache_folder, extra_columns)
-        plain = all(isinstance(record.values.get("caption"), str) and not record.fault for record in table.records)
+        table = _read_table(path, known_columns, cache_folder, extra_columns)
+        plain = all(isinstance(record.values.get("caption"), str) and not record.error for record in table.records)
         if table.columns == ["caption"] and plain:
             table = _table([_line_entry(record.values["caption"] + record.surplus) for record in table.records])
     else:
@@ -48,6 +47,13 @@ def read_prompt_file(
     ]:
         console.warn(f"{path} sets what a prompt cannot set here, so the run's flags apply: {', '.join(ignored)}.")
     return table
+
+
+def _read_table(path: str, known_columns: Collection[str], cache_folder: Path, extra_columns: Collection[str]) -> Table:
+    if suffix(path) in tables.SUFFIXES:
+        return tables.read(path, known_columns)
+    with errors_about(path):
+        return hf_datasets.file_table(path, known_columns, cache_folder, extra_columns)
 
 
 def _line_entry(line: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from reeltune.common.data.layouts.names import Sidecars, fold, listing
+from reeltune.common.data.layouts.names import Sidecars, by_folded, fold, list_folder
 from reeltune.common.data.layouts.tables import Record, Table, column_name
 from reeltune.common.data.layouts.text import CaptionReader, is_filled
 from reeltune.common.data.rows import (
@@ -19,7 +19,7 @@ from reeltune.common.data.rows import (
     Row,
     Uncaptioned,
     Unusable,
-    as_fault,
+    as_unusable,
     suffix,
 )
 from reeltune.common.data.source import Source
@@ -178,11 +178,11 @@ class PathResolver:
             )
         if parts := [part for part in cleaned.split("/") if part not in ("", ".")]:
             for base in self.bases:
-                if found := self.find_in_any_case(base, parts):
+                if found := self._find_in_any_case(base, parts):
                     return found
         raise Unusable(f"there is no {cleaned[:300]} in {self.bases[0]}", "Mend the path, or remove the row.")
 
-    def find_in_any_case(self, folder: str, parts: list[str]) -> str | None:
+    def _find_in_any_case(self, folder: str, parts: list[str]) -> str | None:
         """The path that `parts` name below `folder`. A part may differ in case if only one name matches it."""
         path = folder
         for part in parts:
@@ -205,10 +205,8 @@ class PathResolver:
     def _listing(self, folder: str) -> dict[str, list[str]]:
         """The names in a folder, by their folded form."""
         if folder not in self._listings:
-            listing = self._listings[folder] = {}
-            if os.path.isdir(folder) and os.access(folder, os.R_OK):
-                for name in os.listdir(folder):
-                    listing.setdefault(fold(name), []).append(name)
+            readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
+            self._listings[folder] = by_folded(os.listdir(folder) if readable else ())
         return self._listings[folder]
 
 
@@ -301,10 +299,10 @@ class _RowBuilder:
             if not isinstance(captions, list) or len(clips) == 1:
                 captions = [captions] * len(clips)
             if len(captions) != len(clips):
-                fault = Unusable(
+                error = Unusable(
                     f"it has {len(clips)} clips and {len(captions)} captions", "Give each shot one caption."
                 )
-                yield name, None, Record(record.values, fault)
+                yield name, None, Record(record.values, error)
                 continue
             for shot, (clip, caption) in enumerate(zip(clips, captions, strict=True), 1):
                 values = record.values | {self.clip_columns[0]: clip}
@@ -315,13 +313,13 @@ class _RowBuilder:
     def _row(self, origin: str, scene: str | None, record: Record) -> Row:
         if "scene_id" in record.values and is_filled(record.values["scene_id"]):
             scene = f"{self.folder}/{record.values['scene_id']}"
-        if record.fault:
-            return Row(origin, scene=scene, fault=record.fault)
+        if record.error:
+            return Row(origin, scene=scene, error=record.error)
 
         name, media = origin, {}
         captions: tuple[str, ...] = ()
         notes: tuple[str, ...] = ()
-        fault: Unusable | None = None
+        error: Unusable | None = None
         try:
             if self.clip_columns:
                 column = record.first_filled(self.clip_columns)
@@ -338,12 +336,12 @@ class _RowBuilder:
             captions = record.captions(self.caption_column)
             if self.caption_column is None:
                 captions = self._sidecar_caption(clip)
-                fault = None if captions else self.no_caption_column
-        except (Unusable, OSError) as error:
-            fault = as_fault(error)
+                error = None if captions else self.no_caption_column
+        except (Unusable, OSError) as caught:
+            error = as_unusable(caught)
         extra = self.table.extra(record, self.options.extra_columns)
         origin = origin if self.options.extra_columns else ""  # only messages about them need it
-        return Row(name, captions, media, notes, fault, scene, extra=extra, origin=origin)
+        return Row(name, captions, media, notes, error, scene, extra=extra, origin=origin)
 
     def _other_media(self, record: Record) -> dict[str, Media]:
         media = {}
@@ -361,7 +359,7 @@ class _RowBuilder:
         if not isinstance(clip, File):
             return ()
         if (folder := os.path.dirname(clip.path)) not in self.sidecars:
-            self.sidecars[folder] = Sidecars(listing(folder))
+            self.sidecars[folder] = Sidecars(list_folder(folder))
         path = self.sidecars[folder].find(clip.path, self.options.caption_endings(clip.path))
         return self.options.caption_reader.read(File(path)) if path else ()
 

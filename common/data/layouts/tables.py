@@ -13,7 +13,7 @@ from typing import Any
 
 from reeltune.common.data.layouts import csv_cells
 from reeltune.common.data.layouts.text import clean_captions, is_filled, read_lines, read_text
-from reeltune.common.data.rows import MEDIA_SUFFIXES, CsvCell, Unusable, as_fault, naming, suffix
+from reeltune.common.data.rows import MEDIA_SUFFIXES, CsvCell, Unusable, as_unusable, errors_about, suffix
 
 _JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
 SUFFIXES = {".csv", ".tsv", ".json", *_JSON_LINES_SUFFIXES}
@@ -34,7 +34,7 @@ class Record:
 
     values: dict[str, Any]
     """By normalised column name."""
-    fault: Unusable | None = None
+    error: Unusable | None = None
     """Why its line could not be parsed."""
     surplus: str = ""
     """The rest of a CSV line that has more cells than the header, from the delimiter after its last column."""
@@ -82,7 +82,7 @@ class Table:
 def read(path: str | Path, known_columns: Collection[str]) -> Table:
     """Read a CSV, JSON or JSON Lines file. A CSV's header is recognised by the `known_columns` in it."""
     text, ending = read_text(path), suffix(str(path))
-    with naming(path):
+    with errors_about(path):
         if ending == ".json" or ending in _JSON_LINES_SUFFIXES:
             return _json_table(text, known_columns, is_json_lines=ending in _JSON_LINES_SUFFIXES)
         return _csv_table(text, known_columns)
@@ -98,7 +98,7 @@ def _json_table(text: str, known_columns: Collection[str], is_json_lines: bool) 
     try:
         entries = _unwrap(_parse_json(text))
     except Unusable:
-        # In JSON Lines a fault ends with its line. In one document, nothing after it is certain.
+        # In JSON Lines an error ends with its line. In one document, nothing after it is certain.
         entries = _parse_each_line(text)
         # A .json file is JSON Lines only if its first line is a whole object.
         evidence = entries if is_json_lines else entries[:1]
@@ -115,13 +115,14 @@ def _json_table(text: str, known_columns: Collection[str], is_json_lines: bool) 
                 if key not in names:
                     names[key] = column_name(key)
             records.append(record := Record({names[key]: value for key, value in entry.items()}))
-            for key, value in entry.items() if len(record.values) < len(entry) else ():  # such as Caption and caption
-                if names[key] in known_columns and record.values[names[key]] != value:
-                    record.fault = Unusable(f"it has two keys named {names[key]}", "Rename or remove one.")
+            if len(record.values) < len(entry):  # two keys have one name, as Caption and caption do
+                for key, value in entry.items():
+                    if names[key] in known_columns and record.values[names[key]] != value:
+                        record.error = Unusable(f"it has two keys named {names[key]}", "Rename or remove one.")
         else:
-            records.append(Record({}, fault=entry if isinstance(entry, Unusable) else _not_an_object(entry)))
-    if not names and records and records[0].fault:
-        raise records[0].fault
+            records.append(Record({}, error=entry if isinstance(entry, Unusable) else _not_an_object(entry)))
+    if not names and records and records[0].error:
+        raise records[0].error
     return Table(list(dict.fromkeys(names.values())), records)
 
 
@@ -158,15 +159,15 @@ def _parse_json(text: str, first_line: int = 1) -> list[Any]:
 
 
 def _parse_each_line(text: str) -> list[dict[str, Any] | Unusable]:
-    """The objects of a damaged JSON Lines file, with a fault in place of each bad line."""
+    """The objects of a damaged JSON Lines file, with an error in place of each bad line."""
     entries: list[dict[str, Any] | Unusable] = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
             entries += [
                 entry if isinstance(entry, dict) else _not_an_object(entry) for entry in _parse_json(line, number)
             ]
-        except Unusable as fault:
-            entries.append(as_fault(fault))
+        except Unusable as error:
+            entries.append(as_unusable(error))
     return entries
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reeltune.common.data import cache
-from reeltune.common.data.rows import MAX_CAPTION, File, Unusable, naming
+from reeltune.common.data.rows import MAX_CAPTION, File, Unusable, errors_about
 
 # Left by captioning scripts: terminal colours, control characters, and in JSON half of a surrogate pair.
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff]")
@@ -42,7 +42,7 @@ def decode(raw: bytes) -> str:
 
 def read_text(path: str | Path) -> str:
     """The decoded text of a file. An error names the file."""
-    with naming(path):
+    with errors_about(path):
         return decode(Path(path).read_bytes())
 
 
@@ -83,7 +83,7 @@ def read_caption(file: File) -> tuple[str, ...]:
             raw += stream.read(limit)
     if len(raw) > limit:
         raise Unusable(*_TOO_LONG)
-    with naming("its caption file"):
+    with errors_about("its caption file"):
         text = decode(raw)
     return clean_captions(text)
 

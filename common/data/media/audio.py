@@ -6,19 +6,14 @@ cut by an edit list stays in sync.
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
 from reeltune.common.data.media import containers, pictures
-from reeltune.common.data.rows import Media, MediaInfo, Unusable
+from reeltune.common.data.rows import AUDIO, Media, MediaInfo
 
-COLUMN = "audio"
-"""The key of a row's sound in its media, of the waveform that an encoder gets, and of the latents that it returns."""
-
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf,wav,w64,flac,mp3,aac,aiff,caf"  # self-contained ones only
 _SILENCE = 1e-3  # a track whose peak is below this, -60 dB, is silent
 _JITTER = 0.01  # seconds: containers round timestamps, so a frame this far off still follows the one before
 _LEAD_IN = 0.5  # seconds decoded around a window, for the decoder and the resampler to settle
@@ -47,27 +42,22 @@ class Track(NamedTuple):
     stamp: str = ""
 
 
-def columns(media: Mapping[str, Media]) -> dict[str, Media]:
-    """A row's media for a model with sound: without a sidecar, the sound is looked for in the clip itself."""
-    return {**media, COLUMN: media.get(COLUMN, media["video"])} if "video" in media else dict(media)
-
-
 def probe(media: Media) -> AudioInfo:
     """Measure the sound of a clip or a sidecar."""
     if pictures.is_picture(media):
         return AudioInfo(problem="it is a picture")
-    with _open(media) as (container, stream):
+    with containers.open_audio(media) as (container, stream):
         if stream is None:
             return AudioInfo(problem="it has no audio track")
         frames = (frame for frame in container.decode(stream) if frame.time is not None)
         origin = None
-        while some := list(itertools.islice(frames, 64)):
-            origin = some[0].time if origin is None else origin
-            if any(np.abs(part).max() > _SILENCE for _, part in _convert(some, some[0].rate)):
+        while chunk := list(itertools.islice(frames, 64)):
+            origin = chunk[0].time if origin is None else origin
+            if any(np.abs(part).max() > _SILENCE for _, part in _convert(chunk, chunk[0].rate)):
                 break
         else:
             return AudioInfo(problem="its audio track is silent")
-    with _open(media) as (container, stream):
+    with containers.open_audio(media) as (container, stream):
         end = -np.inf
         for packet in container.demux(stream):
             if packet.pts is not None:
@@ -77,66 +67,48 @@ def probe(media: Media) -> AudioInfo:
     return AudioInfo(origin, end - origin)
 
 
-def attach(media: Mapping[str, MediaInfo], frames: int, rate: int) -> tuple[dict[str, MediaInfo], list[str]]:
+def for_clip(media: Mapping[str, MediaInfo], frames: int, rate: int) -> tuple[dict[str, MediaInfo], list[str]]:
     """The sound that goes with windows of `frames` frames, as zero or one media column, and the report's notes."""
-    if COLUMN not in media:
-        return {}, []
-    clip, file = media["video"], media[COLUMN]
+    clip, file = media["video"], media[AUDIO]
     embedded = file.digest == clip.digest
     if frames == 1:
         return {}, ["no audio loss: it is a still"]
     if file.info.problem:
         return {}, [f"no audio loss: {file.info.problem if embedded else 'its audio file has no usable sound'}"]
     origin = clip.info.origin if embedded else file.info.origin  # a sidecar starts with the first frame
-    heard = min(origin + clip.info.seconds, file.info.origin + file.info.seconds) - max(origin, file.info.origin)
-    if heard <= 0:
+    overlap = min(origin + clip.info.seconds, file.info.origin + file.info.seconds) - max(origin, file.info.origin)
+    if overlap <= 0:
         return {}, ["no audio loss: its sound lies outside its frames"]
-    short = heard < clip.info.seconds - _SHORTFALL
-    notes = [f"its sound covers {heard:.1f} of its {clip.info.seconds:.1f} s; the rest is silence"] if short else []
-    return {COLUMN: file._replace(info=Track(origin, rate, file.info.stamp))}, notes
+    short = overlap < clip.info.seconds - _SHORTFALL
+    notes = [f"its sound covers {overlap:.1f} of its {clip.info.seconds:.1f} s; the rest is silence"] if short else []
+    return {AUDIO: file._replace(info=Track(origin, rate, file.info.stamp))}, notes
 
 
 def read(media: Media, track: Track, start: float, seconds: float) -> np.ndarray:
     """fp32 stereo [2, samples]: what is heard from `start` seconds after the first frame. Gaps are silent."""
     begin = track.origin + start
-    sound = np.zeros((2, round(seconds * track.rate)), np.float32)
+    waveform = np.zeros((2, round(seconds * track.rate)), np.float32)
     frames = _frames_between(media, begin - _LEAD_IN, begin + seconds + _LEAD_IN, seek=start > 2 * _LEAD_IN)
     for time, part in _convert(frames, track.rate):
         at = round((time - begin) * track.rate)
-        first, stop = max(at, 0), min(at + part.shape[1], sound.shape[1])
+        first, stop = max(at, 0), min(at + part.shape[1], waveform.shape[1])
         if first < stop:
-            sound[:, first:stop] = part[:, first - at : stop - at]
-    return np.clip(sound, -1, 1)  # a surround track's channels add up
+            waveform[:, first:stop] = part[:, first - at : stop - at]
+    return np.clip(waveform, -1, 1)  # a surround track's channels add up
 
 
-def write(container: Any, sound: np.ndarray, rate: int) -> None:
+def write(container: Any, waveform: np.ndarray, rate: int) -> None:
     """Add fp32 [channels, samples] to an mp4 file as AAC. Its video stream must be set up by now."""
-    layout = "mono" if len(sound) == 1 else "stereo"
+    layout = "mono" if len(waveform) == 1 else "stereo"
     stream = container.add_stream("aac", rate=rate, layout=layout)
-    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound, np.float32), format="fltp", layout=layout)
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(waveform, np.float32), format="fltp", layout=layout)
     frame.rate, frame.pts = rate, 0
     container.mux([*stream.encode(frame), *stream.encode()])
 
 
-@contextmanager
-def _open(media: Media) -> Iterator[tuple[Any, Any]]:
-    """A file and the audio stream that a player would choose, or None."""
-    options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    try:
-        with (
-            media.open() as file,
-            av.open(containers.Nameless(file), "r", options=options, metadata_errors="ignore") as container,
-        ):
-            streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
-            default = [stream for stream in streams if stream.disposition & av.stream.Disposition.default]
-            yield container, next(iter(default or streams), None)
-    except av.FFmpegError as error:
-        raise Unusable(f"it is damaged, or not a sound file ({error.strerror})", "Copy or export it again.") from None
-
-
 def _frames_between(media: Media, begin: float, end: float, seek: bool) -> Iterator[av.AudioFrame]:
     """The decoded frames that overlap these timestamps."""
-    with _open(media) as (container, stream):
+    with containers.open_audio(media) as (container, stream):
         if seek:
             container.seek(int(begin / stream.time_base), stream=stream)
         frames = (frame for frame in container.decode(stream) if frame.time is not None)

@@ -1,42 +1,83 @@
-"""Opening a video file with PyAV: the stream that a player would pick, and its packets on one timeline."""
+"""Opening media containers with PyAV: the stream that a player would pick, and its packets on one timeline."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import av
 
+from reeltune.common import files
 from reeltune.common.data.media import pictures
 from reeltune.common.data.rows import MAX_PIXELS, Media, Unusable
 
 # Playlist formats (HLS, DASH, concat) open whatever they name, so only self-contained ones are allowed.
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf"
-_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+_VIDEO_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf"
+_AUDIO_FORMATS = f"{_VIDEO_FORMATS},wav,w64,flac,mp3,aac,aiff,caf"
+_OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave out WebM's alpha
 _JUMP = 10  # seconds: in a broadcast format, a longer gap is a new clock and not a pause
+# How a file begins, in the formats of which FFmpeg may read only the first when several are joined byte by byte.
+_HEADERS = {
+    "flv": rb"FLV\x01.\0\0\0\x09",
+    "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "mxf": rb"\x06\x0e\x2b\x34\x02\x05\x01\x01\x0d\x01\x02\x01\x01\x02",
+    "mov": rb"\0\0\0.ftyp",
+}
+_TRAILER = 2**25  # bytes after the last frame, such as sound and an index, in which a second file is looked for
 
 
 @contextmanager
 def open_video(media: Media) -> Iterator[tuple[Any, Any]]:
-    """The container and its main video stream: the default one, or else the largest. Errors become `Unusable`.
+    """The container and its main video stream: the default one, or else the largest.
 
     A track of one frame is a thumbnail, although a muxer flags it as the default if it comes first.
     """
+    with _open(media, _VIDEO_FORMATS, "a video or picture") as container:
+        streams = [stream for stream in video_streams(container) if stream.codec_context is not None]
+        if not streams:
+            raise Unusable("it has no video stream that can be decoded", "Convert it to H.264 in an mp4 file.")
+        stream = max(streams, key=lambda s: (s.frames != 1, _is_default(s), s.width * s.height))
+        pictures.check_frame(stream.width, stream.height)
+        yield container, stream
+
+
+@contextmanager
+def open_audio(media: Media) -> Iterator[tuple[Any, Any]]:
+    """The container and its main audio stream: the default one, or else the first, or None."""
+    with _open(media, _AUDIO_FORMATS, "a sound file") as container:
+        streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+        yield container, max(streams, key=_is_default, default=None)
+
+
+@contextmanager
+def create_mp4(path: Path) -> Iterator[Any]:
+    """A container to write to. The file appears only when it is whole, and browsers can play it as it loads."""
+    # Without `file:`, FFmpeg would take a folder such as `exp:1` for a protocol.
+    with (
+        files.atomic(path) as draft,
+        av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "faststart"}) as container,
+    ):
+        yield container
+
+
+@contextmanager
+def _open(media: Media, formats: str, kind: str) -> Iterator[Any]:
+    """A container in one of `formats`. FFmpeg's errors, also those of reading it, become `Unusable`."""
+    options = _OPTIONS | {"format_whitelist": formats}
     try:
         with (
             media.open() as file,
-            av.open(Nameless(file), "r", options=_OPTIONS, metadata_errors="ignore") as container,
+            av.open(_UnnamedFile(file), "r", options=options, metadata_errors="ignore") as container,
         ):
-            streams = [stream for stream in video_streams(container) if stream.codec_context is not None]
-            if not streams:
-                raise Unusable("it has no video stream that can be decoded", "Convert it to H.264 in an mp4 file.")
-            default = av.stream.Disposition.default
-            stream = max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & default), s.width * s.height))
-            pictures.check_frame(stream.width, stream.height)
-            yield container, stream
+            yield container
     except av.FFmpegError as error:
-        reason = f"it is damaged, or not a video or picture ({error.strerror})"
-        raise Unusable(reason, "Copy or export it again.") from None
+        raise Unusable(f"it is damaged, or not {kind} ({error.strerror})", "Copy or export it again.") from None
+
+
+def _is_default(stream: Any) -> bool:
+    return bool(stream.disposition & av.stream.Disposition.default)
 
 
 def video_streams(container: Any) -> list[Any]:
@@ -63,6 +104,15 @@ def is_broadcast(container: Any) -> bool:
     return bool(container.format.flags & av.format.Flags.ts_discont.value)
 
 
+def has_second_file(media: Media, container: Any, position: int) -> bool:
+    """Whether another file of the container's format begins after `position`, that of its last frame."""
+    if not (header := _HEADERS.get(container.format.name.partition(",")[0])):
+        return False
+    with media.open() as file:
+        file.seek(position)
+        return re.search(header, file.read(_TRAILER), re.DOTALL) is not None
+
+
 def packets(container: Any, stream: Any, offset: int = 0) -> Iterator[tuple[Any, int]]:
     """Each packet, and the offset that was added to its timestamps so that they go on where they would restart."""
     if container.format.name == "avi":  # it only numbers its packets
@@ -83,7 +133,7 @@ def packets(container: Any, stream: Any, offset: int = 0) -> Iterator[tuple[Any,
         yield packet, offset
 
 
-class Nameless:
+class _UnnamedFile:
     """Hides a file's name, so that FFmpeg goes by its content."""
 
     def __init__(self, file: Any) -> None:

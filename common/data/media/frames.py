@@ -14,8 +14,8 @@ from reeltune.common.data.rows import Unusable
 SCALING = (
     Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
 )
-_UNTAGGED = (2, 3)  # matrices, as ITU-T H.273 numbers them: unspecified, and reserved, which some VP9 encoders write
-_CONVERTIBLE = (0, 1, 4, 5, 6, 7, 9, *_UNTAGGED)
+UNTAGGED = (2, 3)  # matrices, as ITU-T H.273 numbers them: unspecified, and reserved, which some VP9 encoders write
+_CONVERTIBLE = (0, 1, 4, 5, 6, 7, 9, *UNTAGGED)
 
 HDR = PQ, HLG = ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67
 
@@ -47,6 +47,11 @@ def is_wide_gamut(primaries: int, transfer: int) -> bool:
     return transfer in HDR or primaries == ColorPrimaries.BT2020
 
 
+def is_high_definition(frame: av.VideoFrame) -> bool:
+    """Whether players take it for BT.709, and not BT.601, if it is untagged. They go by the size."""
+    return max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+
+
 def has_alpha(frame: av.VideoFrame) -> bool:
     """Whether it has a channel for transparency."""
     return any(component.is_alpha for component in frame.format.components)
@@ -71,9 +76,9 @@ def to_rgb(
     tall, wide = max(height, round(displayed[0] * scale)), max(width, round(displayed[1] * scale))
     wide_gamut, alpha = is_wide_gamut(frame.color_primaries, frame.color_trc), has_alpha(frame)
     matrix = None
-    if frame.colorspace in _UNTAGGED and not frame.format.is_rgb:  # players go by the size
-        high_definition = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
-        matrix = Colorspace.BT2020 if wide_gamut else Colorspace.ITU709 if high_definition else Colorspace.ITU601
+    if frame.colorspace in UNTAGGED and not frame.format.is_rgb:
+        by_size = Colorspace.ITU709 if is_high_definition(frame) else Colorspace.ITU601
+        matrix = Colorspace.BT2020 if wide_gamut else by_size
     pixels: np.ndarray = scaler.reformat(
         frame,
         width=tall if transpose else wide,

@@ -1,7 +1,6 @@
 """Stills, GIF, animated WebP and folders of frames, read with Pillow."""
 
 import io
-import os
 import re
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from reeltune.common.data.media import frames, hashing
-from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, frame_files
+from reeltune.common.data.rows import MAX_PIXELS, File, Media, Unusable, frame_files, is_folder
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")  # not EPS, which would start Ghostscript
 _MAGIC_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -28,14 +27,9 @@ _LARGE = 2**23  # pixels. A larger picture is shrunk as it is decoded
 # One thread decodes all large pictures. A lock would not bound the memory: malloc keeps what each thread has freed.
 _large_decoder = ThreadPoolExecutor(1, "large pictures")
 
-_MAX_PAUSED = 16
-_paused: list["_Paused"] = []
-_pausing = threading.Lock()
-
-
-def is_folder(media: Media) -> bool:
-    """Whether it is a folder of frames."""
-    return isinstance(media, File) and os.path.isdir(media.path)
+_MAX_OPEN_ANIMATIONS = 16
+_open_animations: list["_OpenAnimation"] = []
+_animations_lock = threading.Lock()
 
 
 def is_picture(media: Media) -> bool:
@@ -82,15 +76,19 @@ class Picture(NamedTuple):
         return frame
 
 
-Timed = tuple[float, float, Picture]
-"""A frame with its start and end in seconds."""
+class TimedPicture(NamedTuple):
+    """A frame with its start and end in seconds."""
+
+    start: float
+    end: float
+    picture: Picture
 
 
-def timed_frames(media: Media, fps: float, cover: Area | None = None) -> Generator[Timed]:
-    """Each frame in turn. A folder's are taken to be at `fps`. A large one may be shrunk, but not below `cover`."""
-    if isinstance(media, File) and is_folder(media):
+def timed_frames(media: Media, fps: float, min_size: Area | None = None) -> Generator[TimedPicture]:
+    """Each frame in turn. A folder's are taken to be at `fps`. A large one may be shrunk, down to `min_size`."""
+    if is_folder(media):
         for number, path in enumerate(frame_files(media.path)):
-            yield number / fps, (number + 1) / fps, _first_frame(File(path), cover)
+            yield TimedPicture(number / fps, (number + 1) / fps, _first_frame(File(path), min_size))
         return
     with _open(media) as (image, wide_gamut):
         now = 0.0
@@ -98,58 +96,59 @@ def timed_frames(media: Media, fps: float, cover: Area | None = None) -> Generat
         count = getattr(image, "n_frames", 1) if animated else 1
         for number in range(count):
             image.seek(number)
-            picture = _decode(image, wide_gamut, cover, last=number == count - 1)
+            picture = _decode(image, wide_gamut, min_size, last=number == count - 1)
             milliseconds = image.info.get("duration") or 0
             end = now + (milliseconds if milliseconds > 10 else 100) / 1000  # as browsers play a delay of 0 or 10
-            yield now, end, picture
+            yield TimedPicture(now, end, picture)
             now = end
 
 
-def folder_frames(folder: File, probed: str, numbers: Sequence[int], cover: Area) -> Iterator[Picture]:
-    """The frames with these numbers, and the last one for any beyond it. `probed` is the folder's `stamp`."""
-    listing, held, picture = hashing.listing(folder, probed), None, None
+def folder_frames(folder: File, stamp: str, numbers: Sequence[int], min_size: Area) -> Iterator[Picture]:
+    """The frames with these numbers, and the last one for any beyond it. `stamp` is the folder's, when probed."""
+    listing, held, picture = hashing.list_frames(folder, stamp), None, None
     if not listing.paths:
         raise Unusable("its frames are gone", "Put them back.")
     for number in (min(number, len(listing.paths) - 1) for number in numbers):
         if picture is None or number != held:
-            held, picture = number, _first_frame(File(listing.paths[number]), cover)
+            held, picture = number, _first_frame(File(listing.paths[number]), min_size)
             listing.check_unchanged(number)
         yield picture
 
 
-class _Paused(NamedTuple):
+class _OpenAnimation(NamedTuple):
     """An animation that is left open where a window ended."""
 
     key: tuple[str, Area]
-    current: Timed
-    rest: Generator[Timed]
+    current: TimedPicture
+    rest: Generator[TimedPicture]
 
 
-def animation_frames(media: Media, probed: str, instants: Sequence[float], cover: Area) -> Iterator[Picture]:
-    """The frame on screen at each instant. `probed` is the file's `stamp`.
+def animation_frames(media: Media, stamp: str, instants: Sequence[float], min_size: Area) -> Iterator[Picture]:
+    """The frame on screen at each instant. `stamp` is the file's, when probed.
 
     An animation decodes only from its start, so it is left open for a later window to go on from.
     """
-    key = probed, cover
-    with _pausing:
-        behind = [n for n, paused in enumerate(_paused) if paused.key == key and paused.current[0] <= instants[0]]
-        paused = _paused.pop(max(behind, key=lambda n: _paused[n].current[0])) if behind else None
-    rest = paused.rest if paused else timed_frames(media, 1, cover)
-    current = paused.current if paused else next(rest)
+    key = stamp, min_size
+    with _animations_lock:
+        behind = [each for each in _open_animations if each.key == key and each.current.start <= instants[0]]
+        if nearest := max(behind, key=lambda each: each.current.start, default=None):
+            _open_animations[:] = [each for each in _open_animations if each is not nearest]
+    rest = nearest.rest if nearest else timed_frames(media, 1, min_size)
+    current = nearest.current if nearest else next(rest)
     for instant in instants:
-        while current[1] <= instant and (following := next(rest, None)):
+        while current.end <= instant and (following := next(rest, None)):
             current = following
-        yield current[2]
-    if current[0] > 0:
-        with _pausing:
-            _paused.append(_Paused(key, current, rest))
-            del _paused[:-_MAX_PAUSED]
+        yield current.picture
+    if current.start > 0:
+        with _animations_lock:
+            _open_animations.append(_OpenAnimation(key, current, rest))
+            del _open_animations[:-_MAX_OPEN_ANIMATIONS]
 
 
 def close_animations() -> None:
     """Close the animations that `animation_frames` left open."""
-    with _pausing:
-        _paused.clear()
+    with _animations_lock:
+        _open_animations.clear()
 
 
 @contextmanager
@@ -174,39 +173,39 @@ def _open(media: Media) -> Iterator[tuple[Image.Image, tuple[int, int] | None]]:
         raise Unusable(f"the picture is damaged ({error})", "Copy or export it again.") from None
 
 
-def _first_frame(media: Media, cover: Area | None) -> Picture:
+def _first_frame(media: Media, min_size: Area | None) -> Picture:
     with _open(media) as (image, wide_gamut):
-        return _decode(image, wide_gamut, cover, last=True)
+        return _decode(image, wide_gamut, min_size, last=True)
 
 
-def _decode(image: Image.Image, wide_gamut: tuple[int, int] | None, cover: Area | None, last: bool) -> Picture:
+def _decode(image: Image.Image, wide_gamut: tuple[int, int] | None, min_size: Area | None, last: bool) -> Picture:
     """Decode the current frame. If it is the `last`, the file's own copy is freed."""
-    if cover and image.width * image.height > _LARGE:
-        return _large_decoder.submit(_load, image, wide_gamut, cover, last).result()
+    if min_size and image.width * image.height > _LARGE:
+        return _large_decoder.submit(_load, image, wide_gamut, min_size, last).result()
     return _load(image, wide_gamut, None, last)
 
 
-def _load(image: Image.Image, wide_gamut: tuple[int, int] | None, cover: Area | None, last: bool) -> Picture:
+def _load(image: Image.Image, wide_gamut: tuple[int, int] | None, min_size: Area | None, last: bool) -> Picture:
     width, height = image.size
     tags, deep = getattr(image, "tag_v2", {}), image.mode.startswith("I;16")
     bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
     zero_is_white = deep and tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # Pillow inverts up to 8 bits
-    if cover:
-        image.draft(None, (2 * max(cover), 2 * max(cover)))  # JPEG decodes straight to a fraction of its size
+    if min_size:
+        image.draft(None, (2 * max(min_size), 2 * max(min_size)))  # JPEG decodes straight to a fraction of its size
     image.load()
-    turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     rescaled = image.mode == "F" or bits == 12 or zero_is_white or (deep and image.has_transparency_data)
-    sideways = turn in (5, 6, 7, 8)
+    sideways = orientation in (5, 6, 7, 8)
     tall, wide = image.size if sideways else image.size[::-1]
     # Twice the pixels a side that are needed stay, so that the final scaling hides this coarse one.
-    factor = min(tall // cover[0], wide // cover[1]) // 2 if cover else 1
+    factor = min(tall // min_size[0], wide // min_size[1]) // 2 if min_size else 1
     shown = _shrink(image, factor, bits) if factor > 1 else _to_8_bits(image, bits).copy()
     if zero_is_white:
         shown = ImageOps.invert(shown)
     if last:
         image.close()
     shown.info = {name: shown.info[name] for name in ("icc_profile", "transparency") if name in shown.info}
-    shown.getexif()[ExifTags.Base.Orientation] = turn
+    shown.getexif()[ExifTags.Base.Orientation] = orientation
     ImageOps.exif_transpose(shown, in_place=True)
     return Picture(shown, (width, height) if sideways else (height, width), wide_gamut, rescaled)
 

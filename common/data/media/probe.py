@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from reeltune.common import console
 from reeltune.common.data import cache
 from reeltune.common.data.media import audio, hashing, latents, video
 from reeltune.common.data.rows import (
+    AUDIO,
     LATENT_COLUMNS,
     File,
     Media,
     MediaInfo,
     Row,
     Unusable,
-    as_fault,
-    naming,
+    as_unusable,
+    errors_about,
 )
-from reeltune.common.data.store import Store, progress_bar, thread_count, threaded_map
+from reeltune.common.data.store import Store, thread_count, threaded_map
+
+VERSION = 1
+"""Raise it when the same file would be probed differently. Files are then probed again, but not encoded again."""
 
 _SAVE_EVERY = 60  # seconds between saves of the results, so that an interrupted start keeps its work
 
@@ -37,28 +42,28 @@ def probe(media: Media, fps: float, column: str = "video") -> MediaInfo:
         if not np.isfinite(array).all():
             raise Unusable("its latents hold NaN or infinity", "Encode the clip again, in fp32 or bf16.")
         return MediaInfo(media, xxhash.xxh3_128_hexdigest(array.data), array.shape)
-    info = audio.probe(media)._replace(stamp=stamp) if column == audio.COLUMN else video.probe(media, fps)
+    info = audio.probe(media)._replace(stamp=stamp) if column == AUDIO else video.probe(media, fps)
     return MediaInfo(media, hashing.digest(media), info)
 
 
 def probe_path(path: Path | str, fps: float) -> MediaInfo:
     """Probe a file that a flag names. An error names the file."""
-    with naming(path):
+    with errors_about(path):
         return probe(File(os.path.abspath(path)), fps)
 
 
 def probe_rows(rows: Sequence[Row], source: str, store: Store) -> list[dict[str, MediaInfo] | Unusable]:
     """For each row of a source, its probed media by column, or the reason to reject it."""
-    index_name = cache.key(source, store.encoder.spec.fps)
+    index_name = cache.key(source, store.encoder.spec.fps, VERSION)
     previous = store.cache.read_index(index_name)
     index: dict[str, list[Any]] = {}  # by stamp, the digest and then the fields of the info
     pending: dict[str, _Pending] = {}
-    stamps: list[list[str] | Unusable] = []
+    stamps_by_row: list[list[str] | Unusable] = []
     for row in rows:
-        own = row.fault or _stamps(row)
-        stamps.append(own)
-        if isinstance(own, list):
-            for stamp, column in zip(own, row.media, strict=True):
+        stamps = row.error or _stamps(row)
+        stamps_by_row.append(stamps)
+        if isinstance(stamps, list):
+            for stamp, column in zip(stamps, row.media, strict=True):
                 if stamp in previous:
                     index[stamp] = previous[stamp]
                 else:
@@ -67,19 +72,20 @@ def probe_rows(rows: Sequence[Row], source: str, store: Store) -> list[dict[str,
 
     results = _probe_pending(list(pending.values()), index, index_name, store) if pending else index
     return [
-        _row_media(row, own, results) if isinstance(own, list) else own for row, own in zip(rows, stamps, strict=True)
+        _row_media(row, stamps, results) if isinstance(stamps, list) else stamps
+        for row, stamps in zip(rows, stamps_by_row, strict=True)
     ]
 
 
 def _info_type(column: str) -> Any:
-    return tuple if column in LATENT_COLUMNS else audio.AudioInfo if column == audio.COLUMN else video.VideoInfo
+    return tuple if column in LATENT_COLUMNS else audio.AudioInfo if column == AUDIO else video.VideoInfo
 
 
 def _stamps(row: Row) -> list[str] | Unusable:
     try:
         return [cache.key(media.stamp(), _info_type(column).__name__) for column, media in row.media.items()]
     except (Unusable, OSError) as error:
-        return as_fault(error)
+        return as_unusable(error)
 
 
 def _row_media(row: Row, stamps: list[str], results: dict[str, Any]) -> dict[str, MediaInfo] | Unusable:
@@ -87,9 +93,8 @@ def _row_media(row: Row, stamps: list[str], results: dict[str, Any]) -> dict[str
     for stamp, (column, media) in zip(stamps, row.media.items(), strict=True):
         result = results[stamp]
         if isinstance(result, Unusable):
-            return (
-                result if column in ("video", *LATENT_COLUMNS) else result.about(f"its {column.removeprefix('loss_')}")
-            )
+            is_clip = column in ("video", *LATENT_COLUMNS)
+            return result if is_clip else result.about(f"its {column.removeprefix('loss_')}")
         info = tuple(result[1:]) if column in LATENT_COLUMNS else _info_type(column)(*result[1:])
         probed[column] = MediaInfo(media, result[0], info)
     return probed
@@ -105,7 +110,7 @@ def _probe_pending(pending: list[_Pending], known: dict[str, Any], index_name: s
                 probed = probe(media, store.encoder.spec.fps, column)
                 results[stamp] = [probed.digest, *probed.info]
             except (Unusable, OSError) as error:
-                results[stamp] = as_fault(error)
+                results[stamp] = as_unusable(error)
             store.heartbeat()
         return results
 
@@ -116,11 +121,11 @@ def _probe_pending(pending: list[_Pending], known: dict[str, Any], index_name: s
     errors: dict[str, Unusable] = {}
     saved_at = time.monotonic()
     try:
-        with progress_bar("Checking files", len(pending), "file") as bar:
+        with console.progress("Checking files", len(pending), "file") as advance:
             for results in threaded_map(probe_chunk, chunks, threads):
                 for stamp, result in results.items():
                     (errors if isinstance(result, Unusable) else index)[stamp] = result
-                bar.update(len(results))
+                advance(len(results))
                 if time.monotonic() > saved_at + _SAVE_EVERY:
                     store.cache.write_index(index_name, index)
                     saved_at = time.monotonic()

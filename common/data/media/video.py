@@ -11,14 +11,14 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from reeltune.common.data.media import containers, frames, hashing, pictures
-from reeltune.common.data.rows import File, Media, Unusable
+from reeltune.common.data.rows import Media, Unusable, is_folder
 
 MAX_ASPECT = 32
 MAX_SECONDS = 100 * 3600
 
 _SEEK_POINT_EVERY = 10  # seconds
 _HDR = "HDR, tone-mapped to SDR"
-_RESHAPED = "its frames change shape on the way; each is cropped to fit"
+_SHAPE_CHANGES = "its frames change shape on the way; each is cropped to fit"
 
 
 class VideoInfo(NamedTuple):
@@ -93,39 +93,40 @@ def probe(media: Media, fps: float) -> VideoInfo:
 
 def _probe_pictures(media: Media, fps: float) -> VideoInfo:
     info, hdr, reshaped, revised = None, False, False, False
-    for count, (start, end, picture) in enumerate(pictures.timed_frames(media, fps, cover=(64, 64)), 1):
+    for count, (start, end, picture) in enumerate(pictures.timed_frames(media, fps, min_size=(64, 64)), 1):
         reshaped |= info is not None and _is_other_shape(picture.displayed, (info.height, info.width))
         hdr |= picture.wide_gamut is not None and picture.wide_gamut[1] in frames.HDR
         revised |= reshaped or picture.rescaled or picture.wide_gamut is not None
         info = VideoInfo(*picture.displayed, count, end, last=start, revision=int(revised))
     if info is None:
         raise Unusable("it is a folder without pictures", "Name a video, or a folder of its frames.")
-    return info._replace(remarks="; ".join([_HDR] * hdr + [_RESHAPED] * reshaped))
+    return info._replace(remarks="; ".join([_HDR] * hdr + [_SHAPE_CHANGES] * reshaped))
 
 
 def _probe_video(media: Media) -> VideoInfo:
     with containers.open_video(media) as (container, stream):
         decoder, tick, is_avi = containers.open_decoder(stream), float(stream.time_base), container.format.name == "avi"
-        shape = _Shape(stream, decoder)
+        display_size = _DisplaySize(stream, decoder)
         frame: Any = None
         displayed, keyframe, remarks = (0, 0), None, []
         count, corrupt, first, last, length, restarted = 0, 0, math.inf, -math.inf, 0, False
         keyframes: list[tuple[int, int, int]] = []
+        position = None  # of the last frame, in bytes
         try:
             for packet, offset in containers.packets(container, stream):
                 time = packet.dts if packet.pts is None or is_avi else packet.pts
                 if frame is None and (decoded := decoder.decode(packet)):
-                    frame, displayed = decoded[0], shape.of(decoded[0])
+                    frame, displayed = decoded[0], display_size.of(decoded[0])
                 elif count and packet.is_keyframe:
                     keyframe = packet
                 corrupt += packet.is_corrupt
                 if packet.size and not packet.is_discard and not packet.is_corrupt:
-                    count, corrupt = count + corrupt + 1, 0  # MPEG-TS calls the packet before a joint corrupt
+                    count, corrupt = count + corrupt + 1, 0  # MPEG-TS marks the last packet of a joined part corrupt
                     restarted |= offset != 0
                     if time is not None:
                         first = min(first, time)
                         if time > last:
-                            last, length = time, packet.duration or 0
+                            last, length, position = time, packet.duration or 0, packet.pos
                         due = not keyframes or (time - keyframes[-1][0]) * tick >= _SEEK_POINT_EVERY
                         if due and packet.is_keyframe and packet.pos is not None:
                             keyframes.append((time, packet.pos, offset))
@@ -136,22 +137,26 @@ def _probe_video(media: Media) -> VideoInfo:
         if frame is None or not count or first > last:
             raise Unusable("it has no frame that can be decoded", "Copy or export it again.")
         frames.check_matrix(frame)
+        if position and containers.has_second_file(media, container, position):
+            if "mp4" not in container.format.name:  # in mp4 it may be a phone's depth track
+                raise Unusable("it is several files joined byte by byte", "Use the parts, or join them in an editor.")
+            remarks.append("a second mp4 file follows the first; only the first is used")
         origin = first if frame.pts is None or is_avi else frame.pts
         duration = length or (last - first) / max(count - 1, 1)
         delay = (frame.dts - first) * tick if is_avi and frame.dts is not None else 0.0
-        skips = is_avi and last - first >= count * duration > 0
+        dropped_frames = is_avi and last - first >= count * duration > 0
         streams, alpha = containers.video_streams(container), frames.has_alpha(frame)
-        reshaped = keyframe is not None and _is_other_shape(shape.of_keyframe(keyframe) or displayed, displayed)
+        reshaped = keyframe is not None and _is_other_shape(display_size.of_keyframe(keyframe) or displayed, displayed)
         found = {
             _HDR: frame.color_trc in frames.HDR,
             "interlaced; one field of each frame is used": frame.interlaced_frame,
             "it has an alpha channel; what is transparent becomes white": alpha,
             f"of its {len(streams)} video tracks, number {streams.index(stream) + 1} is used": len(streams) > 1,
             "its timestamps restart or jump; the parts are joined end to end": restarted,
-            _RESHAPED: reshaped,
+            _SHAPE_CHANGES: reshaped,
         }
         remarks += [remark for remark, applies in found.items() if applies]
-        revised = any((delay, skips, alpha, restarted, reshaped, stream is not streams[0]))
+        revised = any((delay, dropped_frames, alpha, restarted, reshaped, stream is not streams[0]))
         points = [((time - origin) * tick, *place) for time, *place in keyframes[1:]]
         seek_points = None if not restarted else points if containers.is_broadcast(container) else []
         shown = (last - origin) * tick
@@ -159,7 +164,7 @@ def _probe_video(media: Media) -> VideoInfo:
         return info._replace(revision=int(revised), delay=delay, seek_points=seek_points)
 
 
-class _Shape:
+class _DisplaySize:
     """The displayed size of a stream's frames. The container's pixel aspect holds until the codec names another."""
 
     def __init__(self, stream: Any, decoder: Any) -> None:
@@ -206,7 +211,7 @@ def _decode(media: Media, info: VideoInfo, seek: float) -> Generator[Frame]:
     with containers.open_video(media) as (container, stream):
         decoder, is_avi = containers.open_decoder(stream), container.format.name == "avi"
         decoder.thread_count, decoder.thread_type = 2, "AUTO"
-        shape, offset = _Shape(stream, decoder), 0
+        display_size, offset = _DisplaySize(stream, decoder), 0
         if info.seek_points is None:
             if seek:
                 container.seek(int((info.origin + seek) / stream.time_base), stream=stream)
@@ -222,7 +227,7 @@ def _decode(media: Media, info: VideoInfo, seek: float) -> Generator[Frame]:
                 if time is None:
                     return
                 following = time + info.seconds / info.stored_frames
-                yield Frame(time, frame, shape.of(frame))
+                yield Frame(time, frame, display_size.of(frame))
 
 
 def read(
@@ -236,7 +241,7 @@ def read(
     clip = np.empty((count, height, width, 3), np.uint8)
     instants = [(start + k) / fps + info.tolerance for k in range(count)]
     shown: Iterator[Frame | pictures.Picture]
-    if isinstance(media, File) and pictures.is_folder(media):
+    if is_folder(media):
         numbers = [int(instant * info.stored_frames / info.seconds) for instant in instants]
         shown = pictures.folder_frames(media, info.stamp, numbers, (height, width))
     elif pictures.is_picture(media):

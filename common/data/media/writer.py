@@ -15,8 +15,7 @@ import torch
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from torch import Tensor
 
-from reeltune.common import files
-from reeltune.common.data.media import audio
+from reeltune.common.data.media import audio, containers
 from reeltune.common.data.media.frames import SCALING
 from reeltune.common.errors import UserError
 from reeltune.common.models.sound import VideoWithSound
@@ -45,11 +44,7 @@ def write_video(path: Path, frames: Any, fps: float, quick: bool = False) -> Non
     pixels = (picture for chunk in chunks for picture in np.asarray(chunk.cpu() if hasattr(chunk, "cpu") else chunk))
     first = next(pixels)
     check_video_size(*first.shape[:2])
-    # Without `file:`, FFmpeg would take a folder such as `exp:1` for a protocol.
-    with (
-        files.atomic(Path(path)) as draft,
-        av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "faststart"}) as container,
-    ):
+    with containers.create_mp4(Path(path)) as container:
         options = {"crf": "16", "preset": "veryfast" if quick else "medium"}
         options["x264-params"] = "mbtree=0"  # with it, equal frames now and then give different files
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)

@@ -10,8 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
-from reeltune.common import files
-from reeltune.common.data.media import audio, frames, video
+from reeltune.common.data.media import audio, containers, frames, video
 from reeltune.common.data.rows import Media
 from reeltune.tools.footage import tone_mapping
 from reeltune.tools.footage.shots import Stretch
@@ -21,7 +20,7 @@ _SOUND_RATE = 48_000
 _X264 = {"crf": "17", "preset": "ultrafast", "x264-params": "cabac=1:deblock=0,0"}
 _TICK = Fraction(1, 90_000)
 _TO_YUV: dict[str, Any] = {"format": "yuv420p", "dst_color_range": ColorRange.MPEG, "interpolation": frames.SCALING}
-_BT709, _BT601, _UNTAGGED = 1, 6, (2, 3)  # colour matrices, as ITU-T H.273 numbers them
+_BT709, _BT601 = 1, 6  # colour matrices, as ITU-T H.273 numbers them
 
 
 class Cutter:
@@ -39,10 +38,7 @@ class Cutter:
         pictures = ((frame.time, self._cropped(frame, stretch.crop)) for frame in self._between(stretch))
         first = next(pictures)
         rate = Fraction(self._info.stored_frames / self._info.seconds).limit_denominator(1001)
-        with (
-            files.atomic(path) as draft,
-            av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "faststart"}) as container,
-        ):
+        with containers.create_mp4(path) as container:
             stream = container.add_stream("libx264", rate=rate, options=dict(_X264))
             (stream.height, stream.width), stream.pix_fmt, stream.thread_type = stretch.crop[2:], "yuv420p", "FRAME"
             context: Any = stream.codec_context
@@ -81,9 +77,8 @@ class Cutter:
             source = tone_mapping.to_sdr(source, self._scaler).reformat(dst_colorspace=Colorspace.ITU709, **_TO_YUV)
         picture = av.VideoFrame(width, height, "yuv420p")
         picture.colorspace = source.colorspace
-        if source.colorspace in _UNTAGGED:  # players go by the size, which the crop changes
-            sides = source.height, source.width
-            picture.colorspace = _BT709 if max(sides) >= 1280 or min(sides) > 576 else _BT601
+        if source.colorspace in frames.UNTAGGED:  # players go by the size, which the crop changes
+            picture.colorspace = _BT709 if frames.is_high_definition(source) else _BT601
         tall, wide = frame.displayed[:: -1 if transpose else 1]
         is_plain = (source.format.name, source.height, source.width) == ("yuv420p", tall, wide)
         if not is_plain or source.color_range == ColorRange.JPEG:

@@ -10,7 +10,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from reeltune.common.data.media import checks, video
+from reeltune.common.data.media import quality, video
 from reeltune.common.data.rows import Media
 
 _THUMBNAIL = 320  # pixels on the longer side
@@ -61,7 +61,7 @@ def pieces(media: Media, info: video.VideoInfo, start: float, seconds: float) ->
     for frame, is_cut in _with_cuts(_thumbnails(media, info, max(0.0, start - _WARM_UP))):
         if frame.time < start - 1e-6:  # the first frame's time can round to just below 0
             continue
-        kind = checks.is_black(frame.pixels), frame.displayed, frame.damaged
+        kind = quality.is_black(frame.pixels), frame.displayed, frame.damaged
         if held and (is_cut or kind != previous):
             yield Piece(held, frame.time)
             held = []
@@ -123,7 +123,7 @@ def _with_cuts(frames: Iterator[Thumbnail]) -> Iterator[tuple[Thumbnail, bool]]:
 def stretches(piece: Piece, min_seconds: float) -> list[Stretch]:
     """Divide a piece into what is kept, and what is dropped as damaged, black, frozen, a fade or too short."""
     times = [frame.time for frame in piece.frames] + [piece.end]
-    if piece.frames[0].damaged or checks.is_black(piece.frames[0].pixels):
+    if piece.frames[0].damaged or quality.is_black(piece.frames[0].pixels):
         return [Stretch(times[0], piece.end, "damaged" if piece.frames[0].damaged else "black")]
     pixels = np.stack([frame.pixels for frame in piece.frames])
     reasons = np.full(len(pixels), "", object)
@@ -167,7 +167,7 @@ def _fade_in(levels: np.ndarray, step: int) -> int:
 def _within_bars(pixels: np.ndarray, displayed: tuple[int, int]) -> tuple[tuple[int, int, int, int], np.ndarray]:
     """The crop that removes the bars, in the film's pixels and with even sides, and the thumbnails cropped alike."""
     _, height, width, _ = pixels.shape
-    bars = checks.bars(pixels[:: -(-len(pixels) // 16)])
+    bars = quality.find_bars(pixels[:: -(-len(pixels) // 16)])
     top, bottom, left, right = (bar + (bar > 0) for bar in bars)  # the line at a bar's edge is partly bar
 
     def scaled(before: int, after: int, small: int, full: int) -> tuple[int, int]:

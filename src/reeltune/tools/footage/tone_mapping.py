@@ -18,7 +18,7 @@ def to_sdr(frame: av.VideoFrame, scaler: VideoReformatter) -> av.VideoFrame:
     """An HDR or BT.2020 frame in YUV, as 16-bit RGB with BT.709's colours."""
     is_full_range = frame.color_range == ColorRange.JPEG
     graph = _graph(frame.height, frame.width, frame.color_primaries, frame.color_trc, is_full_range)
-    matrix = Colorspace.BT2020 if frame.colorspace in (2, 3) else None  # untagged
+    matrix = Colorspace.BT2020 if frame.colorspace in frames.UNTAGGED else None
     graph.vpush(scaler.reformat(frame, format="rgb48le", src_colorspace=matrix, dst_color_range=ColorRange.JPEG))
     mapped = graph.vpull()
     mapped.color_primaries, mapped.color_trc = ColorPrimaries.BT709, ColorTrc.BT709

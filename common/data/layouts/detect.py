@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from reeltune.common import console
-from reeltune.common.data.layouts import companions, folders, hf_datasets, hub, splits, tables
+from reeltune.common.data.layouts import folders, hf_datasets, hub, pairing, splits, tables
 from reeltune.common.data.layouts.names import fold, is_hidden
 from reeltune.common.data.layouts.records import CAPTION_COLUMNS, ReadOptions, group_scenes, to_rows
-from reeltune.common.data.layouts.tables import Table
 from reeltune.common.data.rows import (
     LATENT_SUFFIXES,
     MEDIA_SUFFIXES,
@@ -20,7 +19,6 @@ from reeltune.common.data.rows import (
     Row,
     Uncaptioned,
     Unusable,
-    naming,
     suffix,
 )
 from reeltune.common.errors import UserError
@@ -30,7 +28,7 @@ _SAMPLE_PROMPTS = "validation.json"  # FastVideo and finetrainers keep it beside
 
 
 def read_source(source: str, options: ReadOptions, cache_folder: Path) -> list[Row]:
-    """The rows of a folder, a file or a Hub dataset id. Rows that cannot be used are there too, with their fault."""
+    """The rows of a folder, a file or a Hub dataset id. Rows that cannot be used are there too, with their error."""
     path = os.path.abspath(os.path.expanduser(source))
     try:
         if source.strip() and os.path.isdir(path):
@@ -46,23 +44,13 @@ def read_source(source: str, options: ReadOptions, cache_folder: Path) -> list[R
             rows = _read_folder(loaded, options, cache_folder) if isinstance(loaded, hub.Selection) else loaded
     except OSError as error:
         raise UserError(f"{source} cannot be read ({error}). Check the path and its permissions.") from None
-    rows = companions.pair(rows, options)
+    rows = pairing.attach_media(rows, options)
     if options.source.only:
         other = PICTURE_SUFFIXES if options.source.only == "videos" else VIDEO_SUFFIXES
         rows = [row for row in rows if suffix(row.name) not in other]
-    if len(rows) > 1 and os.path.isfile(f"{path}.txt") and all(isinstance(row.fault, Uncaptioned) for row in rows):
+    if len(rows) > 1 and os.path.isfile(f"{path}.txt") and all(isinstance(row.error, Uncaptioned) for row in rows):
         console.warn(f"{path}.txt is not read. If it is the caption of these frames, give the folder above as --data.")
     return group_scenes(rows)
-
-
-def read_table(
-    path: str, known_columns: Collection[str], cache_folder: Path, extra_columns: Collection[str] = ()
-) -> Table:
-    """The records of a CSV, JSON, parquet or arrow file. Any other file is read as one prompt a line."""
-    if suffix(path) in hf_datasets.SUFFIXES:
-        with naming(path):
-            return hf_datasets.file_table(path, known_columns, cache_folder, extra_columns)
-    return tables.read(path, known_columns) if suffix(path) in tables.SUFFIXES else tables.read_prompts(path)
 
 
 def _read_file(path: str, options: ReadOptions, cache_folder: Path) -> list[Row]:
@@ -174,7 +162,7 @@ def _describes_folder(path: str, options: ReadOptions) -> bool:
         return False
     try:
         table = tables.read(path, ())
-    except Unusable:  # reading it as the index will report the fault
+    except Unusable:  # reading it as the index will report the error
         return False
     return len(table.records) == 1 and (options.known_columns() - {"description"}).isdisjoint(table.columns)
 
@@ -190,9 +178,9 @@ def _read_indexed(indexes: list[str], files: list[str], options: ReadOptions, ca
     ]
     if not unlisted:
         return rows
-    fault = Unusable(f"{os.path.basename(indexes[0])} has no row for it", "Add a row to train on it.")
+    error = Unusable(f"{os.path.basename(indexes[0])} has no row for it", "Add a row to train on it.")
     indexed_folders = tuple(os.path.dirname(path) + os.sep for path in indexes)
-    rows += [Row(path, fault=fault) for path in sorted(unlisted) if path.startswith(indexed_folders)]
+    rows += [Row(path, error=error) for path in sorted(unlisted) if path.startswith(indexed_folders)]
     elsewhere = [path for path in files if not path.startswith(indexed_folders) and path not in listed]
     return rows + _read_sidecars(elsewhere, options)
 
@@ -205,7 +193,7 @@ def _read_unindexed(files: list[str], root: str, options: ReadOptions, cache_fol
     if any(row.captions for row in rows):
         if arrow_files:  # other trainers keep their caches beside the clips
             console.say(f"{root}: reading its captioned clips, not its tables, such as {arrow_files[0]}.")
-        uncaptioned = any(isinstance(row.fault, Uncaptioned) for row in rows)
+        uncaptioned = any(isinstance(row.error, Uncaptioned) for row in rows)
         if uncaptioned and (others := _unusual_indexes(files, root, options)):
             console.warn(f"{root}: reading the captions beside its clips. To read {others[0]}, give it as --data.")
         return rows

@@ -1,4 +1,4 @@
-"""The first stage of the data pipeline: from --data and --val-data to rows, each source with its settings applied."""
+"""The first stage of the data pipeline: from --data and --val-data to probed rows, with each source's settings."""
 
 import os
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from reeltune.common import console
-from reeltune.common.data import cache, captions, layouts
+from reeltune.common.data import cache, captions, extras, layouts
 from reeltune.common.data.config import DataConfig
-from reeltune.common.data.rows import MASK, Row, Uncaptioned, Unusable, suffix
+from reeltune.common.data.media.probe import probe_rows
+from reeltune.common.data.rows import AUDIO, MASK, Row, Uncaptioned, Unusable, suffix
+from reeltune.common.data.samples import ProbedRow
 from reeltune.common.data.source import Source
 from reeltune.common.data.store import Store
 from reeltune.common.errors import UserError
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 
-class SourceRows(NamedTuple):
+class _SourceRows(NamedTuple):
     """The rows of one --data or --val-data source."""
 
     name: str
@@ -28,9 +30,38 @@ class SourceRows(NamedTuple):
     held_out: bool
 
 
-def read_sources(
+def read_rows(
     cfg: DataConfig, store: Store, columns: Sequence[str], dataset: "Dataset | None", prompts_only_ok: bool
-) -> list[SourceRows]:
+) -> list[ProbedRow]:
+    """The rows of all sources, with their files probed. Rejected rows stay, for the report."""
+    sources = _read_sources(cfg, store, columns, dataset, prompts_only_ok)
+    values = extras.read_columns([row for source in sources for row in source.rows], columns)  # quick, so first
+    probed: list[ProbedRow] = []
+    for name, rows, source, held_out in sources:
+        if store.encoder.spec.audio_rate:
+            rows = list(map(_with_audio, rows))
+        for row, result in zip(rows, probe_rows(rows, name, store), strict=True):
+            media, error = ({}, result) if isinstance(result, Unusable) else (result, None)
+            number, mask = len(probed), media.pop(MASK, None)
+            probed.append(
+                ProbedRow(
+                    number, row.name, row.captions, media, values[number], row.notes, error,
+                    row.scene, row.blocks, source, held_out, mask,
+                )
+            )  # fmt: skip
+    return probed
+
+
+def _with_audio(row: Row) -> Row:
+    """Without a sound file, a clip's sound is looked for in the clip itself."""
+    if "video" not in row.media or AUDIO in row.media:
+        return row
+    return replace(row, media=row.media | {AUDIO: row.media["video"]})
+
+
+def _read_sources(
+    cfg: DataConfig, store: Store, columns: Sequence[str], dataset: "Dataset | None", prompts_only_ok: bool
+) -> list[_SourceRows]:
     """Read every source. A recipe's own `dataset` takes the place of --data."""
     if dataset is not None and cfg.repeats:
         raise UserError("--repeats weighs the sources of --data, but this recipe brings its own dataset. Drop it.")
@@ -40,20 +71,21 @@ def read_sources(
 
     spec, found = store.encoder.spec, []
     for entry, held_out in entries:
-        for own in layouts.read_dataset_toml(entry, spec) if suffix(entry.path) == ".toml" else [entry]:
-            source = cfg.resolve(own, spec)
-            name, rows = _read(cfg, store, source, held_out, columns, None if held_out else dataset)
-            if not prompts_only_ok and any(not row.media and not row.fault for row in rows):
+        listed = layouts.read_dataset_toml(entry, spec) if suffix(entry.path) == ".toml" else [entry]
+        for given in listed:
+            source = cfg.resolve(given, spec)
+            name, rows = _read_source(cfg, store, source, held_out, columns, None if held_out else dataset)
+            if not prompts_only_ok and any(not row.media and not row.error for row in rows):
                 raise UserError(
                     f"{source.path} has captions but no clips, and this recipe trains on clips. "
                     "Give the folder that holds them, or name their column with --video-column."
                 )
-            _describe(own, rows)
-            found.append(SourceRows(name, _with_captions(rows, source), source, held_out))
+            _print_settings(given, rows)
+            found.append(_SourceRows(name, _with_captions(rows, source), source, held_out))
     return found
 
 
-def _read(
+def _read_source(
     cfg: DataConfig, store: Store, source: Source, held_out: bool, columns: Sequence[str], dataset: "Dataset | None"
 ) -> tuple[str, list[Row]]:
     """A source's name in the cache, and its rows with their captions as they are stored."""
@@ -65,7 +97,10 @@ def _read(
     media = [c for c in (*encoder.required_media, *encoder.optional_media) if c not in ("image", "last_image")]
     if source.control_path and "control_video" not in media:
         console.warn(f"This model takes no control video, so those in {source.control_path} are not used.")
-    media += ["audio"] * bool(getattr(encoder.spec, "audio_rate", 0)) + [MASK] * cfg.masks
+    if encoder.spec.audio_rate:
+        media.append(AUDIO)
+    if cfg.masks:
+        media.append(MASK)
     options = layouts.ReadOptions(
         split=split,
         held_out=held_out,
@@ -96,7 +131,7 @@ def _read(
     return name, rows
 
 
-def _describe(source: Source, rows: Sequence[Row]) -> None:
+def _print_settings(source: Source, rows: Sequence[Row]) -> None:
     """Print the settings that a source has of its own, which the flags do not change, and how many masks it has."""
     settings = {name: value for name, value in source.changed().items() if name != "path"}
     if settings.keys() - {"repeats"}:
@@ -109,7 +144,7 @@ def _with_captions(rows: list[Row], source: Source) -> list[Row]:
     """Put the source's prefix and trigger word in every caption. A row without one gets the word, or is rejected."""
     trigger, prefix = source.trigger, source.caption_prefix
     word, kind = (source.class_word, "class") if source.regularisation else (trigger, "trigger")
-    way_out = "give its source a class_word" if source.regularisation else "give --trigger"
+    fix = "give its source a class_word" if source.regularisation else "give --trigger"
     if not (trigger or source.regularisation):
         for row in rows:
             if any(map(captions.has_placeholder, row.captions)):
@@ -126,13 +161,13 @@ def _with_captions(rows: list[Row], source: Source) -> list[Row]:
         if row.captions:
             changes = prefix or trigger or source.regularisation
             return replace(row, captions=tuple(map(rewrite, row.captions))) if changes else row
-        if row.fault and not isinstance(row.fault, Uncaptioned):
+        if row.error and not isinstance(row.error, Uncaptioned):
             return row
         if word:
             note = f"it has no caption, so the {kind} word is its caption"
-            return replace(row, captions=(rewrite(word),), fault=None, notes=(*row.notes, note))
-        if row.fault and not source.regularisation:
+            return replace(row, captions=(rewrite(word),), error=None, notes=(*row.notes, note))
+        if row.error and not source.regularisation:
             return row
-        return replace(row, fault=Unusable("its caption is empty", f"Write one, or {way_out}."))
+        return replace(row, error=Unusable("its caption is empty", f"Write one, or {fix}."))
 
     return [captioned(row) for row in rows]
