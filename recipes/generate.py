@@ -8,7 +8,6 @@ python recipes/generate.py --run runs/causal --prompt "first shot" --then "secon
 """
 
 import gc
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle, product
@@ -25,11 +24,10 @@ from reeltune.common.flags import Range, check_ranges, flag
 from reeltune.common.memory import devices
 from reeltune.common.memory.preflight import best_device, default_dtype
 from reeltune.common.models import config, families, inference, lora, wan
-from reeltune.common.models.spec import Spec
 from reeltune.common.models.transformer import Transformer
 from reeltune.common.quant import Precision, describe
 from reeltune.common.run import launch
-from reeltune.common.run.finished import read_run
+from reeltune.common.run.finished import Finished, read_run
 from reeltune.common.weights import lora_files
 from reeltune.tools import comparison, run_code
 from reeltune.tools.comparison import listed
@@ -105,27 +103,9 @@ class Config(stream.StreamFlags, config.ModelFiles):
         """The run that supplies the settings."""
         return self.run or self.high_noise_run or self.low_noise_run
 
-    def loras(self) -> list[tuple[str, float]]:
-        """The flag that gives each LoRA, and its strength."""
-        runs = {name: read_run(run) for name in ("run", "high_noise_run", "low_noise_run") if (run := vars(self)[name])}
-        names = [name for name, run in runs.items() if run.has_weights and not run.settings["full"]]
-        names += [name for name in ("lora", "high_noise_lora", "low_noise_lora") for _ in vars(self)[name]]
-        if (given := len(listed(self.strength))) not in (1, len(names) or 1):
-            sources = ", ".join(map(flag, names)) or "there is none"
-            raise UserError(f"--strength has {given} values. Give one, or one for each LoRA: {sources}.")
-        return list(zip(names, cycle(listed(self.strength)), strict=False))
-
-    def strengths(self, *names: str) -> tuple[float, ...]:
-        """The strengths of the LoRAs that these flags give."""
-        return tuple(strength for name, strength in self.loras() if name in names)
-
     def check(self) -> None:
         """Refuse bad flags before anything is loaded."""
         check_ranges(self)
-        if not self.loras() and self.compare_strengths:
-            raise UserError("--compare-strengths needs a LoRA. Pass --lora, or a --run that trained one.")
-        if not self.loras() and listed(self.strength) != (1,):
-            console.warn("--strength has no effect, since there is no LoRA.")
         if len(listed(self.prompt)) > 1 and not any(" " in prompt for prompt in listed(self.prompt)):
             console.warn(f"each word of --prompt {' '.join(self.prompt)} is a prompt. Quote them to make one.")
         if self.checkpoints and (not self.run or self.high_noise_run or self.low_noise_run):
@@ -135,72 +115,106 @@ class Config(stream.StreamFlags, config.ModelFiles):
                 console.warn(f"--lora {path} takes only that run's LoRA. For the modules in its extras/, pass --run.")
 
 
-def with_run(cfg: Config, folder: Path | None, trained: bool = True) -> Config:
+Runs = dict[str, Finished]
+"""The runs that the flags name, by the flag's name."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """One set of weights on the meta device, with all that says how it is sampled."""
+
+    cfg: Any
+    """The flags, completed from the run."""
+    family: families.Family[Any]
+    spec: Any
+    dits: dict[str, Any]
+    """Each transformer by its component's name."""
+    triggers: list[str]
+    timesteps: list[float] | None
+    """Those of a distilled student."""
+    streaming: stream.StreamingConfig | None = None
+
+
+def read_runs(flags: Config) -> Runs:
+    folders = {name: getattr(flags, name) for name in ("run", "high_noise_run", "low_noise_run")}
+    return {name: read_run(folder, flag(name)) for name, folder in folders.items() if folder}
+
+
+def main_run(runs: Runs) -> Finished | None:
+    """The run that supplies the settings: --run, or else an expert's."""
+    return next(iter(runs.values()), None)
+
+
+def lora_strengths(flags: Config, runs: Runs) -> list[tuple[str, float]]:
+    """For each LoRA, the flag that gives it and its strength."""
+    names = [name for name, run in runs.items() if run.has_weights and not run.settings["full"]]
+    names += [name for name in ("lora", "high_noise_lora", "low_noise_lora") for _ in getattr(flags, name)]
+    if (given := len(listed(flags.strength))) not in (1, len(names) or 1):
+        sources = ", ".join(map(flag, names)) or "there is none"
+        raise UserError(f"--strength has {given} values. Give one, or one for each LoRA: {sources}.")
+    return list(zip(names, cycle(listed(flags.strength)), strict=False))
+
+
+def with_run(cfg: Config, run: Finished | None, trained: bool = True) -> Config:
     """Fill in from a run what the flags leave open. With `trained` false, take the model that it started from."""
-    if folder is None:
+    if run is None:
         return cfg
-    run = read_run(folder)
-    names = ("frames", "height", "width", "negative_prompt", "base_precision", *["origin"] * (not run.settings["full"]))
-    from_run: dict[str, Any] = {name: run.settings.get(name) for name in names if getattr(cfg, name) is None}
+    settings, full = run.settings, run.settings["full"]
+    names = ["frames", "height", "width", "negative_prompt", "base_precision", *([] if full else ["origin"])]
+    from_run: dict[str, Any] = {name: settings.get(name) for name in names if getattr(cfg, name) is None}
     cfg = replace(cfg, **from_run)
     weights = run.weights if trained and run.has_weights else None
-    if weights and run.settings["full"]:
+    if weights and full:
         if cfg.model:
-            raise UserError(f"The run {folder} trained a whole model, so --model has no part to play. Leave it out.")
+            raise UserError(f"The run {run.folder} trained a whole model, so it takes no --model. Leave it out.")
         return replace(cfg, model=str(weights), base_model=None)
     if cfg.model is None:
-        cfg = replace(cfg, model=run.settings["model"], base_model=run.settings["base_model"])
-        cfg = replace(cfg, **cfg.files_from(run.settings))
+        cfg = replace(cfg, model=settings["model"], base_model=settings["base_model"], **cfg.files_from(settings))
     return replace(cfg, lora=(weights, *cfg.lora)) if weights else cfg
 
 
-def for_expert(cfg: Config, which: str) -> Config:
+def for_expert(flags: Config, runs: Runs, which: str) -> Config:
     """The flags as they apply to Wan 2.2's `high` or `low` noise expert."""
-    expert = wan.EXPERTS[which]
-    run, loras = getattr(cfg, f"{which}_noise_run"), getattr(cfg, f"{which}_noise_lora")
-    if run and read_run(run).settings.get("experts", "both") not in (which, "both"):
-        raise UserError(f"--{which}-noise-run {run} did not train the {which}-noise expert. Pass a run that did.")
-    own = with_run(cfg, run or cfg.any_run, trained=bool(run or cfg.run))
-    for path in own.lora:
+    expert, run_flag, lora_flag = wan.EXPERTS[which], f"{which}_noise_run", f"{which}_noise_lora"
+    if run_flag not in runs:
+        run_flag = "run"
+    elif runs[run_flag].settings.get("experts", "both") not in (which, "both"):
+        folder = runs[run_flag].folder
+        raise UserError(f"{flag(run_flag)} {folder} did not train the {which}-noise expert. Pass a run that did.")
+    cfg = with_run(flags, runs.get(run_flag, main_run(runs)), trained=run_flag in runs)
+    for path in cfg.lora:
         if not wan.has_expert_loras(path):
             raise UserError(f"{path} fits either expert. Pass it as --high-noise-lora or as --low-noise-lora.")
-    paths = [*map(expert.own_lora, own.lora), *(expert.own_lora(path) or path for path in loras)]
-    strengths = cfg.strengths(f"{which}_noise_run" if run else "run", "lora", f"{which}_noise_lora")
-    strengths = tuple(strength for strength, path in zip(strengths, paths, strict=True) if path)
-    return replace(own, lora=tuple(path for path in paths if path), strength=strengths)
+    paths = [*map(expert.own_lora, cfg.lora), *(expert.own_lora(path) or path for path in getattr(flags, lora_flag))]
+    strengths = [strength for name, strength in lora_strengths(flags, runs) if name in (run_flag, "lora", lora_flag)]
+    used = [(path, strength) for path, strength in zip(paths, strengths, strict=True) if path]
+    return replace(cfg, lora=tuple(path for path, _ in used), strength=tuple(strength for _, strength in used))
 
 
-def find_family(cfg: Config) -> families.Family[Any]:
+def find_family(cfg: Config, run: Finished | None) -> families.Family[Any]:
     """The model's family: the one that the run recorded, the one in --code, or a built-in one."""
-    if family := run_code.own_family(cfg.any_run, cfg.code):
+    if family := run_code.own_family(run, cfg.code):
         return family
-    if cfg.model is None and cfg.any_run and (name := read_run(cfg.any_run).family):
-        return families.named(name)  # it trained that family's bundled toy
+    if cfg.model is None and run and run.family:
+        return families.named(run.family)  # it trained that family's bundled toy
     return families.of(cfg.model, cfg.base_model)
 
 
-def read_spec(cfg: Config, experts: bool) -> Any:
-    """Describe the model. With `experts`, a Wan model with one transformer uses it as both."""
-    spec = config.read_spec(find_family(cfg), cfg, cfg.image is not None, cfg.last_image is not None)
+def read_spec(family: families.Family[Any], cfg: Config) -> Any:
+    spec = config.read_spec(family, cfg, cfg.image is not None, cfg.last_image is not None)
     spec = origins.with_weights(spec, cfg.origin)
-    if cfg.shift:
-        # A scheduler that is given its config's own value would go on shifting by the number of tokens.
-        shift = math.nextafter(cfg.shift, math.inf) if cfg.shift == spec.shift else cfg.shift
-        spec = replace(spec, **{name: shift for name in ("shift", "large_shift") if hasattr(spec, name)})
-    return wan.with_experts(spec) if experts else spec
+    return spec.with_shift(cfg.shift) if cfg.shift else spec
 
 
-def build(cfg: Config, spec: Spec, component: str) -> tuple[Transformer, dict[str, Any]]:
+def build(family: families.Family[Any], cfg: Config, spec: Any, component: str) -> tuple[Transformer, dict[str, Any]]:
     """Build a transformer with its LoRAs on the meta device. Also returns its `metadata_of`."""
-    dit = find_family(cfg).build(spec, config.ModelConfig(full=True, attention=cfg.attention), component)
-    dit.requires_grad_(False)
+    dit = family.build(spec, config.ModelConfig(full=True, attention=cfg.attention), component).requires_grad_(False)
     for index, (path, strength) in enumerate(zip(cfg.lora, cycle(listed(cfg.strength)), strict=False)):
         lora.apply(dit, path, strength, f"lora{index}")
-    metadata = metadata_of(cfg, dit)
+    metadata, device = metadata_of(cfg, dit), best_device()
     dit.use_sparsity(metadata.get("sparsity") if cfg.sparsity is None else cfg.sparsity)
     if isinstance(dit, wan.WanTransformer):
         dit.sparse_neighbours = metadata.get("sparse_neighbours", False)
-    device = best_device()
     dit.configure(device, default_dtype(device), base_precision=cfg.base_precision or "bf16")
     return dit, metadata
 
@@ -213,21 +227,24 @@ def metadata_of(cfg: Config, dit: Transformer) -> dict[str, Any]:
     return origins.complete(metadata, cfg, dit)
 
 
-def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[float] | None]:
-    """Returns the completed flags, the spec, each transformer by component, and a distilled student's timesteps."""
-    cfg = with_run(flags, flags.any_run)
+def build_model(flags: Config, runs: Runs) -> Model:
+    """Find the model that the flags and runs name, and build its transformers."""
+    cfg = with_run(flags, main_run(runs))
+    family = find_family(cfg, main_run(runs))
+    spec = read_spec(family, cfg)
     expert_flags = cfg.high_noise_run or cfg.low_noise_run or cfg.high_noise_lora or cfg.low_noise_lora
-    spec = read_spec(cfg, experts=bool(expert_flags) or any(map(wan.has_expert_loras, cfg.lora)))
-    for run in filter(None, (flags.run, flags.high_noise_run, flags.low_noise_run)):
-        if not read_run(run).settings["full"]:
-            read_run(run).check_model(read_spec(with_run(flags, run), experts=False), chosen=flags.model is not None)
-    built = {}
-    if len(spec.transformers) == 1:
-        built = {component: build(cfg, spec, component) for component in spec.transformers}
-    else:
+    if expert_flags or any(map(wan.has_expert_loras, cfg.lora)):
+        spec = wan.with_experts(spec)
+    for run in runs.values():
+        if not run.settings["full"]:
+            run.check_model(read_spec(family, with_run(flags, run)), chosen=flags.model is not None)
+    parts = dict.fromkeys(spec.transformers, (cfg, spec))
+    if len(parts) > 1:  # each expert may come from another run, and so from another model
         for which, expert in wan.EXPERTS.items():
-            own = for_expert(flags, which)
-            built[expert.component] = build(own, spec.check_partner(read_spec(own, experts=True)), expert.component)
+            own = for_expert(flags, runs, which)
+            parts[expert.component] = own, spec.check_partner(wan.with_experts(read_spec(family, own)))
+    built = {component: build(family, *part, component) for component, part in parts.items()}
+    dits = {component: dit for component, (dit, _) in built.items()}
     timesteps, *others = (metadata.get("timesteps") for _, metadata in built.values())
     if any(other != timesteps for other in others):
         raise UserError("The two experts were not distilled for the same timesteps. Take both from one run.")
@@ -236,64 +253,54 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
             f"This student always takes {len(timesteps)} steps, unguided. "
             "Leave out --steps, --guidance, --shift and --negative-prompt."
         )
-    return cfg, spec, {component: dit for component, (dit, _) in built.items()}, timesteps
+    headers = [lora_files.read_metadata(path) for own, _ in parts.values() for path in own.lora]
+    headers += [dit.files().metadata for dit in dits.values()]
+    triggers = list(dict.fromkeys(word for header in headers for word in header.get("trigger", ())))
+    return Model(cfg, family, spec, dits, triggers, timesteps)
 
 
-def is_causal(cfg: Config) -> bool:
+def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[float] | None]:
+    """For other scripts: the completed flags, the spec, each transformer by component, and a student's timesteps."""
+    model = build_model(flags, read_runs(flags))
+    return model.cfg, model.spec, model.dits, model.timesteps
+
+
+def is_causal(flags: Config, runs: Runs) -> bool:
     """Whether the model is causal, as far as the flags and local files show before anything is downloaded."""
-    trained_causal = cfg.run and "block_frames" in read_run(cfg.run).settings
-    if trained_causal or cfg.block_frames is not None or cfg.origin in origins.STREAMING:
+    trained_causal = "run" in runs and "block_frames" in runs["run"].settings
+    if trained_causal or flags.block_frames is not None or flags.origin in origins.STREAMING:
         return True
-    headers = [lora_files.read_metadata(path) for path in cfg.lora if not wan.has_expert_loras(path)]
-    if cfg.model and Path(cfg.model).expanduser().exists():
-        spec = read_spec(replace(cfg, image=None), experts=False)
+    headers = [lora_files.read_metadata(path) for path in flags.lora if not wan.has_expert_loras(path)]
+    if flags.model and Path(flags.model).expanduser().exists():
+        spec = read_spec(find_family(flags, main_run(runs)), replace(flags, image=None))
         if spec.family == "wan" and len(spec.transformers) == 1:
             headers.append(wan.WanTransformer.meta_model(spec, *spec.transformers).files().metadata)
     return any(map(stream.StreamingConfig.from_metadata, headers))
 
 
-@dataclass(frozen=True)
-class Model:
-    """One set of weights, checked and ready to load."""
-
-    cfg: Any
-    spec: Any
-    dits: dict[str, Any]
-    timesteps: list[float] | None
-    streaming: stream.StreamingConfig | None
-
-
-def prepare(flags: Config) -> Model:
-    """Build the transformers without their weights, and refuse flags that do not suit them."""
+def prepare(flags: Config, runs: Runs) -> Model:
+    """`build_model`, and then decide whether it streams. Refuses flags that do not suit it."""
     # A causal model takes its start image as a given frame, even if the model that it was made from takes none.
-    cfg, spec, dits, timesteps = build_all(replace(flags, image=None) if flags.image and is_causal(flags) else flags)
-    complete: Any = replace(cfg, image=flags.image)
-    metadata = metadata_of(cfg, dits["transformer"]) if dits.keys() == {"transformer"} else {}
-    if streaming := stream.resolve_config(complete, metadata):
-        stages.check_model(spec)
+    model = build_model(replace(flags, image=None) if flags.image and is_causal(flags, runs) else flags, runs)
+    cfg = replace(model.cfg, image=flags.image)
+    metadata = metadata_of(cfg, model.dits["transformer"]) if model.dits.keys() == {"transformer"} else {}
+    if streaming := stream.resolve_config(cfg, metadata):
+        stages.check_model(model.spec)
         if cfg.shift and streaming.sigmas:
             raise UserError("This student has its own timesteps. Leave out --shift.")
-        if flags.negative_prompt and streaming.guidance_scale(spec) <= 1:
+        if flags.negative_prompt and streaming.guidance_scale(model.spec) <= 1:
             console.warn("--negative-prompt has no effect, since this stream is not guided.")
         streaming = replace(streaming, shift=cfg.shift or streaming.shift)
     elif not (cfg.origin or cfg.timesteps):
         origins.warn_if_unnamed(cfg.model, *cfg.lora)
-    return Model(complete, spec, dits, timesteps, streaming)
-
-
-def trigger_words(model: Model, flags: Config) -> list[str]:
-    """The trigger words in the headers of the weights and LoRAs."""
-    configs = [model.cfg] if len(model.dits) == 1 else [for_expert(flags, which) for which in wan.EXPERTS]
-    headers = [lora_files.read_metadata(path) for cfg in configs for path in cfg.lora]
-    headers += [dit.files().metadata for dit in model.dits.values()]
-    return list(dict.fromkeys(word for header in headers for word in header.get("trigger", ())))
+    return replace(model, cfg=cfg, streaming=streaming)
 
 
 def encode(model: Model, flags: Config) -> tuple[list[data.Prompt[Any]], stream.VideoSize]:
     """Encode the prompts, the negative prompt and any pictures. Also returns the videos' frames, height and width."""
     cfg, spec, streaming = model.cfg, model.spec, model.streaming
-    encoder, negative = find_family(cfg).Encoder(spec), cfg.negative_prompt or ""
-    texts = captions.for_sampling(listed(cfg.prompt), trigger_words(model, flags))
+    encoder, negative = model.family.Encoder(spec), cfg.negative_prompt or ""
+    texts = captions.for_sampling(listed(cfg.prompt), model.triggers)
     size = {name: getattr(spec if vars(cfg)[name] is None else cfg, name) for name in ("frames", "height", "width")}
     check_video_size(size["height"], size["width"])
     if streaming:
@@ -301,7 +308,7 @@ def encode(model: Model, flags: Config) -> tuple[list[data.Prompt[Any]], stream.
         scenes = [stream.prompt_from_flags(one, spec, streaming, flags.frames is not None) for one in flags_of_each]
         stream.check_memory(model.dits["transformer"], streaming, scenes[0].size, best_device())
         rest = streaming.blocks, streaming.scene_cut_prefix, negative, encoder, best_device()
-        return [multishot.encode_multishot_prompt(scene, *rest) for scene in scenes], scenes[0].size
+        return multishot.encode_multishot_prompts(scenes, *rest), scenes[0].size
     media = {name: vars(cfg)[name] for name in ("image", "last_image", "control_video", "reference_image")}
     prompts = data.encode_prompts(encoder, best_device(), texts, **size, negative_prompt=negative, media=media)
     return prompts, (size["frames"], size["height"], size["width"])
@@ -320,7 +327,7 @@ def load(model: Model, size: stream.VideoSize) -> Callable[[Path, data.Prompt[An
         return lambda path, prompt, seed: stream.write_video(path, prompt, size[0], seed, streamer)
 
     inference.load(list(dits.values()), spec.latent_shape(*size), device)
-    sampler = find_family(cfg).Sampler(spec, *dits.values())
+    sampler = model.family.Sampler(spec, *dits.values())
     if model.timesteps:
         sampler = distill.FewStepSampler(lambda sigma: dits[spec.component_at(sigma)], model.timesteps, sampler)
 
@@ -332,33 +339,34 @@ def load(model: Model, size: stream.VideoSize) -> Callable[[Path, data.Prompt[An
     return write
 
 
-def variants(flags: Config) -> dict[str, Config]:
-    """The flags for each checkpoint and strength to compare, by its heading on the page."""
-    found = {"": flags}
-    if flags.run and flags.checkpoints:
-        steps = comparison.saved_steps(flags.run, flags.checkpoints)
-        found = {f"step {step}": replace(flags, run=folder) for step, folder in steps.items()}
+def variants(flags: Config, runs: Runs) -> dict[str, tuple[Config, Runs]]:
+    """The flags and runs for each checkpoint and strength to compare, by its heading on the page."""
+    steps, strengths, loras = {"": runs}, {"": flags}, lora_strengths(flags, runs)
+    if not loras and flags.compare_strengths:
+        raise UserError("--compare-strengths needs a LoRA. Pass --lora, or a --run that trained one.")
+    if not loras and listed(flags.strength) != (1,):
+        console.warn("--strength has no effect, since there is no LoRA.")
+    if flags.checkpoints:
+        folders = comparison.saved_steps(runs["run"], flags.checkpoints)
+        steps = {f"step {step}": {"run": replace(runs["run"], folder=folder)} for step, folder in folders.items()}
     if flags.compare_strengths:
-        _, *others = (strength for _, strength in flags.loras())
-        found = {
-            f"{name}, strength {strength:g}".removeprefix(", "): replace(own, strength=(strength, *others))
-            for (name, own), strength in product(found.items(), flags.compare_strengths)
-        }
-    return found
+        _, *others = (strength for _, strength in loras)
+        strengths = {f"strength {x:g}": replace(flags, strength=(x, *others)) for x in flags.compare_strengths}
+    return {", ".join(filter(None, (a, b))): (strengths[b], steps[a]) for a, b in product(steps, strengths)}
 
 
 def main(flags: Config) -> None:
     flags.check()
-    columns, seeds = variants(flags), list(dict.fromkeys(listed(flags.seed)))
+    columns, seeds = variants(flags, read_runs(flags)), list(dict.fromkeys(listed(flags.seed)))
     outputs = comparison.Outputs(flags.output, listed(flags.prompt), seeds, list(columns))
     if best_device().type == "cuda" and flags.memory_gb:
         devices.cap(best_device(), flags.memory_gb)
     loaded: dict[str, Transformer] = {}
     write: Any = None
-    for column, own in columns.items():
-        conditioners = run_code.load_conditioners(own.any_run, own.code)
+    for column, (own, own_runs) in columns.items():
+        conditioners = run_code.load_conditioners(main_run(own_runs), flags.code)
         inputs = {name: shape for module in conditioners for name, shape in module.columns.items()}
-        extra, model = run_code.parse_extra(own.extra, inputs), prepare(own)
+        extra, model = run_code.parse_extra(flags.extra, inputs), prepare(own, own_runs)
         if model.streaming and conditioners:
             raise UserError("generate.py cannot stream a causal model that has a Conditioner. Sample it in its recipe.")
         if not loaded:

@@ -3,18 +3,22 @@
 import html.parser
 import json
 import shutil
+from unittest.mock import Mock
 
 import av
 import numpy as np
 import pytest
 import torch
+import yaml
+from PIL import Image
 from safetensors.torch import save_file
 
 from recipes import generate, hunyuan_lora, wan_lora
 from reeltune import ASSETS
+from reeltune.common.causal import stream
 from reeltune.common.errors import UserError
 from reeltune.common.models import inference, lora, ltx2, wan
-from reeltune.common.run import cli
+from reeltune.common.run import checksums, cli
 from reeltune.common.weights import hub
 from tests import tiny
 
@@ -60,10 +64,12 @@ class Page(html.parser.HTMLParser):
         self.texts.append(text)
 
 
-def test_a_comparison_loads_once_and_equals_single_calls(run, tmp_path, loads):
+def test_a_comparison_loads_once_and_equals_single_calls(run, tmp_path, loads, monkeypatch):
+    monkeypatch.setattr(yaml, "safe_load", read_settings := Mock(wraps=yaml.safe_load))
+    monkeypatch.setattr(checksums, "of_file", checksum := Mock(wraps=checksums.of_file))
     grid = f"--run {run} --checkpoints all --compare-strengths 0.5 1 --seed 3 --seed 4 --output {tmp_path}/grid.mp4"
     sample(grid, "--prompt", "a blue square", "--prompt", MARKUP)
-    assert len(loads) == 1
+    assert (len(loads), read_settings.call_count, checksum.call_count) == (1, 1, 2)  # one LoRA for each step
     page = Page(tmp_path / "grid/index.html")
     assert sorted(page.videos) == sorted(path.name for path in tmp_path.glob("grid/*.mp4"))
     assert len({pixels(tmp_path / "grid" / name).tobytes() for name in page.videos}) == 16
@@ -84,6 +90,19 @@ def test_a_lora_that_changes_base_weights_is_compared_by_loading_again(tiny_wan,
     sample(f"{flags} --output {tmp_path}/one.mp4")
     off, on = (pixels(tmp_path / f"grid/prompt1-seed0-strength{strength}.mp4") for strength in (0, 1))
     assert np.array_equal(on, pixels(tmp_path / "one.mp4")) and not np.array_equal(on, off)
+
+
+def test_a_stream_encodes_all_prompts_at_once_and_an_origin_takes_a_start_image(tiny_wan, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "load_component", load := Mock(wraps=hub.load_component))
+    monkeypatch.setattr(stream, "write_video", write := Mock())
+    Image.new("RGB", (32, 32), "blue").save(tmp_path / "first.png")
+    flags = f"--model {tiny_wan} {SIZE} --origin self-forcing --image {tmp_path}/first.png --output {tmp_path}/page"
+    generate.main(cli.parse(generate.Config, [*flags.split(), "--prompt", "a red square", "blue"]))
+    assert [call.args[2] for call in load.call_args_list] == ["vae", "text_encoder"]
+    red, blue = (call.args[1] for call in write.call_args_list)
+    assert (red.caption, blue.caption) == ("a red square", "blue")
+    assert not torch.equal(red.conditioning.text, blue.conditioning.text)
+    assert red.conditioning.given_frames == blue.conditioning.given_frames == 1
 
 
 def test_each_lora_gets_its_own_strength(run, wan_folders, monkeypatch):
@@ -110,7 +129,8 @@ def test_the_shift_replaces_one_that_grows_with_the_tokens(tmp_path, shift, midp
     (tmp_path / "model/reeltune.json").unlink()
     dynamic = {"shift": 1.0, "use_dynamic_shifting": True, "base_shift": 0.3918, "base_image_seq_len": 256}
     config.write_text(json.dumps(json.loads(config.read_text()) | dynamic))
-    spec = generate.read_spec(generate.Config("", model=str(tmp_path / "model"), shift=shift), experts=False)
+    spec = generate.build_all(generate.Config("", model=str(tmp_path / "model"), shift=shift))[1]
+    assert spec.shift == (shift or 1.0)
     scheduler = hub.load_scheduler(spec, spec.shift)  # as a family of one's own does
     scheduler.set_timesteps(sigmas=[1, 0.5], mu=0.3918)
     ours = ltx2.Sampler(spec, torch.nn.Linear(1, 1))._sigmas(2, 256)

@@ -41,7 +41,7 @@ class CausalSampler:
         self, spec: wan.WanSpec, dit: wan.WanTransformer, streaming: StreamingConfig, graphs: bool = False
     ) -> None:
         """`graphs` runs the passes as CUDA graphs, for a model that lies whole on one GPU."""
-        self.spec = replace(spec, shift=streaming.shift, large_shift=streaming.shift)
+        self.spec = spec.with_shift(streaming.shift)
         self.dit, self.streaming, self.graphs = dit, streaming, graphs
         self.device = devices.in_use()
 

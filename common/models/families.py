@@ -1,7 +1,7 @@
 """The protocol of a model family, and finding the family of a model: a built-in one, or one in a user's file."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -67,12 +67,6 @@ def of(model: str | None, base_model: str | None = None) -> Family[Any]:
         f"{name} is a {pipeline.model_index.get('_class_name')}. Use a Wan, HunyuanVideo or LTX-2 model, or pass "
         "the file that defines this model's family as --code FILE (see docs/editing.md)."
     )
-
-
-def from_source(source: user_code.Source, overrides: Sequence[Path] = ()) -> Family[Any]:
-    """The outside family that a run recorded. `overrides` are the files given as --code."""
-    definition = source.load(overrides)
-    return definition() if callable(definition) else definition  # a class, or a module
 
 
 def from_file(path: Path) -> Family[Any]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -60,6 +60,8 @@ class Spec:
     frames: int
     shift: float
     """The timestep shift for sampling."""
+    shift_chosen: bool = False
+    """Whether `shift` comes from `with_shift`, and so also replaces a scheduler's shift by the number of tokens."""
     sample_steps: int
     guidance: float
     defaults: Mapping[str, Any]
@@ -91,6 +93,10 @@ class Spec:
         """The [channels, frames, height, width] of a clip's latents."""
         scale = self.spatial_scale
         return self.latent_channels, (frames - 1) // self.temporal_scale + 1, height // scale, width // scale
+
+    def with_shift(self, shift: float) -> Self:
+        """This model, sampled with one timestep shift at every size."""
+        return replace(self, shift=shift, shift_chosen=True)
 
     def component_at(self, sigma: float) -> str:
         """The name of the transformer that serves a noise level."""

@@ -50,25 +50,6 @@ class Source:
         file = methods[0].__code__.co_filename if methods else inspect.getfile(definition)
         return cls.of_file(file, definition.__qualname__)
 
-    def load(self, overrides: Sequence[Path] = ()) -> Any:
-        """Import the definition from the recorded file, or from `overrides` (--code) if there are any."""
-        what, path = self.name or "model family", Path(self.file)
-        if not overrides and not path.is_file():
-            raise UserError(f"The run's {what} was defined in {path}, which is missing. Pass it as --code FILE.")
-        if not overrides and _sha256(path) != self.sha256:
-            raise UserError(
-                f"The run's {what} was defined in {path}, which has changed since. To sample with the file as it is "
-                f"now, pass --code {path}"
-            )
-        files = overrides or [path]
-        for module in map(import_file, files):
-            if hasattr(module, self.name or "read_spec"):
-                return getattr(module, self.name) if self.name else module
-        raise UserError(
-            f"{' '.join(map(str, files))} does not define the run's {what} at its top level. Pass all the files with "
-            "the run's model code as --code FILE..."
-        )
-
 
 class Conditioner(nn.Module):
     """Base class of a trained module that turns dataset columns into conditioning, such as an action embedding.

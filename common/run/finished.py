@@ -1,8 +1,8 @@
 """Reading a run folder from outside: its settings, and its newest exported weights."""
 
-import functools
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from reeltune.common.weights import hub, lora_files, tensor_files
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_MEND = "The run's training command, given again, restores it from the newest checkpoint."
+_HOW_TO_RESTORE = "The run's training command, given again, restores it from the newest checkpoint."
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Finished:
     """The run, or the step of it that was asked for."""
     settings: dict[str, Any]
     """The flags in config.yaml."""
-    about: dict[str, Any]
+    info: dict[str, Any]
     """The contents of run.json."""
 
     @property
@@ -40,14 +40,14 @@ class Finished:
     @property
     def family(self) -> str | None:
         """The base model's `Spec.family`, if it is known. Earlier releases recorded only the recipe."""
-        return self.about.get("family") or {"hunyuan_lora": "hunyuan"}.get(self.about.get("recipe", ""))
+        return self.info.get("family") or {"hunyuan_lora": "hunyuan"}.get(self.info.get("recipe", ""))
 
     @property
     def has_weights(self) -> bool:
         """Whether a transformer was exported. A run may train plain modules alone."""
         return self._weights.is_dir()
 
-    @property
+    @cached_property
     def weights(self) -> Path:
         """The `lora` folder or, after --full, the `model` folder, once its files have matched their checksums."""
         if not self.has_weights:
@@ -80,11 +80,11 @@ class Finished:
         """Refuse a base model other than the one that the LoRA was trained on; if the user has `chosen` it, warn."""
         if self.settings["full"] and self.has_weights:
             return
-        trained_on, difference = self.about.get("identity", {}).get("--model", spec.identity), None
+        trained_on, difference = self.info.get("identity", {}).get("--model", spec.identity), None
         if trained_on != spec.identity:
             difference = f"{spec.name} is not the model that {self.root / 'run.json'} says this run was trained on"
             way_out = "Put that model back, or name the one to use with --model."
-        for then in self.about.get("hub", {}).values():
+        for then in self.info.get("hub", {}).values():
             if not difference and then.get("id") == spec.hub_id and then.get("commit") != spec.folder.name:
                 component = then["component"]
                 if spec.is_on_hub(component) and weights_fingerprint(hub.fetch(spec, component)) != then["weights"]:
@@ -119,12 +119,12 @@ def read_run(folder: Path, flag: str = "--run") -> Finished:
             "In training, --keep-checkpoints and --export-every keep more."
         )
     run = Finished(folder, settings, read_json(root / "run.json"))
-    if not run.about and (root / "run.json").exists():
-        raise UserError(f"{root / 'run.json'} is damaged. {_MEND}")
-    if not run.about:
-        _warn_once(f"{root / 'run.json'} is missing, so the run's base model cannot be checked")
-    elif run.about.get("config_crc32", zlib.crc32(text)) != zlib.crc32(text):
-        _warn_once(f"{root / 'config.yaml'} has changed since the run wrote it and {root / 'run.json'}")
+    if not run.info and (root / "run.json").exists():
+        raise UserError(f"{root / 'run.json'} is damaged. {_HOW_TO_RESTORE}")
+    if not run.info:
+        console.warn(f"{root / 'run.json'} is missing, so the run's base model cannot be checked")
+    elif run.info.get("config_crc32", zlib.crc32(text)) != zlib.crc32(text):
+        console.warn(f"{root / 'config.yaml'} has changed since the run wrote it and {root / 'run.json'}")
     if not (run.has_weights or run.extras):
         raise UserError(f"{flag} {folder} has no {weights} folder yet. Let it reach its first save.")
     return run
@@ -147,24 +147,12 @@ def _root(folder: Path) -> Path:
     return folder.parent if folder.name == exports.BEST and not (folder / "config.yaml").exists() else folder
 
 
-_warn_once = functools.cache(console.warn)
-
-
 def _verify(folder: Path) -> None:
     """Refuse exports that have changed. The files for ComfyUI are not read here, and people move them away."""
-    listed = checksums.read_list(folder)
-    if listed is None and (folder / checksums.LIST_FILE).exists():
-        raise UserError(f"{folder / checksums.LIST_FILE} is damaged. {_MEND}")
+    listed, list_file = checksums.read_list(folder), folder / checksums.LIST_FILE
+    if listed is None and list_file.exists():
+        raise UserError(f"{list_file} is damaged. {_HOW_TO_RESTORE}")
     for name, checksum in (listed or {}).items():
-        path = folder / name
-        if path.name == lora_files.DIFFUSERS_FILE if folder.name == "lora" else not name.startswith("comfyui"):
-            modified = path.stat().st_mtime_ns if path.exists() else None
-            if console.is_first_process() and (fault := _fault(path, modified, **checksum)):
-                raise UserError(
-                    f"{fault}. {_MEND} If you changed it yourself, delete {folder / checksums.LIST_FILE} instead."
-                )
-
-
-@functools.cache  # a whole model takes a while to read
-def _fault(path: Path, modified: int | None, **checksum: int) -> str | None:
-    return checksums.fault(path, checksum)
+        is_read = name.endswith(lora_files.DIFFUSERS_FILE) if folder.name == "lora" else not name.startswith("comfyui")
+        if is_read and console.is_first_process() and (fault := checksums.fault(folder / name, checksum)):
+            raise UserError(f"{fault}. {_HOW_TO_RESTORE} If you changed it yourself, delete {list_file} instead.")

@@ -42,10 +42,13 @@ class Located(Protocol):
 
 
 class Model(Located, Protocol):
-    """A pipeline whose transformers may lie elsewhere."""
+    """The part of a `Spec` that this module reads. Its transformers may lie outside the pipeline."""
 
     @property
     def transformers(self) -> Mapping[str, Path]: ...
+
+    @property
+    def shift_chosen(self) -> bool: ...
 
 
 class Pipeline(NamedTuple):
@@ -287,13 +290,13 @@ def load_tokenizer(spec: Located, component: str = "tokenizer") -> Any:
     return reader.from_pretrained(folder, padding_side="right")
 
 
-def load_scheduler(spec: Located, shift: float | None = None) -> Any:
-    """Make the pipeline's diffusers scheduler, with a fixed `shift` if that is not the one in its config."""
+def load_scheduler(spec: Model, shift: float | None = None) -> Any:
+    """Make the pipeline's diffusers scheduler, with a fixed `shift` if that was chosen or differs from its config's."""
     import diffusers
 
     config = read_json(spec.folder / "scheduler" / "scheduler_config.json")
     key = "flow_shift" if "flow_shift" in config else "shift"
-    if shift is not None and shift != config.get(key, 1.0):
+    if shift is not None and (spec.shift_chosen or shift != config.get(key, 1.0)):
         config |= {key: shift, "use_dynamic_shifting": False}  # which would take the place of the shift
     return getattr(diffusers, config["_class_name"]).from_config(config)
 

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from reeltune import ASSETS
 from reeltune.common import console
@@ -68,6 +68,10 @@ class WanSpec(Spec):
     """If the transformer is a pickle that holds several models: the one to read, in place of the usual one."""
 
     stream_decoder_bytes: ClassVar[int] = 10 * 1024  # measured on the released VAEs' sizes, in bf16
+
+    def with_shift(self, shift: float) -> Self:
+        """This model, sampled with one timestep shift at every size."""
+        return replace(super().with_shift(shift), large_shift=shift)
 
     def component_at(self, sigma: float) -> str:
         """The transformer that serves a shifted noise level."""

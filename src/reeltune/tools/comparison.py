@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import jinja2
 import torch
 
 from reeltune.common import files
 from reeltune.common.errors import UserError
 from reeltune.common.models.transformer import Transformer
-from reeltune.common.run.finished import read_run
+from reeltune.common.run.finished import Finished
 from reeltune.common.run.folder import best_step
 
 T = TypeVar("T")
@@ -25,17 +24,16 @@ def listed(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def saved_steps(run: Path, wanted: Sequence[str]) -> dict[int, Path]:
+def saved_steps(run: Finished, wanted: Sequence[str]) -> dict[int, Path]:
     """The folders of the steps that --checkpoints names, in ascending order."""
-    finished = read_run(run)
-    saved = finished.steps_with_weights()
+    saved = run.steps_with_weights()
     named = {str(step): [step] for step in saved} | {"all": list(saved)}
-    if best := best_step(finished.root):
+    if best := best_step(run.root):
         named["best"] = [best]
     for word in wanted:
         if not named.get(word):
             remain = ", ".join(name for name, steps in named.items() if steps) or "nothing"
-            raise UserError(f"--checkpoints {word}: {finished.root} has no such weights. It has: {remain}.")
+            raise UserError(f"--checkpoints {word}: {run.root} has no such weights. It has: {remain}.")
     return {step: saved[step] for step in sorted({step for word in wanted for step in named[word]})}
 
 
@@ -120,10 +118,7 @@ class Outputs:
                 (text, column, [self._made.get((index, seed, column)) for seed in self.seeds])
                 for index, text in enumerate(self.prompts)
             ]
-        template = jinja2.Template(_TEMPLATE.read_text(encoding="utf-8"), autoescape=True, trim_blocks=True)
-        page = template.render(headings=headings, rows=rows, autoplay=self.count <= _MAX_PLAYING)
-        with files.atomic(self.page) as draft:
-            draft.write_text(page, encoding="utf-8", errors="replace")
+        files.write_html(self.page, _TEMPLATE, headings=headings, rows=rows, autoplay=self.count <= _MAX_PLAYING)
 
 
 def _words(column: str) -> list[str]:

@@ -8,46 +8,63 @@ from typing import Any
 import torch
 
 from reeltune.common.errors import UserError
-from reeltune.common.models import families, user_code
-from reeltune.common.run.finished import read_run
+from reeltune.common.models import families
+from reeltune.common.models.user_code import Conditioner, Source, import_file
+from reeltune.common.run.finished import Finished
 
 
-def own_family(run: Path | None, files: Sequence[Path]) -> families.Family[Any] | None:
+def own_family(run: Finished | None, files: Sequence[Path]) -> families.Family[Any] | None:
     """The family that the run recorded or that the --code `files` define. None if it is a built-in one."""
-    if run:
-        source = _recorded(run, files).get("family")
-        return families.from_source(_trusted(run, files, source), files) if source else None
-    if len(files) > 1:
-        raise UserError("Without --run, --code takes one file: the one that defines the family of --model.")
-    return families.from_file(files[0]) if files else None
+    if run is None:
+        if len(files) > 1:
+            raise UserError("Without --run, --code takes one file: the one that defines the family of --model.")
+        return families.from_file(files[0]) if files else None
+    if not (source := _recorded(run, files).get("family")):
+        return None
+    definition = _load(Source(**source), run, files)
+    return definition() if callable(definition) else definition  # a class, or a module
 
 
-def load_conditioners(run: Path | None, files: Sequence[Path]) -> list[user_code.Conditioner]:
+def load_conditioners(run: Finished | None, files: Sequence[Path]) -> list[Conditioner]:
     """The modules that the run trained to turn dataset columns into conditioning, with their weights."""
     if run is None:
         return []
     modules = []
     for name, entry in _recorded(run, files).get("conditioners", {}).items():
-        module = _trusted(run, files, entry["source"]).load(files)(*entry["args"], **entry["kwargs"])
-        modules.append(read_run(run).load_extra(name, module))
+        module = _load(Source(**entry["source"]), run, files)(*entry["args"], **entry["kwargs"])
+        modules.append(run.load_extra(name, module))
     return modules
 
 
-def _recorded(run: Path, files: Sequence[Path]) -> dict[str, Any]:
+def _recorded(run: Finished, files: Sequence[Path]) -> dict[str, Any]:
     """Where the run's own family and conditioning modules are defined, if it has any."""
-    code = read_run(run).about.get("code", {})
+    code = run.info.get("code", {})
     if files and not code:
-        raise UserError(f"The run {run} has no model code of its own. Leave out --code.")
+        raise UserError(f"The run {run.folder} has no model code of its own. Leave out --code.")
     return code
 
 
-def _trusted(run: Path, files: Sequence[Path], entry: dict[str, str]) -> user_code.Source:
-    """A source from run.json. A file that could have come with the run is imported only if --code names it."""
-    source, root = user_code.Source(**entry), read_run(run).root
-    path = Path(source.file)
-    if not files and (not path.is_absolute() or path.resolve().is_relative_to(root)):
-        raise UserError(f"The run's code, {path}, may have come with the run. If you trust it, pass --code {path}")
-    return source
+def _load(source: Source, run: Finished, files: Sequence[Path]) -> Any:
+    """Import a definition from the --code `files`, or without any from the file that the run recorded."""
+    what, path = source.name or "model family", Path(source.file)
+    if not files:
+        if not path.is_absolute() or path.resolve().is_relative_to(run.root):
+            raise UserError(f"The run's code, {path}, may have come with the run. If you trust it, pass --code {path}")
+        if not path.is_file():
+            raise UserError(f"The run's {what} was defined in {path}, which is missing. Pass it as --code FILE.")
+        if Source.of_file(path).sha256 != source.sha256:
+            raise UserError(
+                f"The run's {what} was defined in {path}, which has changed since. To sample with the file as it is "
+                f"now, pass --code {path}"
+            )
+        files = [path]
+    for module in map(import_file, files):
+        if hasattr(module, source.name or "read_spec"):
+            return getattr(module, source.name) if source.name else module
+    raise UserError(
+        f"{' '.join(map(str, files))} does not define the run's {what} at its top level. Pass all the files with "
+        "the run's model code as --code FILE..."
+    )
 
 
 def parse_extra(assignments: Sequence[str], columns: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any]:
