@@ -48,7 +48,7 @@ class Config(ModelFiles):
     expert: Literal["high", "low"] | None = None
     """With Wan 2.2's two experts: the one that the LoRA is for, if it does not say so itself."""
     code: Path | None = None
-    """The Python file that defines the family of --model, if that is not Wan or HunyuanVideo."""
+    """The Python file that defines the family of --model, if that is not Wan, HunyuanVideo or LTX-2."""
 
 
 def choose_component(cfg: Config, spec: Spec) -> str:

@@ -1,1 +1,1 @@
-"""Model families (Wan, HunyuanVideo, and any diffusers transformer), and the LoRA layers that are added to them."""
+"""Model families (Wan, HunyuanVideo, LTX-2, and any diffusers transformer), and their LoRA layers."""

@@ -82,14 +82,16 @@ class BaseSampler:
             for name, value in conditioning.items()
         }
         batch = len(next(iter(conditioning.values())))
-        noise = torch.randn(batch, *latent_shape[-4:], generator=generator).to(self.device)
+        noise = self.draw_noise((batch, *latent_shape[-4:]), generator)
         steps = steps or self.spec.sample_steps
         with console.progress("sampling", steps) as advance, after_each_step(advance):
             return self.denoise(noise, conditioning, negative, steps, guidance)
 
-    def denoise(
-        self, noise: Tensor, conditioning: Tensors, negative: Tensors, steps: int, guidance: float | None
-    ) -> Tensor:
+    def draw_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Any:
+        """The noise that `denoise` starts from, for video latents of this shape. A model with sound adds its own."""
+        return torch.randn(shape, generator=generator).to(self.device)
+
+    def denoise(self, noise: Any, conditioning: Tensors, negative: Tensors, steps: int, guidance: float | None) -> Any:
         """Run the denoising loop. `guidance` is None for the model's own scale."""
         raise NotImplementedError
 

@@ -159,10 +159,11 @@ class SampleWriter:
                     made = WrittenSample(path, prompt.caption, self._write(path, sample, request))
         return made
 
-    def _write(self, path: Path, sample: Tensor, request: Request) -> dict[str, float]:
+    def _write(self, path: Path, sample: Any, request: Request) -> dict[str, float]:
         if request.latents:
+            streams = {"latents": sample} if isinstance(sample, Tensor) else sample._asdict()  # video and audio
             with files.atomic(path) as draft:
-                draft.write_bytes(save({"latents": sample.cpu().contiguous()}, {"format": "pt"}))
+                draft.write_bytes(save({name: x.cpu().contiguous() for name, x in streams.items()}, {"format": "pt"}))
             return {}
         frames = self._decode(request.sampler, sample)
         data.write_video(path, frames, self._fps)

@@ -71,7 +71,7 @@ def write_card(folder: Path, cfg: TrainConfig, spec: Spec, metadata: Mapping[str
         base=base,
         loras=loras,
         own_code=own_code,
-        stock=not special and "--control-video" not in image and spec.family in ("wan", "hunyuan"),
+        stock=not special and "--control-video" not in image,
         command=shlex.join(["python", "recipes/generate.py", *command, *image, f"--prompt={prompt}"]),
     )
     with files.atomic(path) as draft:

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.ltx2 import models
+from tests.run.conftest import exact_unless_marked  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -34,11 +34,13 @@ slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 FPS, TEXT_TOKENS = 16, toy.TEXT_TOKENS
 
 
-def pipeline_folder(path: Path, version="2.3", **changes) -> Path:
+def pipeline_folder(path: Path, version="2.3", head_sizes=(16, 8), **changes) -> Path:
     """Three heads, which two ranks do not divide. The VAE is 16 times smaller in space and 4 times in time."""
     torch.manual_seed(0)
-    sizes = {"num_attention_heads": 3, "attention_head_dim": 16, "cross_attention_dim": 48, "in_channels": 4}
-    sizes |= {"audio_num_attention_heads": 3, "audio_attention_head_dim": 8, "audio_cross_attention_dim": 24}
+    width, audio_width = (3 * size for size in head_sizes)
+    sizes = {"num_attention_heads": 3, "attention_head_dim": head_sizes[0], "cross_attention_dim": width}
+    sizes |= {"audio_num_attention_heads": 3, "audio_attention_head_dim": head_sizes[1]}
+    sizes |= {"audio_cross_attention_dim": audio_width, "in_channels": 4}
     sizes |= {"out_channels": 4, "audio_in_channels": 4, "audio_out_channels": 4, "caption_channels": 16}
     dit = LTX2VideoTransformer3DModel(
         **VERSIONS[version] | sizes | {"num_layers": 2, "vae_scale_factors": (4, 16, 16)} | changes
@@ -73,8 +75,8 @@ def pipeline_folder(path: Path, version="2.3", **changes) -> Path:
         config = Gemma4UnifiedConfig(text_config=text | {"global_head_dim": 8}, vision_config=None, audio_config=None)
         gemma = Gemma4UnifiedForConditionalGeneration(config)
     own = version != "2"
-    options = {"per_modality_projections": own, "video_hidden_dim": 48, "audio_hidden_dim": 24, "rope_type": "split"}
-    for stream, heads in (("video", 6), ("audio", 3)):
+    options = {"per_modality_projections": own, "video_hidden_dim": width, "audio_hidden_dim": audio_width}
+    for stream, heads in (("video", width // 8), ("audio", audio_width // 8)):
         shape = {"num_attention_heads": heads if own else 2, "attention_head_dim": 8, "num_layers": 1}
         options |= {f"{stream}_connector_{key}": n for key, n in (shape | {"num_learnable_registers": 4}).items()}
     scheduler = FlowMatchEulerDiscreteScheduler(
@@ -86,7 +88,7 @@ def pipeline_folder(path: Path, version="2.3", **changes) -> Path:
         first = narrow | {"upsample_kernel_sizes": [160], "upsample_factors": [160]}
         second = narrow | {"upsample_kernel_sizes": [240], "upsample_factors": [240]}
         vocoder = LTX2VocoderWithBWE(**first, **{f"bwe_{key}": x for key, x in second.items()}, num_mel_channels=8)
-    connectors = LTX2TextConnectors(16, 3, **options)
+    connectors = LTX2TextConnectors(16, 3, rope_type="split", **options)
     LTX2Pipeline(scheduler, vae, audio_vae, gemma, tokenizer, connectors, dit, vocoder).save_pretrained(path)
     hints = {"fps": FPS, "height": 32, "width": 48, "frames": 9, "sample_steps": 2}
     (path / "reeltune.json").write_text(json.dumps(hints))

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from functools import partialmethod
 
 import av
 import pytest
@@ -15,7 +16,8 @@ from reeltune.common import data
 from reeltune.common.attention.sampled import SampledBackward
 from reeltune.common.errors import UserError
 from reeltune.common.models.ltx2 import block
-from reeltune.common.run import cli
+from reeltune.common.run import Run, cli
+from tests.docs import pages
 
 LORA = "lora/pytorch_lora_weights.safetensors"
 
@@ -118,6 +120,28 @@ def test_generate_compares_checkpoints_with_sound_and_the_card_names_the_image(t
         with av.open(video) as file:
             sounds.append(b"".join(frame.to_ndarray().tobytes() for frame in file.decode(audio=0)))
     assert sounds[0] == sounds[2] and len(set(sounds)) == 3  # at strength 0 both steps are the base model
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", ["", "--start-image", "--full"])
+def test_the_cards_script_makes_a_video_with_sound_in_diffusers(train, folders, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(run := train(tmp_path / "run", f"--steps 1 --width 32 {flags}"))  # diffusers refuses 48
+    (run / "2.3").symlink_to(folders("2.3"))
+    Image.new("RGB", (32, 32), "red").save("first.png")
+    (script,) = pages.blocks(card := run / "README.md", "python")
+    exec(script, names := {})
+    with av.open("out.mp4") as file:
+        assert (file.streams.video[0].frames, file.streams.audio[0].rate) == (9, 48000)
+    adapted = hasattr(names["pipe"].transformer, "peft_config")
+    assert adapted == ("lora/comfyui.safetensors" in card.read_text()) == (flags != "--full")
+
+
+@pytest.mark.exhaustive
+def test_a_sample_can_be_written_as_the_latents_of_both_streams(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(Run, "sample", partialmethod(Run.sample, latents=True))
+    run = train(tmp_path / "run", "--steps 1 --sample-every 1")
+    saved = load_file(run / "samples" / "step-000001" / "00.safetensors")
+    assert {name: x.shape for name, x in saved.items()} == {"video": (1, 4, 3, 2, 3), "audio": (1, 14, 4)}
 
 
 def batch_of(count, *shape, **fields):

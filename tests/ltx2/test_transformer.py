@@ -113,6 +113,18 @@ def test_fp8_stays_near_and_features_are_the_blocks_outputs(folders):
     assert error(backward(rounded, found), backward(exact, expected)) < 0.2
 
 
+@pytest.mark.parametrize("frames", [1, 16])
+def test_the_planner_counts_the_tokens_that_a_pass_does(folders, monkeypatch, frames):
+    ours, counted = load(folders("2.3")), []
+    policies = ours.checkpoint_policies
+    monkeypatch.setattr(ours, "checkpoint_policies", lambda n, *rest: counted.append(n) or policies(n, *rest))
+    shapes = {"text": (1024, 48), "audio_text": (1024, 24), "audio": ours.spec.audio_shape(frames), "audio_sigma": ()}
+    latents = torch.ones(2, 4, frames, 2, 3)
+    with torch.no_grad():
+        ours(latents, torch.ones(2), {name: torch.ones(2, *shape) for name, shape in shapes.items()})
+    assert [ours.estimate_memory(latents.shape).token_bytes] == [4 * tokens for tokens in counted]
+
+
 def test_a_config_that_no_release_has_is_refused(tmp_path):
     with pytest.raises(UserError, match="rope_type='interleaved'"):
         ltx2.read_spec(str(models.pipeline_folder(tmp_path, rope_type="interleaved")))

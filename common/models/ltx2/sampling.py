@@ -26,7 +26,7 @@ RESCALE = 0.7
 
 
 class Latents(NamedTuple):
-    """A sample before decoding."""
+    """A sample before decoding, or its starting noise."""
 
     video: Tensor
     audio: Tensor
@@ -40,34 +40,26 @@ class Sampler(pipeline.BaseSampler):
     def __init__(self, spec: Ltx2Spec, dit: nn.Module) -> None:
         super().__init__(spec, dit, Vae)
 
-    def __call__(
-        self,
-        conditioning: Tensors,
-        negative: Tensors,
-        latent_shape: tuple[int, ...],
-        generator: torch.Generator,
-        steps: int | None = None,
-        guidance: float | None = None,
-    ) -> Any:
-        """Sample `Latents`. The audio's noise is drawn after the video's."""
-        self._generator = generator
-        return super().__call__(conditioning, negative, latent_shape, generator, steps, guidance)
+    def draw_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Latents:
+        """The video's noise and then the audio's, in the order and layout in which the stock pipeline draws them."""
+        video, spec = super().draw_noise(shape, generator), self.spec
+        audio_shape = shape[0], spec.audio_channels, spec.audio_shape(shape[2])[0], spec.audio_bands
+        return Latents(video, super().draw_noise(audio_shape, generator).transpose(1, 2).flatten(2))
 
     def denoise(
-        self, noise: Tensor, conditioning: Tensors, negative: Tensors, steps: int, guidance: float | None
-    ) -> Any:
+        self, noise: Latents, conditioning: Tensors, negative: Tensors, steps: int, guidance: float | None
+    ) -> Latents:
         """Run the Euler steps. A `first_frame` stays as it is, at noise level 0."""
-        spec, (batch, _, frames) = self.spec, noise.shape[:3]
-        shape = batch, spec.audio_channels, spec.audio_shape(frames)[0], spec.audio_bands
-        audio = torch.randn(shape, generator=self._generator).transpose(1, 2).flatten(2).to(self.device)
-        video, moving = noise, noise.new_ones(1)
+        video, audio = noise
+        batch, _, frames = video.shape[:3]
+        moving = video.new_ones(1)
         if "first_frame" in conditioning:
-            video = torch.cat([conditioning["first_frame"], noise[:, :, 1:]], 2)
+            video = torch.cat([conditioning["first_frame"], video[:, :, 1:]], 2)
             moving = (torch.arange(frames, device=self.device) > 0).float()
         negative = {name: x.to(self.device).expand(batch, *x.shape[1:]) for name, x in negative.items()}
-        scale = spec.guidance if guidance is None else guidance
+        scale = self.spec.guidance if guidance is None else guidance
 
-        for sigma, next_sigma in pairwise(self._sigmas(steps, noise[0, 0].numel())):
+        for sigma, next_sigma in pairwise(self._sigmas(steps, video[0, 0].numel())):
             clean = self._predict(Latents(video, audio), sigma, moving, conditioning, negative, scale)
             share = 1 - next_sigma / sigma
             video, audio = video.lerp(clean.video, share * moving.view(-1, 1, 1)), audio.lerp(clean.audio, share)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,12 @@ from diffusers import LTX2VideoTransformer3DModel
 from torch import Tensor
 
 from reeltune.common.attention import Grid
+from reeltune.common.memory import planner
 from reeltune.common.models.layers import Adapters, linear
 from reeltune.common.models.ltx2.block import BlockContext, Ltx2Block
+from reeltune.common.models.ltx2.encoder import TEXT_TOKENS
 from reeltune.common.models.ltx2.key_map import KEY_MAP
+from reeltune.common.models.ltx2.spec import Ltx2Spec
 from reeltune.common.models.ltx2.stock import Ltx2Stock
 from reeltune.common.models.spec import Tensors
 from reeltune.common.models.transformer import FusedTransformer
@@ -32,6 +36,7 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
     naming = KEY_MAP
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
     stock_class = Ltx2Stock
+    spec: Ltx2Spec
 
     # diffusers' layers, which it leaves untyped
     transformer_blocks: Any
@@ -46,6 +51,15 @@ class Ltx2Transformer(FusedTransformer, LTX2VideoTransformer3DModel):
 
     def block_list(self) -> list[Ltx2Block]:
         return list(self.transformer_blocks)
+
+    def estimate_memory(
+        self, latent_shape: tuple[int, ...], state: int = 0, takes_turns: bool = False
+    ) -> planner.Estimate:
+        """The text and the audio count too, and every rank holds them whole."""
+        estimate = super().estimate_memory(latent_shape, state, takes_turns)
+        audio_tokens, _ = self.spec.audio_shape(latent_shape[-3])
+        others = math.prod(latent_shape[:-4]) * (TEXT_TOKENS // _TEXT_SHARE + audio_tokens)
+        return replace(estimate, token_bytes=estimate.token_bytes + others * self.compute_dtype.itemsize)
 
     def forward(
         self,
