@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -142,8 +142,9 @@ class FineTuneConfig(TrainConfig, LossConfig):
 
     epochs: Annotated[int | None, Range(at_least=1)] = None
     """In place of --steps: passes over the data, in each of which a clip is seen as often as its repeats say."""
-    optimizer: Literal["adamw", "adamw8bit", "prodigy"] = "adamw"
-    """adamw8bit keeps a quarter of AdamW's state. prodigy finds its own learning rate, and --lr multiplies that."""
+    optimizer: Literal["adamw", "adamw8bit", "prodigy", "muon"] = "adamw"
+    """adamw8bit keeps a quarter of AdamW's state. prodigy finds its own learning rate, and --lr multiplies that.
+    muon is for a LoRA, and ignores --betas and --eps."""
     keep_best: bool = True
     """Keep the weights with the lowest held-out loss in best/. It needs --holdout or --val-data."""
 
@@ -157,6 +158,8 @@ class FineTuneConfig(TrainConfig, LossConfig):
         if cfg.masks and "masks" not in self.given and _trains_without_masks(Path(cfg.output)):
             cfg = replace(cfg, masks=False)
         cfg.optimizer_class  # noqa: B018 (a missing package is named before the long work)
+        if cfg.optimizer == "muon" and cfg.full:
+            raise UserError("--optimizer muon trains matrices only, as in a LoRA. Leave out --full, or use adamw.")
         if cfg.optimizer == "prodigy" and cfg.lr < 0.01:
             raise UserError(f"Prodigy finds its own rate, and --lr {cfg.lr:g} would all but stop it. Pass --lr 1.")
         return cfg
@@ -176,7 +179,12 @@ class FineTuneConfig(TrainConfig, LossConfig):
                 return partial(Prodigy, safeguard_warmup=True, use_bias_correction=True)
         except ImportError as error:
             raise UserError(f"--optimizer {self.optimizer} needs a package: pip install {error.name}") from None
-        return partial(torch.optim.AdamW, fused=True)
+        return _muon if self.optimizer == "muon" else partial(torch.optim.AdamW, fused=True)
+
+
+def _muon(parameters: Iterable[torch.Tensor], *, lr: float, weight_decay: float, **_: Any) -> torch.optim.Optimizer:
+    """Muon, with its updates scaled so that AdamW's learning rates suit it."""
+    return torch.optim.Muon(parameters, lr, weight_decay, adjust_lr_fn="match_rms_adamw")
 
 
 def _trains_without_masks(run: Path) -> bool:

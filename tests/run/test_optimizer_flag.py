@@ -21,6 +21,10 @@ def adamw8bit(parameters):
     return pytest.importorskip("bitsandbytes").optim.AdamW8bit(parameters, lr=1e-2, weight_decay=0.01)
 
 
+def muon(parameters):
+    return torch.optim.Muon(parameters, lr=1e-2, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
+
+
 def configure(flags, more):
     cfg = cli.parse(FineTuneConfig, f"{flags} --max-grad-norm 0 --rank 160 {more}".split())  # fills 8-bit blocks
     spec = wan.read_spec(cfg.model, None)
@@ -42,13 +46,14 @@ def train(flags, more):
     ("more", "reference"),
     [
         ("--optimizer prodigy --lr 1", prodigy),
+        ("--optimizer muon", muon),
         pytest.param("--optimizer adamw8bit", adamw8bit, marks=slow),
         pytest.param("--optimizer prodigy --lr 1", prodigy, marks=gpu),
         pytest.param("--optimizer adamw8bit", adamw8bit, marks=gpu),
     ],
 )
 def test_a_resumed_run_equals_a_plain_loop(flags, more, reference):
-    reference([torch.zeros(1)])  # skips without the package
+    reference([torch.zeros(1, 1)])  # skips without the package
     train(flags, f"{more} --steps 10")
     role = train(flags, f"{more} --steps 20")
     ours = {name: p for name, p in role.model.named_parameters() if p.requires_grad}
@@ -64,8 +69,13 @@ def test_a_resumed_run_equals_a_plain_loop(flags, more, reference):
     torch.testing.assert_close(ours, named, rtol=0, atol=0)
     if reference is adamw8bit:
         assert any(state["state1"].dtype == torch.uint8 for state in role.optimizer.state.values())
-    else:
+    elif reference is prodigy:
         assert role.optimizer.param_groups[0]["d"] == optimizer.param_groups[0]["d"] > 1e-6
+
+
+def test_muon_refuses_a_full_fine_tune(tiny_wan):
+    with pytest.raises(UserError, match="Leave out --full"):
+        FineTuneConfig(optimizer="muon", full=True).for_model(wan.read_spec(str(tiny_wan), None))
 
 
 def test_prodigy_gets_its_own_rate_and_a_missing_package_is_named(tiny_wan, monkeypatch):
