@@ -50,6 +50,10 @@ LARGE_LORA = (
     "--shift 4 --sample-every 0 --eval-every 0 --save-every 0"
 )
 SPARSE_AIDS = ("--sparse-neighbours", "--imitate-steps=250", "--sparsity-ramp=500")
+SPARSE_TUNED = (
+    "--sparse-neighbours --optimizer muon --lr 6e-3 --shift 8 --rank 64 --alpha 64 "
+    "--lora-targets to_q to_k to_v to_out.0 ffn.net.0.proj ffn.net.2 proj_out time_proj linear_1 linear_2"
+)
 GPU_ROWS = ("sampled", "causal", "streams")
 
 
@@ -193,6 +197,8 @@ def sparse_lora(bench: Bench) -> Iterator[Line]:
     for number, aid in enumerate(SPARSE_AIDS):
         helped = large_fine_tune(bench, f"sparse-lora-{number}", "--sparsity=0.75", aid, settings=LARGE_LORA)
         yield at_least(f"sparsity 0.75 with {aid}", helped, dense.follows - 0.05)
+    tuned = large_fine_tune(bench, "tuned-lora", "--sparsity=0.75", *SPARSE_TUNED.split(), settings=LARGE_LORA)
+    yield at_least("sparsity 0.75, tuned", tuned, dense.follows - 0.05)
 
 
 def sampled(bench: Bench) -> Iterator[Line]:

@@ -58,15 +58,17 @@ def first_frame(block: int) -> int:
 
 
 @torch.no_grad()
-def write_scenes(path: Path, model: Path, device: torch.device, count: int = SCENES, blocks: int = BLOCKS) -> None:
-    """Latents of the toy's clips, a row for each shot. A third of them have a cut.
+def write_scenes(
+    path: Path, model: Path, device: torch.device, count: int = SCENES, blocks: int = BLOCKS, with_cuts: bool = True
+) -> None:
+    """Latents of the toy's clips, a row for each shot. `with_cuts`, a third of them have a cut.
 
     Half of the cuts lead to another prompt. The others skip ahead on the same path, where the shape may be anywhere and
     may have turned: a stream's window shows such a gap after its sink.
     """
     codec, draws, rows = AutoencoderKLWan.from_pretrained(model / "vae").to(device), rng.generator("scenes"), []
     every = clips.prompts(48)
-    cuts = [block for cut in range(1, blocks) for block in (blocks, cut, blocks)]
+    cuts = [block for cut in range(1, blocks) for block in (blocks, cut, blocks)] if with_cuts else [blocks]
     chunk = 256 if device.type == "cuda" else 16
     for first in range(0, count, chunk):
         size, cut = min(chunk, count - first), cuts[first // chunk % len(cuts)]

@@ -20,38 +20,43 @@ from benchmarks.quality_causal import (
     first_frame,
     keeps,
     scored,
-    switches,
     write_scenes,
 )
 from reeltune import ASSETS
 from toy import clips
 
-CLIP_BLOCKS, SCENES = 5, 6144
-"""The teacher's clips have 57 frames. The window stays the 9 latent frames of the students' 33."""
+CLIP_BLOCKS, SCENES = 8, 6144
+"""The teacher's clips have 93 frames. The window has 9 latent frames, as do the 33-frame clips of `dmd` and `long`."""
+SEEDS = 0, 1
+LENGTHS = 4 * BLOCKS, 4 * CLIP_BLOCKS, 16 * BLOCKS
+"""In blocks: four times the clips of `dmd`, four times the teacher's, and sixteen times those of `dmd`."""
 
-_CONSISTENCY = "--stage consistency --steps 400"
-_DMD = f"--frames {clips.FRAMES} --steps 100 --batch-size 64 --critic-lr 5e-4"
+_DMD = f"--frames {clips.FRAMES} --critic-lr 5e-4"
+_GENTLE = "--lr 1e-5 --guidance 1"
 _TWO_PASSES = "--first-timesteps 1000 937.5 833.3 625 --timesteps 1000 625 --noisy-cache"
 STAGES = {
-    "start": (None, f"{TEACHING} --frames {first_frame(CLIP_BLOCKS)} --window 9 --steps 3000 --lr 5e-3"),
-    "teacher": ("start", f"{TEACHING} --steps 2800 --lr 4e-3"),
-    "consistency": ("teacher", _CONSISTENCY),
-    "student": ("consistency", f"--stage dmd {_DMD}"),
-    "long": ("student", f"--stage long {_DMD} --stream-frames {first_frame(4 * BLOCKS)} --switch-share 0"),
-    "two-pass-consistency": ("teacher", f"{_CONSISTENCY} {_TWO_PASSES}"),
-    "two-pass-student": ("two-pass-consistency", f"--stage dmd {_DMD}"),
+    "start": (None, f"{TEACHING} --frames {first_frame(CLIP_BLOCKS)} --window 9 --steps 2500 --lr 5e-3"),
+    "teacher": ("start", f"{TEACHING} --steps 2200 --lr 4e-3"),
+    # At the toy's defaults, with fewer solver steps and a higher rate, this stage unlearns the steady speed.
+    "consistency": ("teacher", "--stage consistency --steps 200 --solver-steps 48 --lr 3e-5 --guidance 1"),
+    "student": ("consistency", f"--stage dmd {_DMD} {_GENTLE} --steps 100"),
+    "long": ("student", f"--stage long {_DMD} {_GENTLE} --steps 60 --stream-frames 141 --switch-share 0"),
+    "two-pass-ode": ("teacher", f"--stage ode {_TWO_PASSES} --steps 400 --ode-clips 1024 --lr 5e-4 --guidance 1"),
+    "two-pass-student": ("two-pass-ode", f"--stage dmd {_DMD} --steps 150 --lr 1e-4"),
 }
-"""Each run's --init and flags."""
+"""Each run's --init and flags. They were chosen on other training seeds and other noise than those judged here."""
+JUDGED = "teacher", "student", "long", "two-pass-student"
 
 
-def train(bench: Any, name: str) -> Path:
+def train(bench: Any, name: str, seed: int) -> Path:
     """Train one of `STAGES`, after the one that it starts from."""
     (init, flags), scenes = STAGES[name], bench.folder / "long-scenes.arrow"
     if not scenes.exists():
-        write_scenes(scenes, bench.wan, bench.device, SCENES, CLIP_BLOCKS)
-    more = [f"--data={ASSETS / 'demo-prompts.txt' if _DMD in flags else scenes}"]
-    more += [f"--init={bench.folder / f'streams-{init}'}"] if init else ["--lr-schedule=constant"]
-    return bench.train(f"streams-{name}", "causal_forcing", bench.wan, *f"{EVERY_STAGE} {flags}".split(), *more)
+        write_scenes(scenes, bench.wan, bench.device, SCENES, CLIP_BLOCKS, with_cuts=False)
+    words = f"{EVERY_STAGE} --batch-size 64 --seed {seed} {flags}".split()
+    words += [f"--data={ASSETS / 'demo-prompts.txt' if _DMD in flags else scenes}"]
+    words += [f"--init={bench.folder / f'streams-{seed}-{init}'}"] if init else ["--lr-schedule=constant"]
+    return bench.train(f"streams-{seed}-{name}", "causal_forcing", bench.wan, *words)
 
 
 def drift(prompts: list[clips.Prompt], videos: torch.Tensor) -> tuple[Continuity, str]:
@@ -66,32 +71,29 @@ def drift(prompts: list[clips.Prompt], videos: torch.Tensor) -> tuple[Continuity
     )
 
 
-def judged(name: str, stream: Streamer, prompts: list[clips.Prompt], lengths: tuple[int, ...]) -> Iterator[Row]:
-    """Rows for streams of `lengths` times three blocks. The shorter ones are the starts of the longest."""
-    videos = stream([[prompt] for prompt in prompts], max(lengths) * BLOCKS)
-    for length in lengths:
-        holds, description = drift(prompts, videos[:, : first_frame(length * BLOCKS)])
-        target = "at least 80%" if length == 4 and name in ("student", "long") else ""
-        yield f"{name}, {length} times the length", description, target, holds.both >= 0.8 or not target
-    yield f"{name}, prompt switch", f"{switches(stream, prompts):.0%}", "", True
+def judged(name: str, videos: torch.Tensor, prompts: list[clips.Prompt]) -> Iterator[Row]:
+    """A row for each of `LENGTHS`. The shorter streams are the starts of the longest."""
+    for blocks in LENGTHS:
+        holds, description = drift(prompts, videos[:, : first_frame(blocks)])
+        target = "at least 80%" if blocks == LENGTHS[0] and name in ("student", "long") else ""
+        yield f"{name}, {blocks} blocks", description, target, holds.both >= 0.8 or not target
+
+
+def one_seed(bench: Any, seed: int) -> Iterator[Row]:
+    follows = {}
+    for name in STAGES:
+        run = train(bench, name, seed)
+        if name not in JUDGED:
+            continue
+        videos = Streamer(run, bench.device)([[prompt] for prompt in bench.known], max(LENGTHS)).to(bench.device)
+        score = scored(bench.known, videos[:, : clips.FRAMES])
+        follows[name] = score.follows
+        target = "within 5 points of the student" if name == "two-pass-student" else ""
+        yield f"{name}, prompts", score, target, not target or score.follows >= follows["student"] - 0.05
+        yield from judged(name, videos, bench.known)
 
 
 def streams(bench: Any) -> Iterator[Row]:
-    follows = {}
-    for name in STAGES:
-        run = train(bench, name)
-        if name == "start":
-            continue
-        stream = Streamer(run, bench.device)
-        score = scored(bench.known, stream([[prompt] for prompt in bench.known], BLOCKS))
-        follows[name] = score.follows
-        if name == "two-pass-student":
-            yield (
-                f"{name}, prompts",
-                score,
-                "within 5 points of the student",
-                score.follows >= follows["student"] - 0.05,
-            )
-        else:
-            yield f"{name}, prompts", score, "", True
-        yield from judged(name, stream, bench.known, (4, 16))
+    for seed in SEEDS:
+        for what, figure, target, met in one_seed(bench, seed):
+            yield f"seed {seed}, {what}", figure, target, met
