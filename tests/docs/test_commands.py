@@ -13,6 +13,7 @@ from tests.configs import hub
 from tests.docs import launcher, pages
 from tests.docs.launcher import ROOT
 from tests.flags import override
+from tests.ltx2 import models as ltx2
 
 QUICK = ["--steps=2", "--batch-size=1", "--eval-every=0", "--sample-every=0"]
 
@@ -28,6 +29,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
         folder = hub.snapshot(tmp_path / "hub", name)
         tiny_hunyuan.hunyuan_folder(folder) if name == hub.HUNYUAN else tiny.wan_folder(folder, hub.VARIANTS[name])
         (folder / "reeltune.json").write_text(hints)
+    ltx2.pipeline_folder(hub.snapshot(tmp_path / "hub", "diffusers/LTX-2.3-Diffusers"))
     hub.use(tmp_path / "hub", monkeypatch)
     tiny.clip_folder(tmp_path / "clips", count=2, frames=21, size=32)
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
@@ -43,8 +45,9 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
             start.run()
             assert output.stat().st_size > 1000
         else:
-            # The demo gets these clips too, since its own take long to encode.
-            start._replace(flags=override(start.flags, [*QUICK, "--data=clips"])).run()
+            # The demo gets these clips too, since its own take long to encode. A config sets a full size.
+            small = ["--frames=21", "--height=32", "--width=32"] if "--config" in start.flags else []
+            start._replace(flags=override(start.flags, [*QUICK, *small, "--data=clips"])).run()
             assert [loss > 0 for loss in losses(output)] == [True, True]
             assert any(output.glob("lora/**/comfyui.safetensors")) and (output / "report.html").is_file()
 

@@ -40,6 +40,7 @@ SUBJECTS = {
     "benchmarks/README.md#a-lora-step": ["benchmarks.lora_step"],
     "benchmarks/README.md#where-the-time-goes": ["benchmarks.lora_step", "benchmarks.dmd_step"],
     "benchmarks/README.md#quality-on-the-toy": ["benchmarks.quality"],
+    "benchmarks/README.md#a-sparse-lora": ["wan_lora"],
 }
 """The scripts that a page or section is about, all of which must have its flags. Elsewhere: every training recipe."""
 UNCHECKED = ("hf ", "python motion_lora.py ")  # another project's program, and one that test_commands.py runs
