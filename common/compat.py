@@ -79,6 +79,7 @@ NAMES: dict[str, dict[str, str]] = {
         "write": "write_video",
     },
     "causal.trajectories": {"Trajectories": "TrajectoryCache", "kept_in": "open_cache"},
+    "data.rows": {"as_fault": "as_unusable", "naming": "errors_about"},
     "memory": {
         "Keep": "memory.checkpointing:CheckpointPolicy",
         "Footprint": "memory.checkpointing:ActivationSizes",
@@ -109,6 +110,7 @@ MEMBERS: dict[str, dict[str, str]] = {
     "causal.recycling:ErrorBuffer": {"spoil": "inject"},
     "causal.stream:StreamingConfig": {"read": "from_metadata", "scale": "guidance_scale"},
     "data.loader:Loader": {"rehearsing": "probing"},
+    "data.rows:Row": {"fault": "error"},
     "distributed.world:World": {"alive": "heartbeat", "unhurried": "no_timeout"},
     "models.transformer:Transformer": {
         "units": "block_list",
@@ -135,6 +137,7 @@ KEYWORDS: dict[str, dict[str, str]] = {
     "causal.stream:prompt_from_flags": {"how": "streaming"},
     "causal.trajectories:TrajectoryCache.__init__": {"reels": "clips"},
     "causal.trajectories:open_cache": {"how": "streaming", "reels": "clips"},
+    "data.rows:Row.__init__": {"fault": "error"},
     "memory.checkpointing:checkpointed": {"keep": "policy"},
     "memory.offload:BlockOffloader.load": {"alive": "heartbeat"},
     "memory.planner:choose": {"demands": "estimates", "named": "mode"},

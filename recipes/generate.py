@@ -116,7 +116,7 @@ class Config(stream.StreamFlags, config.ModelFiles):
 
 
 Runs = dict[str, Finished]
-"""The runs that the flags name, by the flag's name."""
+"""The runs that the flags name, by the flag's name. Where it is optional, a function reads them itself."""
 
 
 @dataclass(frozen=True)
@@ -155,10 +155,11 @@ def lora_strengths(flags: Config, runs: Runs) -> list[tuple[str, float]]:
     return list(zip(names, cycle(listed(flags.strength)), strict=False))
 
 
-def with_run(cfg: Config, run: Finished | None, trained: bool = True) -> Config:
+def with_run(cfg: Config, folder: Path | Finished | None, trained: bool = True) -> Config:
     """Fill in from a run what the flags leave open. With `trained` false, take the model that it started from."""
-    if run is None:
+    if folder is None:
         return cfg
+    run = folder if isinstance(folder, Finished) else read_run(folder)
     settings, full = run.settings, run.settings["full"]
     names = ["frames", "height", "width", "negative_prompt", "base_precision", *([] if full else ["origin"])]
     from_run: dict[str, Any] = {name: settings.get(name) for name in names if getattr(cfg, name) is None}
@@ -173,26 +174,28 @@ def with_run(cfg: Config, run: Finished | None, trained: bool = True) -> Config:
     return replace(cfg, lora=(weights, *cfg.lora)) if weights else cfg
 
 
-def for_expert(flags: Config, runs: Runs, which: str) -> Config:
+def for_expert(cfg: Config, which: str, runs: Runs | None = None) -> Config:
     """The flags as they apply to Wan 2.2's `high` or `low` noise expert."""
+    runs = runs or read_runs(cfg)
     expert, run_flag, lora_flag = wan.EXPERTS[which], f"{which}_noise_run", f"{which}_noise_lora"
     if run_flag not in runs:
         run_flag = "run"
     elif runs[run_flag].settings.get("experts", "both") not in (which, "both"):
         folder = runs[run_flag].folder
         raise UserError(f"{flag(run_flag)} {folder} did not train the {which}-noise expert. Pass a run that did.")
-    cfg = with_run(flags, runs.get(run_flag, main_run(runs)), trained=run_flag in runs)
-    for path in cfg.lora:
+    own = with_run(cfg, runs.get(run_flag, main_run(runs)), trained=run_flag in runs)
+    for path in own.lora:
         if not wan.has_expert_loras(path):
             raise UserError(f"{path} fits either expert. Pass it as --high-noise-lora or as --low-noise-lora.")
-    paths = [*map(expert.own_lora, cfg.lora), *(expert.own_lora(path) or path for path in getattr(flags, lora_flag))]
-    strengths = [strength for name, strength in lora_strengths(flags, runs) if name in (run_flag, "lora", lora_flag)]
+    paths = [*map(expert.own_lora, own.lora), *(expert.own_lora(path) or path for path in getattr(cfg, lora_flag))]
+    strengths = [strength for name, strength in lora_strengths(cfg, runs) if name in (run_flag, "lora", lora_flag)]
     used = [(path, strength) for path, strength in zip(paths, strengths, strict=True) if path]
-    return replace(cfg, lora=tuple(path for path, _ in used), strength=tuple(strength for _, strength in used))
+    return replace(own, lora=tuple(path for path, _ in used), strength=tuple(strength for _, strength in used))
 
 
-def find_family(cfg: Config, run: Finished | None) -> families.Family[Any]:
+def find_family(cfg: Config, runs: Runs | None = None) -> families.Family[Any]:
     """The model's family: the one that the run recorded, the one in --code, or a built-in one."""
+    run = main_run(runs or read_runs(cfg))
     if family := run_code.own_family(run, cfg.code):
         return family
     if cfg.model is None and run and run.family:
@@ -200,15 +203,18 @@ def find_family(cfg: Config, run: Finished | None) -> families.Family[Any]:
     return families.of(cfg.model, cfg.base_model)
 
 
-def read_spec(family: families.Family[Any], cfg: Config) -> Any:
-    spec = config.read_spec(family, cfg, cfg.image is not None, cfg.last_image is not None)
+def read_spec(cfg: Config, experts: bool, runs: Runs | None = None) -> Any:
+    """Describe the model. With `experts`, a Wan model with one transformer uses it as both."""
+    spec = config.read_spec(find_family(cfg, runs), cfg, cfg.image is not None, cfg.last_image is not None)
     spec = origins.with_weights(spec, cfg.origin)
-    return spec.with_shift(cfg.shift) if cfg.shift else spec
+    spec = spec.with_shift(cfg.shift) if cfg.shift else spec
+    return wan.with_experts(spec) if experts else spec
 
 
-def build(family: families.Family[Any], cfg: Config, spec: Any, component: str) -> tuple[Transformer, dict[str, Any]]:
+def build(cfg: Config, spec: Any, component: str, runs: Runs | None = None) -> tuple[Transformer, dict[str, Any]]:
     """Build a transformer with its LoRAs on the meta device. Also returns its `metadata_of`."""
-    dit = family.build(spec, config.ModelConfig(full=True, attention=cfg.attention), component).requires_grad_(False)
+    dit = find_family(cfg, runs).build(spec, config.ModelConfig(full=True, attention=cfg.attention), component)
+    dit.requires_grad_(False)
     for index, (path, strength) in enumerate(zip(cfg.lora, cycle(listed(cfg.strength)), strict=False)):
         lora.apply(dit, path, strength, f"lora{index}")
     metadata, device = metadata_of(cfg, dit), best_device()
@@ -230,20 +236,17 @@ def metadata_of(cfg: Config, dit: Transformer) -> dict[str, Any]:
 def build_model(flags: Config, runs: Runs) -> Model:
     """Find the model that the flags and runs name, and build its transformers."""
     cfg = with_run(flags, main_run(runs))
-    family = find_family(cfg, main_run(runs))
-    spec = read_spec(family, cfg)
     expert_flags = cfg.high_noise_run or cfg.low_noise_run or cfg.high_noise_lora or cfg.low_noise_lora
-    if expert_flags or any(map(wan.has_expert_loras, cfg.lora)):
-        spec = wan.with_experts(spec)
+    spec = read_spec(cfg, bool(expert_flags) or any(map(wan.has_expert_loras, cfg.lora)), runs)
     for run in runs.values():
         if not run.settings["full"]:
-            run.check_model(read_spec(family, with_run(flags, run)), chosen=flags.model is not None)
+            run.check_model(read_spec(with_run(flags, run), experts=False, runs=runs), chosen=flags.model is not None)
     parts = dict.fromkeys(spec.transformers, (cfg, spec))
     if len(parts) > 1:  # each expert may come from another run, and so from another model
         for which, expert in wan.EXPERTS.items():
-            own = for_expert(flags, runs, which)
-            parts[expert.component] = own, spec.check_partner(wan.with_experts(read_spec(family, own)))
-    built = {component: build(family, *part, component) for component, part in parts.items()}
+            own = for_expert(flags, which, runs)
+            parts[expert.component] = own, spec.check_partner(read_spec(own, experts=True, runs=runs))
+    built = {component: build(*part, component, runs) for component, part in parts.items()}
     dits = {component: dit for component, (dit, _) in built.items()}
     timesteps, *others = (metadata.get("timesteps") for _, metadata in built.values())
     if any(other != timesteps for other in others):
@@ -256,7 +259,7 @@ def build_model(flags: Config, runs: Runs) -> Model:
     headers = [lora_files.read_metadata(path) for own, _ in parts.values() for path in own.lora]
     headers += [dit.files().metadata for dit in dits.values()]
     triggers = list(dict.fromkeys(word for header in headers for word in header.get("trigger", ())))
-    return Model(cfg, family, spec, dits, triggers, timesteps)
+    return Model(cfg, find_family(cfg, runs), spec, dits, triggers, timesteps)
 
 
 def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[float] | None]:
@@ -265,14 +268,15 @@ def build_all(flags: Config) -> tuple[Config, Any, dict[str, Transformer], list[
     return model.cfg, model.spec, model.dits, model.timesteps
 
 
-def is_causal(flags: Config, runs: Runs) -> bool:
+def is_causal(cfg: Config, runs: Runs | None = None) -> bool:
     """Whether the model is causal, as far as the flags and local files show before anything is downloaded."""
+    runs = runs or read_runs(cfg)
     trained_causal = "run" in runs and "block_frames" in runs["run"].settings
-    if trained_causal or flags.block_frames is not None or flags.origin in origins.STREAMING:
+    if trained_causal or cfg.block_frames is not None or cfg.origin in origins.STREAMING:
         return True
-    headers = [lora_files.read_metadata(path) for path in flags.lora if not wan.has_expert_loras(path)]
-    if flags.model and Path(flags.model).expanduser().exists():
-        spec = read_spec(find_family(flags, main_run(runs)), replace(flags, image=None))
+    headers = [lora_files.read_metadata(path) for path in cfg.lora if not wan.has_expert_loras(path)]
+    if cfg.model and Path(cfg.model).expanduser().exists():
+        spec = read_spec(replace(cfg, image=None), experts=False, runs=runs)
         if spec.family == "wan" and len(spec.transformers) == 1:
             headers.append(wan.WanTransformer.meta_model(spec, *spec.transformers).files().metadata)
     return any(map(stream.StreamingConfig.from_metadata, headers))

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from recipes import generate, wan_lora
 from reeltune.common import compat
+from reeltune.common.run import cli
 from tests.released.surface import resolve
 
 ROOT = Path(__file__).parents[2]
@@ -61,3 +63,19 @@ def test_the_project_imports_no_old_name():
                     names = {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
                     found += [(path.name, name) for name in names if name.removeprefix(compat.PACKAGE) in old]
     assert found == []
+
+
+def test_a_script_calls_the_steps_of_generate_py_with_the_released_parameters(tiny_wan, clips, tmp_path):
+    run = tmp_path / "run"
+    flags = f"--model {tiny_wan} --data {clips} --output {run} --frames 5 --height 32 --width 32 --steps 1"
+    wan_lora.main(cli.parse(wan_lora.Config, f"{flags} --sample-every 0 --eval-every 0".split()))
+
+    cfg = generate.with_run(cfg=generate.Config("", run=run), folder=run, trained=True)
+    spec = generate.read_spec(cfg=cfg, experts=False)
+    dit, _ = generate.build(cfg=cfg, spec=spec, component="transformer")
+    assert (cfg.frames, cfg.lora, spec.folder) == (5, (run / "lora",), tiny_wan)
+    assert any("lora0" in name for name, _ in dit.named_modules())
+    assert not generate.is_causal(cfg=cfg)
+
+    experts = generate.Config("", model=str(tiny_wan), high_noise_lora=cfg.lora)
+    assert [generate.for_expert(cfg=experts, which=which).lora for which in ("high", "low")] == [cfg.lora, ()]
