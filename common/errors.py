@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the file or flag, and the way out."""
+    """A mistake that the user can fix. The message names the file or flag, and the way out."""
 
 
 class Stopped(KeyboardInterrupt):

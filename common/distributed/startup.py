@@ -73,7 +73,7 @@ def start(cfg: LaunchConfig) -> Setup:
         connected = accelerator.num_processes > 1
         world = World.connect(device, cfg.sp_size, cfg.timeout) if connected else World.single(device)
     except RuntimeError as error:
-        if not _is_connection_fault(error):
+        if not _is_connection_error(error):
             raise
         raise UserError(
             f"The processes could not connect: {error}\nCheck --main_process_ip and its port. On several machines, "
@@ -88,7 +88,7 @@ def explaining_lost_contact(world: World) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if world.size == 1 or not _is_connection_fault(error):
+        if world.size == 1 or not _is_connection_error(error):
             raise
         raise UserError(
             f"Rank {world.rank} lost contact with another process in '{world.watchdog.phase}'; see that one's output. "
@@ -96,7 +96,7 @@ def explaining_lost_contact(world: World) -> Iterator[None]:
         ) from None
 
 
-def _is_connection_fault(error: BaseException) -> bool:
+def _is_connection_error(error: BaseException) -> bool:
     return isinstance(error, torch.distributed.DistError) or "gloo/" in str(error)  # Gloo raises plain RuntimeErrors
 
 
@@ -118,7 +118,7 @@ def _accelerator(kind: Kind, cfg: LaunchConfig) -> Accelerator:
             kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=2 * cfg.timeout + 60))],
         )
     except (ValueError, ImportError, RuntimeError, AssertionError) as error:
-        if not sharded or _is_connection_fault(error):
+        if not sharded or _is_connection_error(error):
             raise
         raise UserError(f"accelerate cannot start {kind}: {error}\nFix the accelerate config.") from None
     if sharded and (accelerator.state.backend is None or accelerator.distributed_type == "MULTI_CPU"):

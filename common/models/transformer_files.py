@@ -27,12 +27,9 @@ def check_shapes(model: Any) -> None:
     found = model.files().shapes
     wanted = {file_name(name): shape for name, shape in quant.file_shapes(model).items()}
     wanted |= {name: tuple(buffer.shape) for name, buffer in model.named_buffers() if name in found}
-    faults = [f"{name} is missing" for name in wanted if name not in found and name not in model.initial_values]
-    faults += [f"{name} has no place in the model" for name in found if name not in wanted]
-    faults += [f"{n} is {found[n]}, not {shape}" for n, shape in wanted.items() if found.get(n, shape) != shape]
-    if faults:
-        more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
+    wanted = {name: shape for name, shape in wanted.items() if name in found or name not in model.initial_values}
+    if mismatches := weight_files.describe_mismatches(found, wanted):
         raise UserError(
             f"The weights in {model.spec.transformers[model.component]} do not fit the model's config: "
-            f"{'; '.join(faults[:3])}{more}. Check --model, or download it again."
+            f"{mismatches}. Check --model, or download it again."
         )

@@ -29,7 +29,7 @@ from reeltune.common.distributed.backend import ParameterShard
 from reeltune.common.distributed.world import World
 from reeltune.common.errors import UserError
 from reeltune.common.run.attention_backward import Choice
-from reeltune.common.run.checksums import Checksums, first_fault, write_verified
+from reeltune.common.run.checksums import Checksums, first_mismatch, write_verified
 from reeltune.common.run.optimizers import OptimizerPlan, moved
 from reeltune.common.run.role import Role, TrainingState, state_kind
 
@@ -173,12 +173,12 @@ def newest(folder: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
                 raise ValueError
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             manifest = None
-        fault: str | None = f"{path / _MANIFEST} is missing or damaged"
+        problem: str | None = f"{path / _MANIFEST} is missing or damaged"
         if all(world.gather_objects(manifest is not None, phase)):
-            fault = first_fault(path / "state", manifest["files"], world, phase)
-        if not fault:
+            problem = first_mismatch(path / "state", manifest["files"], world, phase)
+        if not problem:
             return Checkpoint(path, manifest), damaged
-        console.warn(f"{path} cannot be resumed ({fault}); looking for an older checkpoint")
+        console.warn(f"{path} cannot be resumed ({problem}); looking for an older checkpoint")
         damaged.append(path)
     if damaged:
         raise UserError(f"No checkpoint in {folder} is intact. Restore one, or start again with another --output.")

@@ -25,7 +25,7 @@ def of_file(path: Path) -> dict[str, int]:
     return {"bytes": size, "crc32": crc}
 
 
-def fault(path: Path, checksum: Mapping[str, int]) -> str | None:
+def mismatch(path: Path, checksum: Mapping[str, int]) -> str | None:
     """How a file differs from the one that was written, if it does."""
     if not path.is_file():
         return f"{path} is missing"
@@ -34,10 +34,10 @@ def fault(path: Path, checksum: Mapping[str, int]) -> str | None:
     return None if of_file(path) == checksum else f"{path} is damaged"
 
 
-def first_fault(folder: Path, expected: Checksums, world: World, phase: str) -> str | None:
-    """A fault in any of the files. A collective: the ranks share the reading."""
+def first_mismatch(folder: Path, expected: Checksums, world: World, phase: str) -> str | None:
+    """The first `mismatch` among the files. A collective: the ranks share the reading."""
     with world.no_timeout(phase):
-        mine = [fault(folder / name, checksum) for name, checksum in list(expected.items())[world.rank :: world.size]]
+        mine = [mismatch(folder / name, expected[name]) for name in list(expected)[world.rank :: world.size]]
     return next((found for theirs in world.gather_objects(mine, phase) for found in theirs if found), None)
 
 
@@ -49,7 +49,7 @@ def write_verified(path: Path, data: bytes) -> dict[str, int]:
         file.flush()
         os.fsync(file.fileno())
     checksum = {"bytes": len(data), "crc32": zlib.crc32(data)}
-    if found := fault(path, checksum):
+    if found := mismatch(path, checksum):
         raise OSError(f"{found} right after it was written")
     return checksum
 

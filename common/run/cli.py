@@ -49,7 +49,7 @@ def launch(main: Callable[[Config], None], config_class: type[Config]) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
                 raise
-            _fail(f"{error}. Make room or mend the permissions, then run the same command again.")
+            _fail(f"{error}. Make room or fix the permissions, then run the same command again.")
         except Stopped as stop:
             console.warn(f"stopped by {stop.signal.name}")
             sys.exit(128 + stop.signal)

@@ -60,13 +60,13 @@ class Exporter:
         for name in folders_of(roles):
             checksums.write_list(folder / name, known if name == "model" else {}, world, phase)
 
-    def first_fault(self, folder: Path, roles: Iterable[Role]) -> str | None:
+    def first_mismatch(self, folder: Path, roles: Iterable[Role]) -> str | None:
         """What is wrong with the exports that `write` put in `folder`, if anything."""
         phase = "checking the exported weights"
         for name in folders_of(roles):
             if (listed := self._world.on_first_rank(phase, partial(checksums.read_list, folder / name))) is None:
                 return f"{folder / name / checksums.LIST_FILE} is missing or damaged"
-            if found := checksums.first_fault(folder / name, listed, self._world, phase):
+            if found := checksums.first_mismatch(folder / name, listed, self._world, phase):
                 return found
         return None
 

@@ -154,5 +154,5 @@ def _verify(folder: Path) -> None:
         raise UserError(f"{list_file} is damaged. {_HOW_TO_RESTORE}")
     for name, checksum in (listed or {}).items():
         is_read = name.endswith(lora_files.DIFFUSERS_FILE) if folder.name == "lora" else not name.startswith("comfyui")
-        if is_read and console.is_first_process() and (fault := checksums.fault(folder / name, checksum)):
-            raise UserError(f"{fault}. {_HOW_TO_RESTORE} If you changed it yourself, delete {list_file} instead.")
+        if is_read and console.is_first_process() and (problem := checksums.mismatch(folder / name, checksum)):
+            raise UserError(f"{problem}. {_HOW_TO_RESTORE} If you changed it yourself, delete {list_file} instead.")

@@ -196,8 +196,8 @@ class RunFolder:
     def _publish_again(self, checkpoint: checkpoints.Checkpoint, training: TrainingState) -> None:
         """The last start may have died between saving and publishing. Damaged exports are first made again."""
         path, phase, metadata = checkpoint.path, "preparing the run folder", checkpoint.manifest.get("metadata")
-        if metadata and (fault := self._exporter.first_fault(path, training.roles)):
-            console.warn(f"{fault}; exporting step {checkpoint.step} again from its checkpoint")
+        if metadata and (problem := self._exporter.first_mismatch(path, training.roles)):
+            console.warn(f"{problem}; exporting step {checkpoint.step} again from its checkpoint")
             with self._atomic(self._path / ".draft-export", phase) as draft:
                 saved, last = checkpoint.reader(self._world), checkpoint.step == self._cfg.steps
                 self._exporter.write(draft, saved, training.roles, metadata, single_file=last)

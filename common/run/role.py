@@ -109,7 +109,7 @@ class Role:
         """How many updates were applied. Skipped ones do not count."""
         self._ema = {flat: flat.detach().clone() for flat in self.weights.flats} if ema_decay else {}
         self.skipped: list[str] = []
-        """The faults of the updates skipped since the last that was applied."""
+        """Why each update was skipped, since the last that was applied."""
         self.attention_backward = AttentionBackward(
             name, cfg, self._world, getattr(backend.raw, "sampled_backward", None)
         )
@@ -323,8 +323,8 @@ class Role:
         suspects = list(dict.fromkeys(not_finite or (inputs for _, inputs in batches)))
         more = f" and {len(suspects) - 8} more" if len(suspects) > 8 else ""
         what = "loss" if not_finite else "gradient"
-        fault = f"step {step}: the {what} is not finite on {'; '.join(suspects[:8])}{more}"
-        self.skipped.append(fault)
+        reason = f"step {step}: the {what} is not finite on {'; '.join(suspects[:8])}{more}"
+        self.skipped.append(reason)
         if len(self.skipped) >= MAX_SKIPS:
             raise UserError(
                 f"{MAX_SKIPS} updates of {self.name} in a row were not finite, and none was applied:\n  "
@@ -332,7 +332,7 @@ class Role:
                 + "\nCheck those samples, or lower --lr. The same command resumes from the last checkpoint; if the "
                 "weights have diverged, first delete the checkpoints since then."
             )
-        console.warn(f"{fault}. Skipping this update of {self.name}.")
+        console.warn(f"{reason}. Skipping this update of {self.name}.")
 
 
 def state_kind(key: str) -> str:

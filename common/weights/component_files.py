@@ -80,11 +80,11 @@ class SingleFile:
         with init_empty_weights(include_buffers=False):
             model = cls.from_config(config) if hasattr(cls, "from_config") else cls(cls.config_class.from_dict(config))
         names = {_unwrapped(name): name for name, _ in model.named_parameters() if name not in component.tied}
-        if faults := _faults(stored, {key: tuple(model.get_parameter(name).shape) for key, name in names.items()}):
-            more = f" (and {len(faults) - 2} more)" if len(faults) > 2 else ""
+        shapes = {key: tuple(model.get_parameter(name).shape) for key, name in names.items()}
+        if mismatches := _mismatches(stored, shapes):
             raise UserError(
                 f"{component.flag} {self.path} is not the {cls.__name__} that {self.config_file} describes: "
-                f"{'; '.join(faults[:2])}{more}. Pass this model's own file, or leave out {component.flag}."
+                f"{mismatches}. Pass this model's own file, or leave out {component.flag}."
             )
         return model, {name: stored[key] for key, name in names.items()}
 
@@ -126,15 +126,13 @@ def _unwrapped(name: str) -> str:
     return _WRAPPER.sub("", name, count=1)
 
 
-def _faults(stored: StoredTensors, shapes: weight_files.Shapes) -> list[str]:
+def _mismatches(stored: StoredTensors, shapes: weight_files.Shapes) -> str:
     """What keeps the tensors from filling these shapes. Other models in the file, and unused heads, do no harm."""
 
     def squeezed(shape: tuple[int, ...]) -> list[int]:
         return [size for size in shape if size != 1]  # a linear layer may be stored as a 1x1 convolution
 
-    faults = [f"{name} is missing" for name in shapes if name not in stored]
-    for name, shape in shapes.items():
-        if name in stored and squeezed(stored[name].shape) != squeezed(shape):
-            faults.append(f"{name} is {list(stored[name].shape)}, not {list(shape)}")
     kinds = {re.sub(r"\d+", "#", name) for name in shapes}
-    return faults + [f"{n} has no place in it" for n in stored if n not in shapes and re.sub(r"\d+", "#", n) in kinds]
+    found = {name: tuple(tensor.shape) for name, tensor in stored.items() if re.sub(r"\d+", "#", name) in kinds}
+    found |= {name: shapes[name] for name in found.keys() & shapes if squeezed(found[name]) == squeezed(shapes[name])}
+    return weight_files.describe_mismatches(found, shapes)

@@ -211,3 +211,14 @@ def _renamed(stored: Mapping[str, Stored], key_map: KeyMap, path: Path) -> dict[
 def _part(tensor: Stored, entry: KeyMapEntry, rows: slice) -> Tensor:
     fused = entry.reorder(tensor.load())
     return fused[rows] if len(entry.parts) > 1 else fused
+
+
+def describe_mismatches(found: Shapes, wanted: Shapes) -> str:
+    """The first few weights that a file lacks, has in another shape, or has too many. Empty if there are none."""
+    mismatches = [f"{name} is missing" for name in wanted if name not in found]
+    for name, shape in found.items():
+        if name not in wanted:
+            mismatches.append(f"{name} has no place in the model")
+        elif shape != wanted[name]:
+            mismatches.append(f"{name} is {list(shape)}, not {list(wanted[name])}")
+    return "; ".join(mismatches[:3]) + (f" (and {len(mismatches) - 3} more)" if len(mismatches) > 3 else "")

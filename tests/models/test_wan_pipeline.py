@@ -88,7 +88,7 @@ def edited(folder, tmp_path, component, edit):
     [
         (lambda weights: weights.pop("blocks.1.attn1.to_q.bias"), "blocks.1.attn1.to_q.bias is missing"),
         (lambda weights: weights.update({"blocks.0.extra": torch.ones(1)}), "blocks.0.extra has no place"),
-        (lambda weights: weights.update({"proj_out.bias": torch.ones(3)}), r"proj_out.bias is \(3,\), not \(16,\)"),
+        (lambda weights: weights.update({"proj_out.bias": torch.ones(3)}), r"proj_out.bias is \[3\], not \[16\]"),
     ],
 )
 def test_loading_is_strict(tiny_wan, tmp_path, edit, message):

@@ -46,7 +46,7 @@ def read_dataset_toml(entry: Source, spec: Spec) -> list[Source]:
             document = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise Unusable(
-                f"it is not valid TOML ({error})", "Mend that line. A path with backslashes needs 'single quotes'."
+                f"it is not valid TOML ({error})", "Fix that line. A path with backslashes needs 'single quotes'."
             ) from None
         list_key = "datasets" if "datasets" in document else "directory"
         tables, general = document.pop(list_key, None), document.pop("general", {})

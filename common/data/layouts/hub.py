@@ -96,7 +96,7 @@ def _card_configs(folder: str) -> list[dict[str, Any]]:
     except (ValueError, yaml.YAMLError):
         configs = None
     if not isinstance(configs, list) or not all(isinstance(c, dict) and "config_name" in c for c in configs):
-        raise UserError(f"{path}: its header is not valid YAML with a config_name for each of its configs. Mend it.")
+        raise UserError(f"{path}: its header is not valid YAML with a config_name for each of its configs. Fix it.")
     return configs
 
 

@@ -71,7 +71,7 @@ def _toml_entries(path: str) -> list[dict[str, Any]]:
         subsets = shared.pop("subset")
         return [{column_name(key): value for key, value in (shared | subset).items()} for subset in subsets]
     except tomllib.TOMLDecodeError as error:
-        raise Unusable(f"{path} is not valid TOML ({error})", "Mend that line.") from None
+        raise Unusable(f"{path} is not valid TOML ({error})", "Fix that line.") from None
     except (KeyError, TypeError, AttributeError):
         raise Unusable(f"{path} has no [[prompt.subset]] tables", "Write one for each prompt.") from None
 

@@ -180,7 +180,7 @@ class PathResolver:
             for base in self.bases:
                 if found := self._find_in_any_case(base, parts):
                     return found
-        raise Unusable(f"there is no {cleaned[:300]} in {self.bases[0]}", "Mend the path, or remove the row.")
+        raise Unusable(f"there is no {cleaned[:300]} in {self.bases[0]}", "Fix the path, or remove the row.")
 
     def _find_in_any_case(self, folder: str, parts: list[str]) -> str | None:
         """The path that `parts` name below `folder`. A part may differ in case if only one name matches it."""

@@ -152,7 +152,7 @@ def _parse_json(text: str, first_line: int = 1) -> list[Any]:
             documents.append(document)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise Unusable(f"line {line} is not valid JSON ({error.msg})", "Mend that line.") from None
+        raise Unusable(f"line {line} is not valid JSON ({error.msg})", "Fix that line.") from None
     except RecursionError:
         raise Unusable("its JSON is nested too deeply", _WRITE_OBJECTS) from None
     return documents
