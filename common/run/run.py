@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from reeltune.common import attention, console, data
 from reeltune.common.distributed import startup
@@ -96,7 +96,7 @@ class Run:
         """
         if optimizer and lr is not None:
             raise UserError(f"run.train got both `optimizer` and `lr` for {name}. Set the rate in the optimizer.")
-        optimizer = optimizer or partial(_default_optimizer, self.cfg, self.cfg.lr if lr is None else lr)
+        optimizer = optimizer or _default_optimizer(self.cfg, model, self.cfg.lr if lr is None else lr)
         ema_decay = self.cfg.ema_decay if ema_decay is None else ema_decay
         with self._clock.phase("loading"):
             return self._builder.train(name, model, optimizer, adapter, ema_decay, export, takes_turns)
@@ -381,6 +381,9 @@ class Run:
         self._files.on_first_rank("writing the report", write)
 
 
-def _default_optimizer(cfg: TrainConfig, lr: float, named: dict[str, Tensor]) -> torch.optim.Optimizer:
-    kind = cfg.optimizer_class if isinstance(cfg, FineTuneConfig) else partial(torch.optim.AdamW, fused=True)
-    return kind(named.values(), lr=lr, betas=cfg.betas, eps=cfg.eps, weight_decay=cfg.weight_decay)
+def _default_optimizer(cfg: TrainConfig, model: nn.Module, lr: float) -> OptimizerFactory:
+    """What --optimizer names, or AdamW. Muon takes matrices only, so a plain module beside it gets AdamW too."""
+    kind: Any = partial(torch.optim.AdamW, fused=True)
+    if isinstance(cfg, FineTuneConfig) and (cfg.optimizer != "muon" or isinstance(model, Transformer)):
+        kind = cfg.optimizer_class
+    return lambda named: kind(named.values(), lr=lr, betas=cfg.betas, eps=cfg.eps, weight_decay=cfg.weight_decay)

@@ -73,6 +73,13 @@ def test_a_resumed_run_equals_a_plain_loop(flags, more, reference):
         assert role.optimizer.param_groups[0]["d"] == optimizer.param_groups[0]["d"] > 1e-6
 
 
+def test_beside_muon_a_plain_module_gets_adamw(flags):
+    cfg, spec = configure(flags, "--optimizer muon --steps 1")
+    with Run(cfg, spec, recipe="test") as run:
+        roles = run.train("transformer", wan.build(spec, cfg)), run.train("head", torch.nn.Linear(8, 1))
+    assert [type(role.optimizer) for role in roles] == [torch.optim.Muon, torch.optim.AdamW]
+
+
 def test_muon_refuses_a_full_fine_tune(tiny_wan):
     with pytest.raises(UserError, match="Leave out --full"):
         FineTuneConfig(optimizer="muon", full=True).for_model(wan.read_spec(str(tiny_wan), None))
