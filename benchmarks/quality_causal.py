@@ -61,7 +61,7 @@ def first_frame(block: int) -> int:
 def write_scenes(
     path: Path, model: Path, device: torch.device, count: int = SCENES, blocks: int = BLOCKS, with_cuts: bool = True
 ) -> None:
-    """Latents of the toy's clips, a row for each shot. `with_cuts`, a third of them have a cut.
+    """Latents of the toy's clips, a row for each shot. With `with_cuts`, a third of them have a cut.
 
     Half of the cuts lead to another prompt. The others skip ahead on the same path, where the shape may be anywhere and
     may have turned: a stream's window shows such a gap after its sink.

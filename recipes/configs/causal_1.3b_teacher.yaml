@@ -1,5 +1,7 @@
 # Causal Forcing's first stage: Wan 2.1 1.3B as a causal teacher.
 # Its authors' config has a global batch of 8.
+# With these settings the window is as long as a clip. On the toy, such a teacher's streams drift beyond that length:
+# see "Long streams" in docs/causal.md.
 #   accelerate launch --config_file accelerate_configs/fsdp2.yaml recipes/causal_forcing.py \
 #       --config recipes/configs/causal_1.3b_teacher.yaml --data clips/ --output runs/teacher
 model: Wan-AI/Wan2.1-T2V-1.3B-Diffusers

@@ -76,6 +76,7 @@ def test_a_script_calls_the_steps_of_generate_py_with_the_released_parameters(ti
     assert (cfg.frames, cfg.lora, spec.folder) == (5, (run / "lora",), tiny_wan)
     assert any("lora0" in name for name, _ in dit.named_modules())
     assert not generate.is_causal(cfg=cfg)
+    assert cfg.any_run == run
 
     experts = generate.Config("", model=str(tiny_wan), high_noise_lora=cfg.lora)
     assert [generate.for_expert(cfg=experts, which=which).lora for which in ("high", "low")] == [cfg.lora, ()]
