@@ -125,6 +125,9 @@ RECIPES = {
     ),
     "dmd_lora": Recipe(DMD, WAN, f"{TURNS} --sample-every 4", quick=(("zero3", 1),), data=prompts_alone),
     "dmd_full": Recipe(DMD, WAN, f"{TURNS} --full"),
+    # Adam magnifies the rounding of a gradient below its eps. On some CPUs one such weight takes dmd_full-ddp-sp2 past
+    # the limit. If this row fails too, the cause is something else.
+    "dmd_full_large_eps": Recipe(DMD, WAN, f"{TURNS} --full --eps 1e-6"),
     "dmd_experts": Recipe(
         DMD,
         experts_and_teacher,
