@@ -26,21 +26,26 @@ def tile_numbers(grid, queries):
     return torch.tensor([numbers[token] for token in range(len(order))] + further)
 
 
-def weighted_gradients(q, k, v, d_out, weights, rounded_to=None):
-    """The estimator, from its formulas. `rounded_to` rounds where every fused attention kernel does."""
-    q, k, v, d_out = (x.transpose(1, 2).double() for x in (q, k, v, d_out))
+def from_formulas(q, k, v, out, d_out, weights, rounded_to=None):
+    """Attention's output, and the estimator's dQ, dK and dV. `rounded_to` rounds where every fused kernel does.
+
+    The gradients take the same `out` as the kernels. Its rounding can outweigh theirs, and varies widely by seed.
+    """
+    q, k, v, out, d_out = (x.transpose(1, 2).double() for x in (q, k, v, out, d_out))
 
     def rounded(x):
         return x.to(rounded_to or x.dtype).double()
 
     scale = q.shape[-1] ** -0.5
-    p = (q @ k.mT * scale).softmax(-1)
-    ds = rounded(weights * p * (d_out @ v.mT - (d_out * rounded(rounded(p) @ v)).sum(-1, keepdim=True)))
-    return [rounded(x).transpose(1, 2) for x in (ds @ k * scale, ds.mT @ q * scale, rounded(weights * p).mT @ d_out)]
+    logits = torch.float32 if rounded_to else torch.float64
+    p = (q.to(logits) @ k.to(logits).mT * scale).double().softmax(-1)
+    ds = rounded(weights * p * (d_out @ v.mT - (d_out * out).sum(-1, keepdim=True)))
+    results = rounded(p) @ v, ds @ k * scale, ds.mT @ q * scale, rounded(weights * p).mT @ d_out
+    return [rounded(x).transpose(1, 2) for x in results]
 
 
 def check(fused, name, head_size, dtype, device, heads=2, backend="cudnn", cases=CASES):
-    """dQ, dK and dV to within twice the error of rounding alone, and the kernels' choice against the reference's."""
+    """O, dQ, dK and dV to within twice the error of rounding, and the kernels' choice against the reference's."""
     case, share, (more_queries, more_keys) = cases[name]
     generator, tokens = torch.Generator().manual_seed(0), math.prod(case.grid)
     # Views of one projection, as the model passes them, with NaN wherever nothing should be read.
@@ -70,12 +75,13 @@ def check(fused, name, head_size, dtype, device, heads=2, backend="cudnn", cases
 
     tile = tile_numbers(case.grid, q.shape[1]).to(device)
     weights = torch.where(chances > 0, 2**16 / chances.double(), 0)[:, :, tile][..., tile[: k.shape[1]]]
-    actual = tiled.gradients(chances)
-    exact, plain = (weighted_gradients(q, k, v, d_out, weights, to) for to in (None, dtype))
+    dq, dk, dv = tiled.gradients(chances)
+    actual = out, dq, dk, dv
+    exact, plain = (from_formulas(q, k, v, out, d_out, weights, to) for to in (None, dtype))
     errors = [(oracle.error(a, e), oracle.error(p, e)) for a, p, e in zip(actual, plain, exact, strict=True)]
     # In fp32, the logits' own rounding outweighs the rest.
     floor = 1e-6 * max(10, lse.abs().max().item()) if dtype == torch.float32 else torch.finfo(dtype).eps / 2
     assert all(ours <= max(2 * theirs, floor) for ours, theirs in errors), errors
     unseen = ~weights.any(2).transpose(1, 2)
     assert unseen.any() or not case.among
-    assert not actual[1][unseen].any() and not actual[2][unseen].any()
+    assert not dk[unseen].any() and not dv[unseen].any()
